@@ -1,0 +1,68 @@
+"""diff, blame, grep and sed for ONNX models, inside Jupyter."""
+
+from importlib import import_module
+
+from onnxlab.errors import ModelError, OnnxLabError, OptionError, PatternError, RewriteError, RunError
+
+__version__ = "0.1.0"
+
+# Names load on first use, and even `typing` is left out, so that `import onnxlab` costs nothing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from onnxlab.graph import Graph
+    from onnxlab.numerics import Comparison, bisect_optimizers, compare
+    from onnxlab.patterns import Matches, Pattern, Rewrite, rewrite
+    from onnxlab.runtime import Runtime
+    from onnxlab.structure import Diff, diff
+    from onnxlab.widgets import PatternLab, explore
+
+__all__ = [
+    "Comparison",
+    "Diff",
+    "Graph",
+    "Matches",
+    "ModelError",
+    "OnnxLabError",
+    "OptionError",
+    "Pattern",
+    "PatternError",
+    "PatternLab",
+    "Rewrite",
+    "RewriteError",
+    "RunError",
+    "Runtime",
+    "bisect_optimizers",
+    "compare",
+    "diff",
+    "explore",
+    "rewrite",
+]
+
+_HOMES = {
+    "graph": ("Graph",),
+    "numerics": ("Comparison", "bisect_optimizers", "compare"),
+    "patterns": ("Matches", "Pattern", "Rewrite", "rewrite"),
+    "runtime": ("Runtime",),
+    "structure": ("Diff", "diff"),
+    "widgets": ("PatternLab", "explore"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in ("compat", "examples", "testing"):
+        return import_module(f"onnxlab.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"onnxlab.{home}"), name)
+    raise AttributeError(f"module 'onnxlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "compat", "examples", "testing"]
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Register `%onnxdiff` and `%%onnxmatch`; `%load_ext onnxlab` calls this."""
+    shell.register_magics(import_module("onnxlab.magics").OnnxMagics)

@@ -1,0 +1,24 @@
+import pytest
+
+from support import real_models, unavailable
+
+
+def _downloaded(find, names):
+    try:
+        for name in names:
+            find(name)
+    except Exception as error:  # the hub's client raises many unrelated types when offline
+        unavailable(f"cannot download a test model: {error}")
+    return find
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """`minilm(form)` is the path of that form of MiniLM."""
+    return _downloaded(real_models.minilm, ["float", "quantized"])
+
+
+@pytest.fixture(scope="session")
+def piper():
+    """`piper(voice)` is the path of that Piper voice."""
+    return _downloaded(real_models.piper, ["ljspeech", "john"])
