@@ -1,0 +1,82 @@
+"""How values read in a table, in HTML and in the terminal alike."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+# Control characters, lone surrogates, and the invisible marks that reorder or break text.
+_INVISIBLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
+)
+_LONGEST_CELL = 120
+
+
+class Column(NamedTuple):
+    name: str
+    cells: list[str]
+    numeric: bool
+
+
+def plain(text: object) -> str:
+    """`text` on one line, with its control and escape characters spelled out."""
+    text = text.decode(errors="backslashreplace") if isinstance(text, bytes) else str(text)
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shorten(text: str, width: int) -> str:
+    """At most `width` characters. The middle goes, since names differ at both ends."""
+    if len(text) <= width:
+        return text
+    head = (width - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def number(value: float) -> str:
+    """Three significant digits, and more just under 1, where cosines and scores differ."""
+    if 0.99 < abs(value) < 1:
+        return f"{min(abs(value), 0.999999) * np.sign(value):.6g}"
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    if 0 < abs(value) < 0.001:
+        return f"{value:.2e}"
+    return f"{value:.3g}"
+
+
+def columns(df: pd.DataFrame, limit: int) -> list[Column]:
+    """The first `limit` rows as text. An index of labels comes first; row numbers are left out."""
+    shown = df.head(limit)
+    series = [(plain(name), values) for name, values in shown.items()]
+    if not pd.api.types.is_integer_dtype(df.index) and len(df):
+        series.insert(0, (plain(df.index.name or ""), shown.index.to_series()))
+    return [
+        Column(
+            name,
+            [shorten(_cell(v, "shape" in name), _LONGEST_CELL) for v in values],
+            values.dtype.kind in "iuf",
+        )
+        for name, values in series
+    ]
+
+
+def more_rows(df: pd.DataFrame, limit: int) -> str:
+    """The line under a table that says what it leaves out, or nothing."""
+    hidden = len(df) - limit
+    if hidden > 0:
+        return f"… {hidden:,} more row{'s' * (hidden > 1)}"
+    return "" if len(df) else "(no rows)"
+
+
+def _cell(value: Any, is_shape: bool) -> str:
+    if isinstance(value, tuple | list):
+        if is_shape:
+            return "×".join("?" if size is None else plain(size) for size in value) or "scalar"
+        return ", ".join(_cell(item, False) for item in value)
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, float | np.floating):
+        return number(float(value))
+    return plain(value)

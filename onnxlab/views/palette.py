@@ -1,0 +1,36 @@
+"""The colour and the mark of each status. Colours follow Okabe and Ito, so colour-blind readers tell them apart."""
+
+from typing import NamedTuple
+
+
+class Look(NamedTuple):
+    colour: str
+    mark: str
+
+
+GREY, GREEN, BLUE, ORANGE, RED, PURPLE = "#8a939e", "#009e73", "#2b8fd0", "#d99100", "#d55e00", "#c466a0"
+
+TONES = {
+    "good": Look(GREEN, "✓"),
+    "bad": Look(RED, "✗"),
+    "warn": Look(ORANGE, "!"),
+    "neutral": Look(GREY, "•"),
+}
+
+STATUSES = {
+    "same": Look(GREY, "="),
+    "renamed": Look(GREY, "≈"),
+    "reweighted": Look(PURPLE, "Δ"),
+    "changed": Look(ORANGE, "≠"),
+    "added": Look(BLUE, "+"),
+    "removed": Look(RED, "−"),
+    "matched": Look(GREEN, "✓"),
+    "context": Look(GREY, "•"),
+    "match": TONES["good"],
+    "mismatch": TONES["bad"],
+    "inconclusive": Look(ORANGE, "?"),
+}
+
+
+def look(status: str) -> Look:
+    return STATUSES.get(status, TONES["neutral"])

@@ -1,0 +1,35 @@
+"""Result tables: DataFrames with fixed columns and dtypes, also when empty."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def frame(rows: Iterable[Sequence[Any] | Mapping[str, Any]], columns: Mapping[str, str]) -> pd.DataFrame:
+    """A table of `rows`: tuples in column order, or dicts in which a missing key is a missing value.
+
+    `columns` maps names to dtypes. Missing text in a "string" column is NaN, so test it with `pd.isna`.
+    """
+    records = [[row.get(name) for name in columns] if isinstance(row, Mapping) else row for row in rows]
+    cells = zip(*records, strict=True) if records else [()] * len(columns)
+    return pd.DataFrame(
+        {name: _column(values, dtype) for (name, dtype), values in zip(columns.items(), cells, strict=True)}
+    )
+
+
+def _column(values: Sequence[Any], dtype: str) -> pd.Series:
+    if dtype not in ("string", "object"):
+        return pd.Series(values, dtype=dtype)
+    cells = pd.Series(np.fromiter(values, object, len(values)), dtype=object)  # keeps a tuple in one cell
+    return cells if dtype == "object" else _text(cells)
+
+
+def _text(cells: pd.Series) -> pd.Series:
+    """pandas 3's own text type. With `pd.NA` for missing values, `if row.op == "Add"` would raise."""
+    try:
+        text = pd.StringDtype("python", na_value=np.nan)
+    except TypeError:  # pandas 2.2 has no such type
+        return cells.mask(cells.isna())
+    return cells.astype(text)
