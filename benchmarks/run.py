@@ -1,0 +1,22 @@
+"""Run the benchmarks: all of them, or the areas named on the command line."""
+
+import platform
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import psutil
+
+AREAS = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+
+if __name__ == "__main__":
+    memory = psutil.virtual_memory().total / 2**30
+    print(
+        f"{platform.machine()}, {psutil.cpu_count()} cores, {memory:.0f} GiB, Python {sys.version.split()[0]}"
+    )
+    print("\n| Work | Measured | Target | Met |\n|---|---|---|---|")
+    for area in sys.argv[1:] or AREAS:
+        for row in import_module(f"bench_{area}").run():
+            print(
+                f"| {row.work} | {row.measured} | {row.target} | {'yes' if row.met else 'no'} |", flush=True
+            )

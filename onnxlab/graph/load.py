@@ -1,0 +1,150 @@
+"""Turn any model argument into a `Model`."""
+
+import os
+import re
+import sys
+import warnings
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import FunctionProto, GraphProto, ModelProto, helper
+
+from onnxlab.errors import ModelError
+from onnxlab.graph import diagnose, encoding, external, schemas, walk, weights
+from onnxlab.graph.model import Model, Origin
+from onnxlab.graph.skim import skim
+
+_MAX_TEXT_NESTING = 200  # brackets; onnx's text parser recurses, and overflows the stack far beyond this
+
+
+def load(source: Any) -> Model:
+    if isinstance(source, str | os.PathLike):
+        return _from_file(Path(os.fsdecode(source)).expanduser().absolute())
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _from_memory(_parse(bytes(source)))
+    if isinstance(source, ModelProto):
+        if not source.HasField("graph"):
+            raise ModelError("This ModelProto holds no graph. Pass a model that was exported or loaded.")
+        return _from_memory(deepcopy(source))
+    if isinstance(source, GraphProto):
+        return _from_memory(_wrap_graph(source), GraphProto())
+    if isinstance(source, FunctionProto):
+        return _from_memory(_wrap_function(source), deepcopy(source))
+    ir = sys.modules.get("onnx_ir")  # whoever holds such a model has imported it
+    if ir and isinstance(source, ir.Model):
+        tensors = (value.const_value for value in source.graph.initializers.values())
+        folder = next((t.base_dir for t in tensors if isinstance(t, ir.ExternalTensor)), None)
+        path = None if folder is None else Path(folder, "the model").absolute()
+        return _from_memory(ir.to_proto(source), path=path)
+    if isinstance(proto := getattr(source, "model_proto", None), ModelProto):
+        return load(proto)
+    raise ModelError(
+        f"A {type(source).__name__} is not a model. Pass a path, bytes, a ModelProto, a Graph, "
+        "an onnx_ir.Model, or what torch.onnx.export returns."
+    )
+
+
+def _from_file(path: Path) -> Model:
+    try:
+        if not path.is_file():
+            raise ModelError(f"Cannot load {_not_a_file(path)}")
+        with open(path, "rb") as file:
+            stamp, head = weights.stamp(os.fstat(file.fileno())), file.read(diagnose.HEAD)
+            form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+            if head and form not in (None, "protobuf"):
+                proto = _parse_text(path, form)
+            else:
+                proto = _checked(lambda: skim(file, str(path.resolve())), head, str(path))
+    except OSError as error:
+        raise ModelError(
+            f"Cannot load {path}: {error.strerror}. Check the path and its permissions."
+        ) from error
+    originals = encoding.escape(proto)
+    external.link(proto, path, stamp)
+    return Model(proto, Origin(path.name, originals), file=(path, stamp))
+
+
+def _not_a_file(path: Path) -> str:
+    if path.is_dir():
+        inside = min(path.glob("*.onnx"), default=path / "model.onnx")
+        return f"{path}: it is a folder. Pass the model in it, such as {inside}."
+    if path.exists():
+        return f"{path}: it is not a regular file. Save the model to a file first."
+    return (
+        f"{path}: no such file" + (" (the link is broken)" if path.is_symlink() else "") + ". Check the path."
+    )
+
+
+def _from_memory(
+    proto: ModelProto, shell: GraphProto | FunctionProto | None = None, path: Path | None = None
+) -> Model:
+    external.link(proto, path)
+    spill = external.spill(proto)
+    originals = encoding.escape(proto)
+    # Protobuf frees a cleared field only with its whole message, so keep a copy.
+    return Model(deepcopy(proto), Origin(proto.graph.name or "model", originals, shell, spill))
+
+
+def _parse(data: bytes) -> ModelProto:
+    return _checked(lambda: ModelProto.FromString(data), data[: diagnose.HEAD], f"these {len(data):,} bytes")
+
+
+def _checked(read: Any, head: bytes, what: str) -> ModelProto:
+    error = None
+    try:
+        if (proto := read()).HasField("graph"):
+            return proto
+    except DecodeError as failure:
+        error = failure
+    raise ModelError(f"Cannot load {what} as an ONNX model: {diagnose.likely_cause(head, error)}") from error
+
+
+def _parse_text(path: Path, form: Any) -> ModelProto:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        _check_nesting(text)
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
+            proto = onnx.load_model_from_string(text, form)
+        if not proto.HasField("graph"):
+            raise ValueError("it holds no graph")
+    except Exception as error:  # each format has its own error types
+        detail = " ".join(
+            error.args[0].decode(errors="replace").split() if _is_raw(error) else str(error).split()
+        )
+        raise ModelError(
+            f"Cannot load {path} as {form}: {detail[:500]}. Fix the text, or its suffix."
+        ) from error
+    return proto
+
+
+def _is_raw(error: Exception) -> bool:
+    return bool(error.args) and isinstance(error.args[0], bytes)
+
+
+def _check_nesting(text: str) -> None:
+    depth = 0
+    for token in re.findall(r'"(?:[^"\\\n]|\\.)*"|#.*|[(){}]', text):
+        depth += {"(": 1, "{": 1, ")": -1, "}": -1}.get(token, 0)
+        if depth > _MAX_TEXT_NESTING:
+            raise ValueError(f"it nests deeper than {_MAX_TEXT_NESTING} brackets")
+
+
+def _wrap_graph(graph: GraphProto) -> ModelProto:
+    """A bare graph names no opsets, so it gets the default one, and version 1 of any other domain."""
+    model = ModelProto(ir_version=schemas.DEFAULT_IR_VERSION, graph=graph)
+    domains = {schemas.domain(node.domain) for body in walk.bodies(model) for node in body.node}
+    for domain in sorted(domains | {""}):
+        model.opset_import.add(domain=domain, version=1 if domain else schemas.DEFAULT_OPSET)
+    return model
+
+
+def _wrap_function(function: FunctionProto) -> ModelProto:
+    inputs, outputs = (
+        [onnx.ValueInfoProto(name=n) for n in names] for names in (function.input, function.output)
+    )
+    graph = helper.make_graph(function.node, function.name, inputs, outputs, value_info=function.value_info)
+    return ModelProto(ir_version=schemas.DEFAULT_IR_VERSION, graph=graph, opset_import=function.opset_import)

@@ -1,0 +1,162 @@
+"""A loaded model: the protobuf without its large weights, and an index over it."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from onnx import FunctionProto, GraphProto, ModelProto, TypeProto, helper
+
+from onnxlab.graph import checks, encoding, schemas, walk, weights
+from onnxlab.graph.external import Spill
+from onnxlab.graph.scope import Scope
+
+FunctionKey = tuple[str, str, str]  # domain, name, overload
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model and all its edited versions share."""
+
+    name: str = "model"
+    originals: Mapping[str, bytes] = field(default_factory=dict)  # of escaped text that was not UTF-8
+    shell: GraphProto | FunctionProto | None = None  # set when the caller gave one of these, not a model
+    spill: Spill | None = None
+
+
+class Model:
+    """Never changed: an edit works on `copy_proto()` and ends in `derive()`.
+
+    So a failed edit leaves nothing behind, and a result's lazy tables describe the model as it was.
+    """
+
+    def __init__(self, proto: ModelProto, origin: Origin, file: tuple[Path, str] | None = None) -> None:
+        self.proto, self.origin, self._file = proto, origin, file
+        self.name = origin.name
+        self.path = file[0] if file else None  # only while the model is exactly that file
+
+    def copy_proto(self) -> ModelProto:
+        return deepcopy(self.proto)
+
+    def derive(self, proto: ModelProto) -> "Model":
+        return Model(proto, self.origin)
+
+    @cached_property
+    def opsets(self) -> dict[str, int]:
+        return _opsets(self.proto)
+
+    @cached_property
+    def main(self) -> Scope:
+        return Scope(self.proto.graph, "", self.opsets)
+
+    @cached_property
+    def functions(self) -> dict[FunctionKey, Scope]:
+        found = {}
+        for function in self.proto.functions:
+            key = schemas.domain(function.domain), function.name, function.overload
+            path = ".".join(filter(None, key))
+            found[key] = Scope(function, path, self.opsets | _opsets(function))
+        return found
+
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        """The main graph, then its subgraphs, then the functions and theirs."""
+        return [scope for top in (self.main, *self.functions.values()) for scope in top.walk()]
+
+    @cached_property
+    def fed_inputs(self) -> list[str]:
+        """The inputs that a caller must feed: those without a default."""
+        return [name for name in self.main.inputs if name not in self.main.initializers]
+
+    def constant(self, name: str, scope: Scope | None = None) -> weights.Weight | None:
+        """The stored value of a tensor, unless it has none or callers may override it."""
+        home = (scope or self.main).home(name)
+        if home is None or (weight := home.weights.get(name)) is None:
+            return None
+        # Before IR version 4 every initializer had to be listed as an input.
+        return None if self.proto.ir_version >= 4 and name in home.inputs else weight
+
+    def type_of(self, name: str, scope: Scope | None = None) -> TypeProto | None:
+        """A tensor's declared or inferred type. The first call that needs inference runs it."""
+        home = (scope or self.main).home(name)
+        if home is None:
+            return None
+        if name not in home.producers and name in home.declared:
+            return home.declared[name]
+        if (weight := home.weights.get(name)) is not None:
+            return helper.make_tensor_type_proto(weights.element_type(weight), weight.dims)
+        return self._inferred.get(home.path, home.declared).get(name)
+
+    @cached_property
+    def _inferred(self) -> dict[str, dict[str, TypeProto]]:
+        inferred = self.derive(checks.infer_types(self.sorted_proto()))
+        return {scope.path: scope.declared for scope in inferred.scopes}
+
+    def sorted_proto(self) -> ModelProto:
+        """A copy with the nodes of every body in topological order."""
+        copy = self.derive(self.copy_proto())
+        for scope in reversed(copy.scopes):  # inner bodies first, since a node is copied with its bodies
+            if scope.order != scope.nodes:
+                nodes = [deepcopy(node.proto) for node in scope.order]
+                del scope.proto.node[:]
+                scope.proto.node.extend(nodes)
+        return copy.proto
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """Why the model is not valid ONNX; empty when it is."""
+        return checks.problems(self.proto, self.scopes)
+
+    @cached_property
+    def places(self) -> list[weights.Place]:
+        """Where the weights on disk are."""
+        stored = (tensor for tensor, _ in walk.tensors(self.proto) if weights.is_external(tensor))
+        return [weights.place_of(tensor) for tensor in stored if "unread" not in weights.entries(tensor)]
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes, weights included."""
+        if self._file:
+            return sum(int(place.stamp.split(":")[0]) for place in self._files())
+        return self.proto.ByteSize() + sum(place.length for place in self.places)
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of the file followed by its data files; for a model in memory, of its content."""
+        hasher = hashlib.sha256()
+        for data in self._content():
+            hasher.update(data)
+        return hasher.hexdigest()
+
+    def _files(self) -> list[weights.Place]:
+        own = [weights.Place(os.path.realpath(self._file[0]), 0, 0, self._file[1])] if self._file else []
+        return list({place.location: place for place in [*own, *self.places]}.values())
+
+    def _content(self) -> Iterator[bytes]:
+        if self._file:
+            for place in self._files():
+                weights.check_fresh(place)
+                with open(place.location, "rb") as file:
+                    yield from iter(lambda: file.read(weights.CHUNK), b"")
+            return
+        proto = self.copy_proto()
+        for tensor, _ in walk.tensors(proto):
+            if weights.is_external(tensor) and not weights.unread(tensor):
+                yield from weights.read_bytes(tensor)
+                del tensor.external_data[:]
+        yield proto.SerializeToString()
+
+    def to_proto(self) -> ModelProto:
+        """A whole, independent `ModelProto`, with the weights in it."""
+        proto = self.copy_proto()
+        for tensor, _ in walk.tensors(proto):
+            weights.inline(tensor)
+        encoding.restore(proto, self.origin.originals)
+        return proto
+
+
+def _opsets(proto: ModelProto | FunctionProto) -> dict[str, int]:
+    return {schemas.domain(entry.domain): entry.version for entry in proto.opset_import}

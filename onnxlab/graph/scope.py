@@ -1,0 +1,179 @@
+"""The index over one graph body: who makes each tensor, and who reads it."""
+
+import heapq
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
+
+from onnxlab.graph import schemas, walk
+from onnxlab.graph.weights import Weight
+
+
+class Node:
+    """A `NodeProto` with its fields read once, since protobuf access is slow. Equal only to itself."""
+
+    __slots__ = ("bodies", "captures", "domain", "index", "inputs", "op", "outputs", "proto", "scope")
+
+    def __init__(self, proto: NodeProto, scope: "Scope", index: int) -> None:
+        self.proto, self.scope, self.index = proto, scope, index
+        self.op: str = proto.op_type
+        self.domain = schemas.domain(proto.domain)
+        self.inputs = _present(proto.input[:])
+        self.outputs = _present(proto.output[:])
+        self.bodies: dict[str, Scope] = {}
+        self.captures: tuple[str, ...] = ()  # outer tensors that the bodies read without listing them
+        if proto.attribute:
+            for name, graph in walk.subgraphs(proto):
+                path = "/".join(filter(None, (scope.path, self.id, name)))
+                self.bodies[name] = Scope(graph, path, scope.opsets, self)
+            self.captures = tuple(dict.fromkeys(n for body in self.bodies.values() for n in body.captures))
+
+    @property
+    def id(self) -> str:
+        """What identifies the node in tables: its first output, since node names are optional."""
+        return next(filter(None, self.outputs), "")
+
+    @property
+    def name(self) -> str:
+        return self.proto.name
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Every tensor that the node needs, once each."""
+        return tuple(dict.fromkeys(filter(None, self.inputs + self.captures)))
+
+    @property
+    def version(self) -> int | None:
+        return self.scope.opsets.get(self.domain)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The attributes as Python values, with the schema's defaults applied."""
+        given = {attribute.name: schemas.value(attribute) for attribute in self.proto.attribute}
+        return schemas.defaults(self.domain, self.op, self.version) | given
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.id!r}>"
+
+
+class Scope:
+    """The main graph, a subgraph or a function. It tolerates cycles, dangling inputs and duplicate names."""
+
+    def __init__(
+        self, proto: walk.Body, path: str, opsets: dict[str, int], owner: Node | None = None
+    ) -> None:
+        self.proto, self.path, self.opsets, self.owner = proto, path, opsets, owner
+        self.initializers: dict[str, Weight] = {}
+        if isinstance(proto, FunctionProto):
+            self.inputs, self.outputs = list(proto.input), list(proto.output)
+        else:
+            self.inputs, self.outputs = [v.name for v in proto.input], [v.name for v in proto.output]
+            self.initializers |= {tensor.name: tensor for tensor in proto.initializer}
+            self.initializers |= {tensor.values.name: tensor for tensor in proto.sparse_initializer}
+        self.nodes = [Node(node, self, index) for index, node in enumerate(proto.node)]
+        self.producers = {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        """The nodes of this scope that read each tensor. A use inside a body counts for the body's owner."""
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in node.reads:
+                found.setdefault(name, []).append(node)
+        return found
+
+    @cached_property
+    def defined(self) -> set[str]:
+        return {*self.inputs, *self.initializers, *self.producers}
+
+    @cached_property
+    def captures(self) -> list[str]:
+        """Tensors that are read here and defined elsewhere, or nowhere."""
+        used = dict.fromkeys([*self.consumers, *self.outputs])
+        return [name for name in used if name and name not in self.defined]
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Stored values by tensor name: initializers (overridable ones too) and Constant nodes."""
+        constants = ((node.id, _constant(node)) for node in self.nodes if node.op == "Constant")
+        return self.initializers | {name: weight for name, weight in constants if weight is not None}
+
+    @cached_property
+    def declared(self) -> dict[str, TypeProto]:
+        """The types that the body itself states. `Model.type_of` adds inferred ones."""
+        values = list(self.proto.value_info)
+        if isinstance(self.proto, GraphProto):
+            values += [*self.proto.output, *self.proto.input]
+        return {value.name: value.type for value in values if value.type.WhichOneof("value")}
+
+    @cached_property
+    def order(self) -> list[Node]:
+        """The nodes with producers first, otherwise as in the file. Nodes in or after a cycle come last."""
+        return self._sorted + self.cyclic
+
+    @cached_property
+    def cyclic(self) -> list[Node]:
+        """The nodes that can never run, because they are in a cycle or wait for one."""
+        placed = set(self._sorted)
+        return [node for node in self.nodes if node not in placed]
+
+    @cached_property
+    def _sorted(self) -> list[Node]:
+        waiting = [sum(name in self.producers for name in node.reads) for node in self.nodes]
+        ready = [index for index, count in enumerate(waiting) if not count]
+        placed = []
+        while ready:
+            placed.append(node := self.nodes[heapq.heappop(ready)])
+            for name in set(node.outputs):
+                for reader in self.consumers.get(name, ()) if self.producers.get(name) is node else ():
+                    waiting[reader.index] -= 1
+                    if not waiting[reader.index]:
+                        heapq.heappush(ready, reader.index)
+        return placed
+
+    def home(self, name: str) -> "Scope | None":
+        """The scope that defines a tensor as seen from here: this one or an enclosing one."""
+        if name in self.defined:
+            return self
+        return self.owner.scope.home(name) if self.owner else None
+
+    def walk(self) -> Iterator["Scope"]:
+        """This scope and all that are nested in it, outer ones first."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies.values():
+                yield from body.walk()
+
+
+def _present(names: list[str]) -> tuple[str, ...]:
+    """A trailing empty name and a missing one mean the same."""
+    while names and not names[-1]:
+        names.pop()
+    return tuple(names)
+
+
+_CONSTANT_TYPES = {"float": TensorProto.FLOAT, "int": TensorProto.INT64, "string": TensorProto.STRING}
+
+
+def _constant(node: Node) -> Weight | None:
+    """A Constant node's value, unless it is malformed or refers to its function's attribute."""
+    if node.domain or len(node.proto.attribute) != 1 or len(node.outputs) != 1 or node.inputs:
+        return None
+    attribute = node.proto.attribute[0]
+    kind = attribute.name.removeprefix("value_")
+    if attribute.ref_attr_name:
+        return None
+    if kind == "value" and attribute.HasField("t"):
+        return attribute.t
+    if kind == "sparse_value" and attribute.HasField("sparse_tensor"):
+        return attribute.sparse_tensor
+    data_type = _CONSTANT_TYPES.get(kind.removesuffix("s"))
+    if data_type is None or attribute.AttributeType.Name(attribute.type).lower() != kind:
+        return None
+    value = helper.get_attribute_value(attribute)
+    dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
+    tensor = TensorProto(name=node.id, data_type=data_type, dims=dims)
+    getattr(tensor, helper.tensor_dtype_to_field(data_type)).extend(values)
+    return tensor

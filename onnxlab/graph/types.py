@@ -1,0 +1,55 @@
+"""ONNX types in the user's words."""
+
+from onnx import TensorProto, TensorShapeProto, TypeProto, helper
+
+Shape = tuple[int | str | None, ...]  # a size, a dynamic dimension's name, or None for one without a name
+
+
+def dtype_name(element_type: int) -> str:
+    """NumPy's name for an element type, such as float32."""
+    if element_type == TensorProto.STRING:
+        return "string"
+    try:
+        return helper.tensor_dtype_to_np_dtype(element_type).name
+    except KeyError:
+        return "undefined" if element_type == TensorProto.UNDEFINED else f"type {element_type}"
+
+
+def element_type(type_: TypeProto | None) -> int:
+    """A tensor's element type; 0 when it is unknown or the value is no tensor."""
+    return 0 if type_ is None else type_.tensor_type.elem_type or type_.sparse_tensor_type.elem_type
+
+
+def shape(type_: TypeProto | None) -> Shape | None:
+    """A tensor's shape; None when even its rank is unknown."""
+    if type_ is None:
+        return None
+    tensor = type_.sparse_tensor_type if type_.HasField("sparse_tensor_type") else type_.tensor_type
+    return tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+
+
+def _dimension(dim: TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in ("", "?", "-1") else dim.dim_param
+
+
+def shape_text(dims: Shape | None) -> str:
+    if dims is None:
+        return ""
+    return "×".join("?" if size is None else str(size) for size in dims) or "scalar"
+
+
+def type_name(type_: TypeProto | None) -> str:
+    """A type without its shape, such as float32 or sequence(map(int64, float32))."""
+    if type_ is None or not (kind := type_.WhichOneof("value")):
+        return "undefined"
+    if kind == "tensor_type":
+        return dtype_name(element_type(type_))
+    if kind == "sparse_tensor_type":
+        return f"sparse({dtype_name(element_type(type_))})"
+    if kind == "map_type":
+        return f"map({dtype_name(type_.map_type.key_type)}, {type_name(type_.map_type.value_type)})"
+    if kind == "opaque_type":
+        return f"opaque({type_.opaque_type.domain}, {type_.opaque_type.name})"
+    return f"{kind.removesuffix('_type')}({type_name(getattr(type_, kind).elem_type)})"

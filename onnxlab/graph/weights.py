@@ -1,0 +1,221 @@
+"""Weights that stay on disk, and how to read any tensor in bounded memory.
+
+A weight on disk is ordinary ONNX external data with an absolute `location`, whether that is a data file or
+the model file itself. It carries its file's stamp, so it stays readable in whatever graph it is moved to.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from onnxlab.errors import ModelError
+from onnxlab.graph import wire
+
+Weight = TensorProto | SparseTensorProto
+
+LARGE = 4096  # bytes; smaller tensors stay inline, because shape inference reads them
+CHUNK = 1 << 20  # elements
+_DENSE_LIMIT = 1 << 31  # elements that a sparse tensor may expand to
+
+
+class Place(NamedTuple):
+    """Where a weight's bytes are. The names are its external-data keys."""
+
+    location: str
+    offset: int
+    length: int
+    stamp: str
+    field: int = TensorProto.RAW_DATA_FIELD_NUMBER  # where the bytes go back to
+    explicit: int = 0  # whether `data_location` was spelled out, which a round trip must keep
+
+
+def stamp(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
+
+
+def entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def is_external(weight: Weight) -> bool:
+    return isinstance(weight, TensorProto) and weight.data_location == TensorProto.EXTERNAL
+
+
+def point_at(tensor: TensorProto, place: Place) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in place._asdict().items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def mark_unread(tensor: TensorProto, why: str) -> None:
+    tensor.external_data.add(key="unread", value=why)
+
+
+def unread(weight: Weight) -> str | None:
+    """Why a weight's values cannot be had, or None when they can. Only then may it be read."""
+    if isinstance(weight, SparseTensorProto):
+        return unread(weight.values) or unread(weight.indices) or _bad_indices(weight)
+    if is_external(weight) and (why := entries(weight).get("unread")):
+        return why
+    if (needed := byte_size(weight)) is None:
+        return "its type or shape is invalid"
+    if is_external(weight) or weight.HasField("raw_data"):
+        held = place_of(weight).length if is_external(weight) else len(weight.raw_data)
+        return None if held == needed else f"it holds {held} bytes where its shape needs {needed}"
+    try:
+        _decode(weight)
+    except (ValueError, TypeError, OverflowError):
+        return "its values do not fill its shape"
+    return None
+
+
+def _bad_indices(weight: SparseTensorProto) -> str | None:
+    try:
+        _flat_indices(weight)
+    except (ValueError, TypeError):
+        return "its sparse indices do not fit its shape"
+    return "it is too large to expand" if math.prod(weight.dims) > _DENSE_LIMIT else None
+
+
+def place_of(tensor: TensorProto) -> Place:
+    found = entries(tensor)
+    if "unread" in found or "stamp" not in found:
+        why = found.get("unread", "its external data was not loaded; pass the model's path")
+        raise ModelError(f"Cannot read the weight {tensor.name!r}: {why}.")
+    offset, length, field, explicit = (int(found[key]) for key in ("offset", "length", "field", "explicit"))
+    return Place(found["location"], offset, length, found["stamp"], field, explicit)
+
+
+def check_fresh(place: Place, status: os.stat_result | None = None) -> None:
+    """Refuse a file that is no longer the one that was loaded: people re-export over the same path."""
+    try:
+        fresh = stamp(status or os.stat(place.location)) == place.stamp
+    except OSError:
+        fresh = False
+    if not fresh:
+        raise ModelError(
+            f"{place.location} was changed or removed after it was loaded. "
+            "Load it again: in a notebook, run the cell again."
+        )
+
+
+def element_type(weight: Weight) -> int:
+    return (weight.values if isinstance(weight, SparseTensorProto) else weight).data_type
+
+
+@cache
+def _bits(data_type: int) -> int | None:
+    try:
+        dtype = helper.tensor_dtype_to_np_dtype(data_type)
+    except KeyError:
+        return None
+    packed = (
+        bits for bits in (2, 4, 6) if dtype.name.removeprefix("u").startswith((f"int{bits}", f"float{bits}_"))
+    )
+    return next(packed, 8 * dtype.itemsize) if dtype.itemsize == 1 else 8 * dtype.itemsize
+
+
+def byte_size(weight: Weight) -> int | None:
+    """The bytes that the dense values take, or None when the type or shape is invalid."""
+    bits = _bits(element_type(weight))
+    if bits is None or any(size < 0 for size in weight.dims):
+        return None
+    return (math.prod(weight.dims) * bits + 7) // 8
+
+
+def read_bytes(tensor: TensorProto, step: int = 4 * CHUNK) -> Iterator[bytes]:
+    """The bytes of a weight on disk, in pieces. Plain reads: a map of a truncated file kills the process."""
+    place = place_of(tensor)
+    check_fresh(place)
+    with open(place.location, "rb") as file:
+        file.seek(place.offset)
+        for start in range(0, place.length, step):
+            data = file.read(min(step, place.length - start))
+            check_fresh(place, os.fstat(file.fileno()))
+            yield data
+
+
+def inline(tensor: TensorProto) -> None:
+    """Bring a weight back into its proto, as `onnx.load` would have it. Unread ones keep their reference."""
+    if not is_external(tensor):
+        return
+    if "unread" in entries(tensor):
+        del tensor.external_data[-1]
+        return
+    place = place_of(tensor)
+    data = b"".join(read_bytes(tensor, max(place.length, 1)))
+    if place.field == TensorProto.RAW_DATA_FIELD_NUMBER:
+        tensor.raw_data = data
+    else:
+        tensor.MergeFromString(wire.field(place.field, data))
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.DEFAULT
+    if not place.explicit:
+        tensor.ClearField("data_location")
+
+
+def chunks(weight: Weight) -> Iterator[np.ndarray]:
+    """The flattened values, CHUNK elements at a time, however they are stored."""
+    if isinstance(weight, SparseTensorProto) or not is_external(weight):
+        flat = to_array(weight).reshape(-1)
+        yield from (flat[start : start + CHUNK] for start in range(0, flat.size, CHUNK))
+        return
+    _require_readable(weight)
+    bits, left = _bits(weight.data_type) or 8, math.prod(weight.dims)
+    for data in read_bytes(weight, CHUNK * bits // 8):
+        if bits < 8:
+            yield _decode(TensorProto(data_type=weight.data_type, dims=[min(left, CHUNK)], raw_data=data))
+        else:
+            yield np.frombuffer(data, helper.tensor_dtype_to_np_dtype(weight.data_type))
+        left -= CHUNK
+
+
+def to_array(weight: Weight) -> np.ndarray:
+    """All the values at once; a sparse tensor is made dense."""
+    _require_readable(weight)
+    if isinstance(weight, SparseTensorProto):
+        values = to_array(weight.values)
+        dense = np.full(math.prod(weight.dims), "" if values.dtype == object else 0, values.dtype)
+        dense[_flat_indices(weight)] = values
+        return dense.reshape(tuple(weight.dims))
+    if is_external(weight):
+        empty = np.empty(0, helper.tensor_dtype_to_np_dtype(weight.data_type))
+        return np.concatenate([empty, *chunks(weight)]).reshape(tuple(weight.dims))
+    return _decode(weight)
+
+
+def digest(weight: Weight) -> int:
+    """A 128-bit hash of type, shape and values, the same however they are stored."""
+    hasher = xxhash.xxh3_128(repr((element_type(weight), list(weight.dims))).encode())
+    for chunk in chunks(weight):
+        hasher.update(repr(chunk.tolist()).encode() if chunk.dtype == object else chunk.view(np.uint8).data)
+    return hasher.intdigest()
+
+
+def _require_readable(weight: Weight) -> None:
+    if why := unread(weight):
+        name = (weight.values if isinstance(weight, SparseTensorProto) else weight).name
+        raise ModelError(f"Cannot read the weight {name!r}: {why}.")
+
+
+def _decode(tensor: TensorProto) -> np.ndarray:
+    if tensor.data_type == TensorProto.STRING:  # onnx's own reader fails on bytes that are not UTF-8
+        texts = [data.decode(errors="surrogateescape") for data in tensor.string_data]
+        return np.array(texts, object).reshape(tuple(tensor.dims))
+    return numpy_helper.to_array(tensor)
+
+
+def _flat_indices(weight: SparseTensorProto) -> np.ndarray:
+    indices, shape = to_array(weight.indices), tuple(weight.dims)
+    if list(weight.values.dims) != list(indices.shape[:1]):
+        raise ValueError("one index is needed for each value")
+    if indices.ndim == 1:
+        indices, shape = indices[:, None], (math.prod(shape),)
+    return np.asarray(np.ravel_multi_index(tuple(indices.T), shape))
