@@ -14,7 +14,7 @@ _Names = ChainMap[str, str]
 
 
 def scrambled(model: ModelProto, seed: int = 0) -> ModelProto:
-    """The same graph with new inner names, in another order, and with commutative operands swapped at random."""
+    """The same graph with new inner names, in another order, and with commutative operands shuffled."""
     result = deepcopy(model)
     scrambler = _Scrambler(seed, _public_names(model))
     scrambler.graph(result.graph, ChainMap(), keep_public=True)

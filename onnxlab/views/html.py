@@ -77,9 +77,9 @@ def code(text: str) -> Html:
 
 
 def image(png_bytes: bytes, alt: str) -> Html:
-    """A PNG from `figure.png`, embedded."""
+    """An embedded PNG, shown at its own physical size, so that a sharper one is not larger."""
     source = f"data:image/png;base64,{base64.b64encode(png_bytes).decode()}"
-    style = "max-width:100%;height:auto;margin:4px 0;border-radius:4px"
+    style = f"{_physical_width(png_bytes)}max-width:100%;height:auto;margin:4px 0;border-radius:4px"
     return Html(f'<div><img src="{source}" alt="{escape(plain(alt))}" style="{style}"></div>')
 
 
@@ -123,6 +123,13 @@ def _tag(name: str, style: str, *parts: object, attributes: str = "") -> Html:
 
 def _block(name: str, style: str, *parts: object, attributes: str = "") -> Html:
     return _tag(name, f"{style};overflow-wrap:anywhere", *parts, attributes=attributes)
+
+
+def _physical_width(png_bytes: bytes) -> str:
+    """CSS for the width that a PNG's header and resolution chunk give, if it has one."""
+    chunk = png_bytes.find(b"pHYs", 0, 1024)
+    pixels, per_metre = int.from_bytes(png_bytes[16:20]), int.from_bytes(png_bytes[chunk + 4 : chunk + 8])
+    return f"width:{pixels / per_metre / 0.0254 * 96:.0f}px;" if chunk > 0 and per_metre else ""
 
 
 def _tint(colour: str) -> str:

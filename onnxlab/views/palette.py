@@ -1,4 +1,4 @@
-"""The colour and the mark of each status. Colours follow Okabe and Ito, so colour-blind readers tell them apart."""
+"""The colour and mark of each status, in hues that colour-blind readers tell apart (after Okabe and Ito)."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ class Look(NamedTuple):
 
 
 GREY, GREEN, BLUE, ORANGE, RED, PURPLE = "#8a939e", "#009e73", "#2b8fd0", "#d99100", "#d55e00", "#c466a0"
+INK, MUTED, PAPER = "#1f2328", "#636c76", "#ffffff"  # in SVG these three follow the notebook's theme
 
 TONES = {
     "good": Look(GREEN, "✓"),

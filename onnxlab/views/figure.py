@@ -1,0 +1,76 @@
+"""Figures that belong to no pyplot window, so that any thread may make one."""
+
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from PIL import Image
+
+from onnxlab.views.cells import plain
+from onnxlab.views.palette import PAPER
+
+DPI = 96  # so that a figure's pixel is a CSS pixel
+FONT = "DejaVu Sans"  # comes with matplotlib
+# Keywords that keep text as it is, whatever it holds and whatever the user's rcParams say.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False, "family": FONT}
+
+_SHARPNESS, _FLAT_COLOURS = 1.75, 24
+_MOST_PIXELS, _LONGEST_SIDE, _MOST_BYTES = 4_000_000, 16_000, 140_000
+
+
+class _NotebookFigure(Figure):
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        """IPython uses this only while `%matplotlib inline` is off."""
+        return png(self), {"width": round(self.get_figwidth() * DPI)}
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """An empty figure of that many inches, which shows itself in a notebook."""
+    figure = _NotebookFigure((width, height), DPI, facecolor=PAPER)
+    figure.set_layout_engine("none")  # whatever the user's rcParams say
+    return figure
+
+
+def png(figure: Figure) -> bytes:
+    """The figure as a small PNG. It is sharper than the screen unless that would bloat a notebook."""
+    width, height = map(float, figure.get_size_inches())
+    dpi = min(DPI * _SHARPNESS, (_MOST_PIXELS / width / height) ** 0.5, _LONGEST_SIDE / max(width, height))
+    while len(data := _encoded(figure, dpi)) > _MOST_BYTES:
+        dpi *= 0.9 * _MOST_BYTES / len(data)
+    return data
+
+
+def drawable(text: object) -> str:
+    """`plain(text)`, with the characters that the font lacks spelled out as well."""
+    text = plain(text)
+    if text.isascii():
+        return text
+    font = get_font(findfont(FontProperties(family=[FONT])))
+    return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in text)
+
+
+def _encoded(figure: Figure, dpi: float) -> bytes:
+    full, small = BytesIO(), BytesIO()
+    figure.savefig(full, format="png", dpi=dpi, facecolor=PAPER, pil_kwargs={"compress_level": 0})
+    _paletted(Image.open(full).convert("RGBA")).save(small, "png", dpi=(dpi, dpi))
+    return small.getvalue()
+
+
+def _paletted(image: Image.Image) -> Image.Image:
+    """The image in few colours. Pillow's own methods shift the large flat areas, and white turns cream."""
+    counted = sorted(image.getcolors(1 << 24) or [], reverse=True)
+    colours = np.array([colour for _, colour in counted], np.uint8)
+    _, unlike = np.unique(colours >> 5, axis=0, return_index=True)  # the commonest of each group of like ones
+    palette = colours[np.union1d(unlike, np.arange(min(len(colours), _FLAT_COLOURS)))[:256], :3]
+    nearest = np.zeros(1 << 24, np.uint8)
+    distances = (palette**2.0).sum(axis=1) - 2.0 * colours[:, :3] @ palette.T
+    nearest[_packed(colours)] = distances.argmin(axis=1)
+    result = Image.fromarray(nearest[_packed(np.asarray(image))])
+    result.putpalette(palette.tobytes())
+    return result
+
+
+def _packed(rgba: np.ndarray) -> np.ndarray:
+    return rgba.view("<u4")[..., 0] & 0xFFFFFF
