@@ -137,7 +137,8 @@ class _Panel:
 
     def _beside(self, curve: Curve, text: str) -> Text | None:
         width = text_width(text, _SHAPE_SIZE)
-        for x, y in ((curve[0][0], curve[0][1] + 11), (curve[-1][0], curve[-1][1] - 12)):
+        for index, shift in ((0, 11), (-1, -12), (len(curve) // 6 * 3, 0)):  # the start, the end, the middle
+            x, y = curve[index][0], curve[index][1] + shift
             if self._space.claim(x + 4, y - 5, x + 12 + width, y + 5):
                 return Text(x + 6, y, text, _SHAPE_SIZE, MUTED, align="left")
             if self._space.claim(x - 12 - width, y - 5, x - 4, y + 5):
