@@ -60,17 +60,15 @@ def _encoded(figure: Figure, dpi: float) -> bytes:
 
 def _paletted(image: Image.Image) -> Image.Image:
     """The image in few colours. Pillow's own methods shift the large flat areas, and white turns cream."""
-    counted = sorted(image.getcolors(1 << 24) or [], reverse=True)
-    colours = np.array([colour for _, colour in counted], np.uint8)
+    pixels = np.asarray(image).view("<u4")[..., 0] & 0xFFFFFF
+    codes, counts = np.unique(pixels, return_counts=True)
+    codes = codes[np.argsort(-counts, kind="stable")]
+    colours = (codes[:, None] >> [0, 8, 16]).astype(np.uint8)
     _, unlike = np.unique(colours >> 5, axis=0, return_index=True)  # the commonest of each group of like ones
-    palette = colours[np.union1d(unlike, np.arange(min(len(colours), _FLAT_COLOURS)))[:256], :3]
+    palette = colours[np.union1d(unlike, np.arange(min(len(colours), _FLAT_COLOURS)))[:256]]
     nearest = np.zeros(1 << 24, np.uint8)
-    distances = (palette**2.0).sum(axis=1) - 2.0 * colours[:, :3] @ palette.T
-    nearest[_packed(colours)] = distances.argmin(axis=1)
-    result = Image.fromarray(nearest[_packed(np.asarray(image))])
+    distances = (palette**2.0).sum(axis=1) - 2.0 * colours @ palette.T
+    nearest[codes] = distances.argmin(axis=1)
+    result = Image.fromarray(nearest[pixels])
     result.putpalette(palette.tobytes())
     return result
-
-
-def _packed(rgba: np.ndarray) -> np.ndarray:
-    return rgba.view("<u4")[..., 0] & 0xFFFFFF

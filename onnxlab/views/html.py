@@ -54,7 +54,7 @@ def table(df: pd.DataFrame, limit: int = 20) -> Html:
         "div",
         "overflow-x:auto;margin:4px 0",
         _tag("table", style, *rows) if len(df) else "",
-        _tag("div", "padding:3px 8px;font-size:12px;opacity:0.7", footer) if footer else "",
+        _tag("div", "padding:3px 6px;font-size:12px;opacity:0.7", footer) if footer else "",
     )
 
 
@@ -140,8 +140,8 @@ def _tint(colour: str) -> str:
 def _cells(column: Column) -> list[Html]:
     """A column's heading, then its cells. Only long text wraps, so figures stay whole in a narrow window."""
     long = any(len(cell) > 24 for cell in column.cells)
-    style = f"padding:3px 8px;text-align:{'right' if column.numeric else 'left'};vertical-align:top"
-    style += ";min-width:12em" if long else ";white-space:nowrap"
+    style = f"padding:3px 6px;text-align:{'right' if column.numeric else 'left'};vertical-align:top"
+    style += ";min-width:9em" if long else ";white-space:nowrap"
     contents = map(_status, column.cells) if column.name == "status" else column.cells
     return [_tag("th", style, column.name), *(_tag("td", style, content) for content in contents)]
 

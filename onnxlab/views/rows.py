@@ -106,7 +106,8 @@ class Rows:
             if not fewest:
                 break
             for moving, fixed, neighbours in sweep:
-                rows[moving] = _by_barycentre(rows[moving], _places(rows[fixed]), neighbours)
+                if len(rows[moving]) > 1:
+                    rows[moving] = _by_barycentre(rows[moving], _places(rows[fixed]), neighbours)
             if (crossings := self._crossings(rows)) < fewest:
                 best, fewest = list(rows), crossings
         return best
@@ -114,6 +115,8 @@ class Rows:
     def _crossings(self, rows: list[list[Slot]]) -> int:
         count = 0
         for row, next_row in pairwise(rows):
+            if len(row) < 2 or len(next_row) < 2:
+                continue
             places = _places(next_row)
             ends: list[int] = []
             for slot in row:

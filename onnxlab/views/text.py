@@ -1,16 +1,19 @@
 """Tables as plain text for reprs, and as rich tables for the terminal."""
 
+from shutil import get_terminal_size
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from onnxlab.views.cells import columns, more_rows, plain, shorten
+from onnxlab.views.cells import Column, columns, more_rows, plain, shorten
 from onnxlab.views.palette import STATUSES
 
 if TYPE_CHECKING:
     from rich.table import Table
 
 __all__ = ["plain", "rich_table", "table"]
+
+_SHORT = 12  # a column up to this wide is never folded
 
 
 def table(df: pd.DataFrame, limit: int = 20) -> str:
@@ -25,7 +28,10 @@ def table(df: pd.DataFrame, limit: int = 20) -> str:
 
 
 def rich_table(df: pd.DataFrame, title: str = "", limit: int = 20) -> "Table":
-    """The first `limit` rows for a rich console. Cells are `Text`, so that names are never read as markup."""
+    """The first `limit` rows for a rich console. Cells are `Text`, so that names are never read as markup.
+
+    Long names fold and figures stay whole. If the columns cannot fit so, each row is written as a record.
+    """
     from rich.box import SIMPLE_HEAD
     from rich.table import Table
     from rich.text import Text
@@ -39,11 +45,29 @@ def rich_table(df: pd.DataFrame, title: str = "", limit: int = 20) -> "Table":
         show_edge=False,
         padding=0,
     )
+    shown = columns(df, limit)
+    narrowest = sum(min(_width(column), _SHORT) + 1 for column in shown) - 1
+    if len(shown) > 2 and narrowest > get_terminal_size().columns:
+        shown = [shown[0], _records(shown[1:])]
     cells = []
-    for column in columns(df, limit):
-        result.add_column(Text(column.name), justify="right" if column.numeric else "left", overflow="fold")
+    for column in shown:
+        result.add_column(
+            Text(column.name),
+            justify="right" if column.numeric else "left",
+            overflow="fold",
+            no_wrap=_width(column) <= _SHORT,
+        )
         colours = STATUSES if column.name == "status" else {}
         cells.append([Text(cell, colours[cell].colour if cell in colours else "") for cell in column.cells])
     for row in zip(*cells, strict=True):
         result.add_row(*row)
     return result
+
+
+def _width(column: Column) -> int:
+    return max(map(len, [column.name, *column.cells]))
+
+
+def _records(merged: list[Column]) -> Column:
+    fields = [[f"{column.name}={cell}" if cell else "" for cell in column.cells] for column in merged]
+    return Column("", ["  ".join(filter(None, row)) for row in zip(*fields, strict=True)], numeric=False)

@@ -71,6 +71,14 @@ def test_control_characters_are_spelled_out():
     assert text.plain(b"a\xff") == r"a\xff"
 
 
+@pytest.mark.parametrize("count", [5, 12])
+def test_the_terminal_keeps_figures_whole(count, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    df = pd.DataFrame({"name": ["q" * 100]} | {f"error_{index}": [1.234e-5] for index in range(count)})
+    output = printed(text.rich_table(df, "title", 20))
+    assert (output.count("q"), output.count("1.23e-05")) == (100, count)
+
+
 def test_the_terminal_folds_names_and_reads_no_markup():
     output = printed(text.rich_table(sample("[/b]:smile:" + "q" * 100), "[red]title", 20))
     assert "[/b]:smile:" in output
