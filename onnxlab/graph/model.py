@@ -67,6 +67,14 @@ class Model:
         return [scope for top in (self.main, *self.functions.values()) for scope in top.walk()]
 
     @cached_property
+    def names(self) -> set[str]:
+        """Every tensor and node name, in any scope."""
+        found: set[str] = set()
+        for scope in self.scopes:
+            found.update(scope.defined, scope.captures, scope.declared, (node.name for node in scope.nodes))
+        return found
+
+    @cached_property
     def fed_inputs(self) -> list[str]:
         """The inputs that a caller must feed: those without a default."""
         return [name for name in self.main.inputs if name not in self.main.initializers]

@@ -27,6 +27,13 @@ def domain(name: str) -> str:
 
 
 @cache
+def operators() -> dict[str, frozenset[str]]:
+    """The names of the operators that ONNX defines, by domain."""
+    known = onnx.defs.get_all_schemas()
+    return {name: frozenset(s.name for s in known if s.domain == name) for name in {s.domain for s in known}}
+
+
+@cache
 def schema(domain: str, op: str, version: int | None) -> OpSchema | None:
     if version is None:
         return None

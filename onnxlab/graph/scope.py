@@ -40,6 +40,11 @@ class Node:
         return self.proto.name
 
     @property
+    def label(self) -> str:
+        """The operator with its domain, such as com.microsoft.Gelu."""
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
     def reads(self) -> tuple[str, ...]:
         """Every tensor that the node needs, once each."""
         return tuple(dict.fromkeys(filter(None, self.inputs + self.captures)))
@@ -83,6 +88,14 @@ class Scope:
             for name in node.reads:
                 found.setdefault(name, []).append(node)
         return found
+
+    @cached_property
+    def by_op(self) -> dict[str, list[Node]]:
+        return _grouped(self.nodes, "op")
+
+    @cached_property
+    def by_name(self) -> dict[str, list[Node]]:
+        return _grouped(self.nodes, "name")
 
     @cached_property
     def defined(self) -> set[str]:
@@ -133,6 +146,11 @@ class Scope:
                         heapq.heappush(ready, reader.index)
         return placed
 
+    @property
+    def top(self) -> "Scope":
+        """The main graph or the function that this scope is in."""
+        return self.owner.scope.top if self.owner else self
+
     def home(self, name: str) -> "Scope | None":
         """The scope that defines a tensor as seen from here: this one or an enclosing one."""
         if name in self.defined:
@@ -145,6 +163,13 @@ class Scope:
         for node in self.nodes:
             for body in node.bodies.values():
                 yield from body.walk()
+
+
+def _grouped(nodes: list[Node], field: str) -> dict[str, list[Node]]:
+    found: dict[str, list[Node]] = {}
+    for node in nodes:
+        found.setdefault(getattr(node, field), []).append(node)
+    return found
 
 
 def _present(names: list[str]) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """ONNX types in the user's words."""
 
+from functools import cache
+
 from onnx import TensorProto, TensorShapeProto, TypeProto, helper
 
 Shape = tuple[int | str | None, ...]  # a size, a dynamic dimension's name, or None for one without a name
@@ -13,6 +15,13 @@ def dtype_name(element_type: int) -> str:
         return helper.tensor_dtype_to_np_dtype(element_type).name
     except KeyError:
         return "undefined" if element_type == TensorProto.UNDEFINED else f"type {element_type}"
+
+
+@cache
+def dtypes() -> dict[str, int]:
+    """Element types by name: NumPy's names, and those of ONNX's text format, such as float."""
+    known = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
+    return known | {dtype_name(number): number for number in known.values()}
 
 
 def element_type(type_: TypeProto | None) -> int:

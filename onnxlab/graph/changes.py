@@ -1,0 +1,134 @@
+"""The edits that `Graph` offers. Each takes a model and returns a new one."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from onnxlab.errors import ModelError, OptionError
+from onnxlab.graph import constants, edit, schemas, types
+from onnxlab.graph.model import Model
+from onnxlab.graph.names import FreshNames, find_tensor
+from onnxlab.graph.scope import Node, Scope
+from onnxlab.graph.splice import Splice, splice
+
+
+def replace(
+    model: Model, scope: Scope, old: list[Node], new: list[NodeProto | TensorProto], opsets: Mapping[str, int]
+) -> Model:
+    if stray := [node.id for node in old if node.scope is not scope]:
+        raise OptionError(f"The nodes are in several scopes. Replace {stray[0]!r} in a call of its own.")
+    if wrong := [item for item in new if not isinstance(item, NodeProto | TensorProto)]:
+        raise OptionError(f"A {type(wrong[0]).__name__} cannot be put in. Pass NodeProtos and TensorProtos.")
+    proto = model.copy_proto()
+    bodies = edit.bodies(model, proto)
+    body, nodes = bodies[scope], [item for item in new if isinstance(item, NodeProto)]
+    removed = {node.index for node in old}
+    made = {name for node in nodes for name in node.output}
+    edit.forget(body, {name for node in old for name in node.outputs} - made)
+    kept = [node for index, node in enumerate(body.node) if index not in removed]
+    place = min(removed, default=len(kept))
+    stored = edit.store(proto, body, (item for item in new if isinstance(item, TensorProto)))
+    edit.assign(body.node, [*kept[:place], *stored, *nodes, *kept[place:]])
+    edit.import_opsets(proto, opsets)
+    if isinstance(top := bodies[scope.top], FunctionProto):
+        edit.import_opsets(top, opsets)
+    return edit.settle(model, proto, made)
+
+
+def set_value(model: Model, name: str, scope: Scope, value: Any) -> Model:
+    """Stored values stay where they are stored. A computed one becomes a Constant node."""
+    if name not in scope.weights and not constants.is_constant(model, name, scope):
+        raise ModelError(f"{name!r} is not constant, so it has no value to set.")
+    tensor = _tensor(name, value, types.element_type(model.type_of(name, scope)))
+    if old := scope.producers.get(name):
+        node = helper.make_node(
+            "Constant", [], [name], old.name if name in scope.weights else None, value=tensor
+        )
+        return splice(model, [Splice(scope, [node])], FreshNames())
+    proto = model.copy_proto()
+    body = edit.bodies(model, proto)[scope]
+    assert isinstance(body, GraphProto)  # functions have no initializers
+    edit.assign(body.sparse_initializer, (t for t in body.sparse_initializer if t.values.name != name))
+    slot = next((t for t in body.initializer if t.name == name), None) or body.initializer.add()
+    slot.CopyFrom(tensor)
+    for info in body.input if proto.ir_version < 4 else ():
+        if info.name == name:
+            info.type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+    return edit.settle(model, proto, [name])
+
+
+def _tensor(name: str, value: Any, element_type: int) -> TensorProto:
+    """The tensor keeps its type, since its readers depend on that."""
+    try:
+        given = np.asarray(value)
+        array = given.astype(helper.tensor_dtype_to_np_dtype(element_type)) if element_type else given
+        if "int" in array.dtype.name and not np.array_equal(array, given):
+            raise ValueError("the values would change")
+        return numpy_helper.from_array(array, name)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise OptionError(
+            f"The value does not fit {name!r}, a {types.dtype_name(element_type)}: {error}."
+        ) from error
+
+
+def remove_unused(model: Model) -> Model:
+    draft = edit.draft(model)
+    edit.prune(draft)
+    return model.derive(draft.proto)
+
+
+def sort(model: Model) -> Model:
+    if blocked := [node.id for scope in model.scopes for node in scope.cyclic]:
+        raise ModelError(f"The nodes have no order: a cycle blocks {blocked[0]!r}. Break it first.")
+    return model.derive(model.sorted_proto())
+
+
+def add_function(model: Model, function: FunctionProto) -> Model:
+    domain = schemas.domain(function.domain)
+    if (domain, function.name, function.overload) in model.functions:
+        raise ModelError(
+            f"The model has a function {function.domain}.{function.name} already. Rename the new one."
+        )
+    if model.origin.shell is not None:
+        raise ModelError("Only a model holds functions. Make the Graph from a ModelProto.")
+    proto = model.copy_proto()
+    edit.raise_ir_version(proto, 10 if function.overload else 8)
+    proto.functions.append(function)
+    needed = {schemas.domain(entry.domain): entry.version for entry in function.opset_import}
+    edit.import_opsets(proto, {d: v for d, v in ({domain: 1} | needed).items() if d not in model.opsets})
+    return edit.settle(model, proto, [])
+
+
+def extract(model: Model, inputs: Iterable[str], outputs: Iterable[str]) -> Model:
+    inputs, outputs = list(dict.fromkeys(inputs)), list(dict.fromkeys(outputs))
+    if not outputs:
+        raise OptionError("There is nothing to extract. Name at least one output.")
+    fed, given = [_typed(model, name) for name in inputs], [_typed(model, name) for name in outputs]
+    proto, fresh = model.copy_proto(), FreshNames()
+    graph = proto.graph
+    for name in inputs:
+        if node := model.main.producers.get(name):
+            graph.node[node.index].output[node.outputs.index(name)] = fresh(model, name)
+    edit.forget(graph, set(inputs))
+    edit.assign(graph.value_info, (info for info in graph.value_info if info.name not in outputs))
+    others = list(graph.input)
+    edit.assign(graph.input, fed)
+    edit.assign(graph.output, given)
+    proto.ClearField("training_info")
+    edit.prune(model.derive(proto))
+    part = model.derive(proto).main
+    if part.captures:
+        raise OptionError(f"The outputs also need {part.captures[0]!r}. Add it to the inputs.")
+    graph.input.extend(info for info in others if info.name in part.initializers)
+    return model.derive(deepcopy(proto))
+
+
+def _typed(model: Model, name: str) -> ValueInfoProto:
+    if (type_ := model.type_of(name, find_tensor(model, name, ""))) is None:
+        raise ModelError(
+            f"The type of {name!r} cannot be inferred. Cut at another tensor, or declare its type."
+        )
+    return helper.make_value_info(name, type_)

@@ -1,0 +1,161 @@
+"""The steps that edits are made of. Each changes a draft's protobuf in place, which spends its index."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from onnxlab.errors import ModelError
+from onnxlab.graph import checks, schemas, walk
+from onnxlab.graph.model import Model
+from onnxlab.graph.scope import Node, Scope
+
+
+def draft(model: Model) -> Model:
+    return model.derive(model.copy_proto())
+
+
+def bodies(model: Model, proto: ModelProto) -> dict[Scope, walk.Body]:
+    """For each scope of `model`, inner ones first, its body in the copy `proto`.
+
+    Edit them in that order: a node that moves is copied, with its bodies as they are then.
+    """
+    functions = {(schemas.domain(f.domain), f.name, f.overload): f for f in proto.functions}
+    found: dict[Scope, walk.Body] = {model.main: proto.graph}
+    found |= {scope: functions[key] for key, scope in model.functions.items()}
+    for scope in model.scopes:
+        for node in (node for node in scope.nodes if node.bodies):
+            found |= {node.bodies[name]: g for name, g in walk.subgraphs(found[scope].node[node.index])}
+    return {scope: found[scope] for scope in reversed(model.scopes)}
+
+
+def assign(field: Any, items: Iterable[Any]) -> None:
+    """Set a repeated field, also to some of its own items."""
+    items = list(items)
+    del field[:]
+    field.extend(items)
+
+
+def store(proto: ModelProto, body: walk.Body, tensors: Iterable[TensorProto]) -> list[NodeProto]:
+    """Add weights as initializers. Where a body can hold no more of those, return Constant nodes for them."""
+    if isinstance(body, FunctionProto) or proto.ir_version < 4:
+        return [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in tensors]
+    body.initializer.extend(tensors)
+    return []
+
+
+def import_opsets(proto: ModelProto | FunctionProto, opsets: Mapping[str, int]) -> None:
+    imported = {schemas.domain(entry.domain): entry.version for entry in proto.opset_import}
+    for domain, version in opsets.items():
+        if (current := imported.get(schemas.domain(domain))) is None:
+            proto.opset_import.add(domain=schemas.domain(domain), version=version)
+        elif current != version and isinstance(proto, ModelProto):
+            remedy = "Ask for that one" if schemas.domain(domain) else "Call upgrade_opset first"
+            raise ModelError(
+                f"The model uses opset {current} of {domain or 'ai.onnx'}, not {version}. {remedy}."
+            )
+
+
+def raise_ir_version(proto: ModelProto, version: int) -> None:
+    if proto.ir_version < 4 <= version:  # from then on, a weight that is also an input is not constant
+        stored = {tensor.name for tensor in proto.graph.initializer}
+        assign(proto.graph.input, (info for info in proto.graph.input if info.name not in stored))
+    proto.ir_version = max(proto.ir_version, version)
+
+
+def prune(draft: Model, suspects: Collection[str] | None = None) -> None:
+    """Sort the nodes and remove what no output needs: all of it, or `suspects` and what only they need."""
+    uses = Counter(use for scope in draft.scopes for use in _uses(scope, scope.nodes, scope.outputs))
+    pending: list[tuple[Scope | None, str]] = [
+        (scope, name)
+        for scope in draft.scopes
+        for name in scope.defined
+        if suspects is None or name in suspects
+    ]
+    dead: set[Node] = set()
+    gone: dict[Scope, set[str]] = {scope: set() for scope in draft.scopes}
+    while pending:
+        scope, name = pending.pop()
+        if scope is None or uses[scope, name]:
+            continue
+        if (node := scope.producers.get(name)) is None:
+            # Before IR version 4, a weight's place among the inputs is only a formality.
+            formal = suspects is None and scope is draft.main and draft.constant(name) is not None
+            if formal or name not in scope.inputs:
+                gone[scope].add(name)
+        elif node not in dead and not any(uses[scope, output] for output in node.outputs):
+            inner = [inner for body in node.bodies.values() for inner in body.walk()]
+            freed = list(_uses(scope, [node], []))
+            for body in inner:
+                freed += _uses(body, [n for n in body.nodes if n not in dead], body.outputs)
+            dead.update([node], *(body.nodes for body in inner))
+            gone[scope].update(node.outputs)
+            uses.subtract(freed)
+            pending += freed
+    for scope in reversed(draft.scopes):
+        if (kept := [node for node in scope.order if node not in dead]) != scope.nodes:
+            assign(scope.proto.node, (node.proto for node in kept))
+        forget(scope.proto, gone[scope])
+
+
+def _uses(scope: Scope, nodes: list[Node], outputs: list[str]) -> Iterator[tuple[Scope | None, str]]:
+    names = [*outputs, *(name for node in nodes for name in node.inputs)]
+    return ((scope.home(name), name) for name in names if name)
+
+
+def forget(body: walk.Body, names: Collection[str]) -> None:
+    """Remove these tensors' stored values and everything that the body says about them."""
+    fields: list[tuple[Any, Any]] = [(body.value_info, lambda info: info.name)]
+    if isinstance(body, GraphProto):
+        fields += [
+            (body.input, lambda info: info.name),
+            (body.initializer, lambda tensor: tensor.name),
+            (body.sparse_initializer, lambda tensor: tensor.values.name),
+            (body.quantization_annotation, lambda note: note.tensor_name),
+        ]
+    for field, name in fields if names else ():
+        if len(kept := [item for item in field if name(item) not in names]) < len(field):
+            assign(field, kept)
+
+
+def settle(before: Model, proto: ModelProto, changed: Collection[str]) -> Model:
+    """The edited model, sorted. Raises `ModelError` if the edit of the tensors `changed` broke it."""
+    after = before.derive(proto)
+    if faults := new_wiring_faults(before, after):
+        raise ModelError(faults)
+    if any(scope.order != scope.nodes for scope in after.scopes):
+        after = before.derive(after.sorted_proto())
+    if not checks.checker_message(after.proto, full=True):
+        return after
+    retyped = _without_stale_types(after, changed)
+    if not checks.checker_message(retyped, full=True):
+        return before.derive(retyped)
+    original = before.sorted_proto()
+    for full in (False, True):  # a fault that was there before is not the edit's
+        if (message := checks.checker_message(retyped, full)) and not checks.checker_message(original, full):
+            raise ModelError(message)
+    return after
+
+
+def new_wiring_faults(before: Model, after: Model) -> str:
+    known = set(_wiring_faults(before))
+    new = [fault for fault in _wiring_faults(after) if fault not in known]
+    return "; ".join(f"{fault}: {name!r}" for fault, name in new[:3])
+
+
+def _wiring_faults(model: Model) -> Iterator[tuple[str, str]]:
+    for scope in model.scopes:
+        yield from ((fault, name) for fault, names in checks.wiring_faults(scope).items() for name in names)
+
+
+def _without_stale_types(model: Model, changed: Collection[str]) -> ModelProto:
+    """A copy that states no types for the inner tensors downstream of those `changed`."""
+    proto, stale = model.copy_proto(), set(changed)
+    for scope in model.scopes:
+        for node in scope.order:
+            if not stale.isdisjoint(node.reads):
+                stale.update(node.outputs)
+    for body in walk.bodies(proto):
+        assign(body.value_info, (info for info in body.value_info if info.name not in stale))
+    return proto

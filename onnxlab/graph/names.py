@@ -1,0 +1,96 @@
+"""Find nodes and tensors by the names that users give, and make new names."""
+
+from collections import Counter
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from onnx import ModelProto, NodeProto
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import walk, weights
+from onnxlab.graph.model import Model
+from onnxlab.graph.scope import Node, Scope
+
+NodeLike = NodeProto | str  # a node, its name, or the name of one of its outputs
+
+
+class FreshNames:
+    """Hands out names that no tensor or node has in any scope, and none of them twice."""
+
+    def __init__(self) -> None:
+        self._issued: set[str] = set()
+        self._tried: Counter[str] = Counter()
+
+    def __call__(self, model: Model, hint: str) -> str:
+        name = hint
+        while not name or name in self._issued or name in model.names:
+            self._tried[hint] += 1
+            name = f"{hint}_{self._tried[hint]}"
+        self._issued.add(name)
+        return name
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    spellings = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[close[0]]!r}?" if close else ""
+
+
+def find_scope(model: Model, path: str) -> Scope:
+    for scope in model.scopes:
+        if scope.path == path:
+            return scope
+    raise OptionError(f"There is no scope {path!r}.{suggestion(path, (s.path for s in model.scopes))}")
+
+
+def find_tensor(model: Model, name: str, path: str | None = None) -> Scope:
+    """The scope that defines a tensor: as seen from `path`, or else the first one that does."""
+    for scope in model.scopes if path is None else [find_scope(model, path)]:
+        if home := scope.home(name):
+            return home
+    known = (known for scope in model.scopes for known in scope.defined)
+    raise OptionError(f"There is no tensor {name!r}.{suggestion(str(name), known)}")
+
+
+def find_nodes(model: Model, nodes: NodeLike | Iterable[NodeLike], path: str | None = None) -> list[Node]:
+    """The nodes, once each. Names repeat between scopes, so one scope that has them all is preferred."""
+    wanted = [nodes] if isinstance(nodes, NodeProto | str) else list(nodes)
+    scopes = model.scopes if path is None else [find_scope(model, path)]
+    options = [_candidates(model, node, scopes) for node in wanted]
+    shared = next((scope for scope in scopes if all(scope in found for found in options)), None)
+    return list(dict.fromkeys(found[shared or next(iter(found))] for found in options))
+
+
+def _candidates(model: Model, node: NodeLike, scopes: list[Scope]) -> dict[Scope, Node]:
+    if not isinstance(node, NodeProto | str):
+        raise OptionError(f"{node!r} is not a node. Pass a NodeProto, a node's name or an output's name.")
+    name = node if isinstance(node, str) else next(filter(None, node.output), "")
+    found = {scope: scope.producers[name] for scope in scopes if name in scope.producers}
+    if isinstance(node, NodeProto):
+        found = {scope: mine for scope, mine in found.items() if mine.op == node.op_type}
+        found = {scope: mine for scope, mine in found.items() if mine.proto == node} or found
+    elif name:
+        found = {s: mine for s in scopes if (mine := found.get(s) or _named(s, name))}
+    if not found:
+        known = (known for scope in scopes for mine in scope.nodes for known in (mine.name, mine.id))
+        raise OptionError(f"{model.name} has no node {name!r}.{suggestion(name, known)}")
+    return found
+
+
+def _named(scope: Scope, name: str) -> Node | None:
+    nodes = scope.by_name.get(name, [])
+    if len(nodes) > 1:
+        raise OptionError(f"{len(nodes)} nodes are named {name!r}. Use an output, such as {nodes[0].id!r}.")
+    return nodes[0] if nodes else None
+
+
+def detached(node: Node) -> NodeProto:
+    """A copy for the user to keep or change, with its weights in it."""
+    holder = ModelProto()
+    copy = holder.graph.node.add()
+    copy.CopyFrom(node.proto)
+    if copy.attribute:
+        for tensor, _ in walk.tensors(holder):
+            weights.inline(tensor)
+    return copy

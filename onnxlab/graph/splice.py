@@ -1,0 +1,119 @@
+"""Define many tensors anew in one edit, in time that grows with the model plus the changes."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx import FunctionProto, ModelProto, NodeProto, TensorProto
+
+from onnxlab.errors import ModelError
+from onnxlab.graph import edit, schemas, walk
+from onnxlab.graph.model import Model
+from onnxlab.graph.names import FreshNames
+from onnxlab.graph.scope import Node, Scope
+
+BYPASS = "onnxlab bypass"  # the doc string of an Identity that should vanish if the names allow it
+
+
+@dataclass
+class Splice:
+    """New nodes for one scope. Their outputs are fresh names, or tensors taken over from old nodes."""
+
+    scope: Scope
+    nodes: list[NodeProto] = field(default_factory=list)
+    tensors: list[TensorProto] = field(default_factory=list)
+    opsets: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def defined(self) -> list[str]:
+        return [name for node in self.nodes for name in node.output if name]
+
+    @property
+    def redefined(self) -> list[str]:
+        return [name for name in self.defined if name in self.scope.producers]
+
+
+def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
+    """Old nodes go only when nothing needs them any more. Raises `ModelError` if the result is broken."""
+    proto = model.copy_proto()
+    by_scope, suspects = defaultdict(list), set[str]()
+    for change in splices:
+        by_scope[change.scope].append(change)
+        suspects.update(change.defined, (tensor.name for tensor in change.tensors))
+    bodies = edit.bodies(model, proto)
+    for scope, body in bodies.items():
+        if changes := by_scope.get(scope):
+            retired = {name: fresh(model, name) for change in changes for name in change.redefined}
+            suspects.update(retired.values())
+            _insert(proto, body, changes, retired)
+            _import(proto, bodies[scope.top], {d: v for change in changes for d, v in change.opsets.items()})
+    spliced = model.derive(proto)
+    if faults := edit.new_wiring_faults(model, spliced):
+        raise ModelError(faults)
+    edit.prune(spliced, suspects)
+    if any(node.doc_string == BYPASS for change in splices for node in change.nodes):
+        for scope in reversed(model.derive(proto).scopes):
+            _bypass(scope)
+    return edit.settle(model, proto, suspects)
+
+
+def _insert(proto: ModelProto, body: walk.Body, changes: list[Splice], retired: dict[str, str]) -> None:
+    """An old node stays for now, under other output names: one of its outputs may still be needed."""
+    producers = changes[0].scope.producers
+    slots = [[node] for node in body.node]
+    for name, spare in retired.items():
+        old = slots[producers[name].index][0]
+        old.output[producers[name].outputs.index(name)] = spare
+    for change in changes:
+        place = min(producers[name].index for name in change.redefined)
+        slots[place] += [*edit.store(proto, body, change.tensors), *change.nodes]
+    edit.assign(body.node, (node for slot in slots for node in slot))
+
+
+def _import(proto: ModelProto, top: walk.Body, opsets: dict[str, int]) -> None:
+    imported = {schemas.domain(entry.domain) for entry in proto.opset_import}
+    edit.import_opsets(
+        proto, {domain: version for domain, version in opsets.items() if domain not in imported}
+    )
+    if isinstance(top, FunctionProto):
+        edit.import_opsets(top, opsets)
+
+
+def _bypass(scope: Scope) -> None:
+    """Take the marked Identity nodes out. An output keeps its name, so there the source is renamed."""
+    marked = [node for node in scope.nodes if node.op == "Identity" and node.proto.doc_string == BYPASS]
+    if not marked:
+        return
+    inner = {name for body in list(scope.walk())[1:] for name in body.defined}  # these could be shadowed
+    outputs, sources, renamed = set(scope.outputs), dict[str, str](), dict[str, str]()
+    dropped: set[Node] = set()
+    for node in marked:
+        node.proto.ClearField("doc_string")
+        source, name = sources.get(node.inputs[0], node.inputs[0]), node.id
+        if source in inner or name in inner:
+            continue
+        if name not in outputs:
+            sources[name] = source
+            dropped.add(node)
+        elif source in scope.producers and source not in outputs and source not in renamed:
+            renamed[source] = name
+            dropped.add(node)
+    renamed |= {name: renamed.get(source, source) for name, source in sources.items()}
+    edit.assign(scope.proto.node, (node.proto for node in scope.nodes if node not in dropped))
+    edit.forget(scope.proto, renamed)
+    for proto in scope.proto.node:
+        rename(proto, renamed)
+
+
+def rename(node: NodeProto, names: dict[str, str]) -> None:
+    """Rename tensors in a node and in its bodies, in place."""
+    for listed in (node.input, node.output):
+        if not names.keys().isdisjoint(listed):
+            listed[:] = [names.get(name, name) for name in listed]
+    for _, graph in walk.subgraphs(node):
+        named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+        for info in named:
+            if info.name in names:
+                info.name = names[info.name]
+        for inner in graph.node:
+            rename(inner, names)

@@ -1,0 +1,73 @@
+"""Move a model to a later opset, with onnx's version converter."""
+
+from onnx import ModelProto, defs, helper, inliner, version_converter
+
+from onnxlab.errors import ModelError, OptionError
+from onnxlab.graph import checks, edit, schemas, walk, weights
+from onnxlab.graph.model import Model
+from onnxlab.graph.scope import Scope
+
+
+def upgrade(model: Model, version: int) -> Model:
+    current, newest = model.opsets.get("", version), defs.onnx_opset_version()
+    if not isinstance(version, int) or not current <= version <= newest:
+        raise OptionError(
+            f"Cannot upgrade from opset {current} to {version!r}. Choose {current} to {newest}."
+        )
+    proto = model.sorted_proto()
+    if any(_affected(scope, version) for scope in model.scopes):
+        proto = _convert(model, proto, version)
+    for entry in [*proto.opset_import, *(entry for f in proto.functions for entry in f.opset_import)]:
+        if not schemas.domain(entry.domain):
+            entry.version = version
+    edit.import_opsets(proto, {"": version})
+    edit.raise_ir_version(proto, helper.find_min_ir_version_for([helper.make_opsetid("", version)]))
+    return edit.settle(model, proto, [])
+
+
+def _affected(scope: Scope, version: int) -> bool:
+    """Whether the scope uses an operator that changed on the way to `version`."""
+    used = {(node.op, node.version) for node in scope.nodes if not node.domain}
+    pairs = ((schemas.schema("", op, current), schemas.schema("", op, version)) for op, current in used)
+    return any(old and new and old.since_version != new.since_version for old, new in pairs)
+
+
+def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
+    """The converter drops what it does not know, so only its nodes and its new weights are taken."""
+    if message := checks.checker_message(_typed_enough(model)):
+        raise ModelError(f"Only a valid model can be upgraded: {message}")
+    try:
+        if any(_affected(scope, version) for scope in model.scopes if scope.top is not model.main):
+            proto = inliner.inline_local_functions(proto)  # the converter does not enter functions
+        converted = version_converter.convert_version(_dense(proto), version)
+    except (RuntimeError, ValueError, IndexError, version_converter.ConvertError) as error:
+        detail = str(error).rpartition("failed: ")[2].strip()
+        raise ModelError(f"onnx cannot convert this model to opset {version}: {detail}") from error
+    known = {tensor.name for tensor in proto.graph.initializer}
+    proto.graph.initializer.extend(t for t in converted.graph.initializer if t.name not in known)
+    edit.assign(proto.graph.node, converted.graph.node)
+    for tensor, _ in walk.tensors(proto):
+        if weights.is_external(tensor):
+            tensor.ClearField("raw_data")
+    return proto
+
+
+def _typed_enough(model: Model) -> ModelProto:
+    """The model without its outputs, whose missing types the checker minds and the converter does not."""
+    proto = model.sorted_proto()
+    del proto.graph.output[:]
+    for info in proto.graph.input:
+        info.type.CopyFrom(helper.make_tensor_type_proto(1, []))
+    return proto
+
+
+def _dense(proto: ModelProto) -> ModelProto:
+    """A copy with inputs in place of the sparse initializers, which the converter cannot see."""
+    copy = ModelProto()
+    copy.CopyFrom(proto)
+    listed = {info.name for info in proto.graph.input}
+    for tensor in proto.graph.sparse_initializer:
+        if (name := tensor.values.name) not in listed:
+            copy.graph.input.append(helper.make_tensor_value_info(name, tensor.values.data_type, tensor.dims))
+    del copy.graph.sparse_initializer[:]
+    return copy

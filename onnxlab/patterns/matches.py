@@ -1,0 +1,142 @@
+"""What `Pattern.find` returns."""
+
+import os
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, overload
+
+from onnx import NodeProto
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import Model, constants, picture
+from onnxlab.graph.names import detached, suggestion
+from onnxlab.patterns.search import Found
+from onnxlab.patterns.syntax import MORE
+from onnxlab.views import html, text
+from onnxlab.views.tables import frame
+
+if TYPE_CHECKING:
+    import networkx as nx
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+COLUMNS = {"match": "int64", "node": "string", "ops": "object", "nodes": "object", "scope": "string"}
+
+
+class Match:
+    """One place where a pattern fits."""
+
+    def __init__(self, model: Model, found: Found) -> None:
+        self._model, self._found = model, found
+
+    @property
+    def nodes(self) -> list[NodeProto]:
+        """Copies of the nodes, in line order. An optional node that is not there is left out."""
+        return [detached(node) for node in self._found.nodes]
+
+    @property
+    def values(self) -> dict[str, str]:
+        """The tensor that each variable stands for."""
+        return {name: tensor for name, tensor in self._found.bound.items() if name[0] != "$" and name != MORE}
+
+    @property
+    def captures(self) -> dict[str, Any]:
+        """The value of each `$capture`, by its name without the `$`."""
+        return {name[1:]: deepcopy(value) for name, value in self._found.bound.items() if name[0] == "$"}
+
+    @property
+    def scope(self) -> str:
+        return self._found.nodes[0].scope.path
+
+    def constant(self, variable: str) -> Any:
+        """The value of the constant that a variable stands for, as an array."""
+        if variable not in (known := self.values):
+            raise OptionError(f"The match has no variable {variable!r}.{suggestion(variable, known)}")
+        return deepcopy(constants.value(self._model, known[variable], self._found.nodes[0].scope))
+
+    def __repr__(self) -> str:
+        nodes = ", ".join(f"{node.op} {node.id!r}" for node in self._found.nodes)
+        return f"<Match {text.plain(nodes)}>"
+
+
+class Matches(Sequence[Match]):
+    """All the matches of a pattern, in the graph's order."""
+
+    def __init__(self, model: Model, found: list[Found], pattern: str) -> None:
+        self._model, self._found, self._pattern = model, found, pattern
+
+    @cached_property
+    def _items(self) -> list[Match]:
+        return [Match(self._model, found) for found in self._found]
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def __iter__(self) -> Iterator[Match]:
+        return iter(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Match: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Match]: ...
+    def __getitem__(self, index: int | slice) -> Match | list[Match]:
+        return self._items[index]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each match: its number, its last line's node, all its operators and nodes, its scope."""
+        rows = (
+            (index, nodes[-1].id, tuple(n.op for n in nodes), tuple(n.id for n in nodes), nodes[0].scope.path)
+            for index, nodes in enumerate(found.nodes for found in self._found)
+        )
+        return frame(rows, COLUMNS)
+
+    def to_networkx(self, i: int = 0) -> "nx.DiGraph":
+        """Match `i`, with its neighbours as context."""
+        return picture.neighbourhood(self._model, self._found[checked_index(i, len(self))].nodes)
+
+    def draw(self, i: int = 0) -> "Figure":
+        from onnxlab.views.draw import draw
+
+        return draw(self.to_networkx(i), f"Match {i} in {self._model.name}")
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page with every match, also written to `path` if that is given."""
+        return html.page(f"Matches in {self._model.name}", self._html(len(self)), path)
+
+    def __repr__(self) -> str:
+        headline = text.plain(f"{counted(len(self), 'match', 'matches')} in {self._model.name}")
+        return f"{headline}\n{text.table(self._shown(), 10)}" if self else headline
+
+    def _repr_html_(self) -> str:
+        return self._html(10)
+
+    def _shown(self) -> "pd.DataFrame":
+        table = self.to_frame()
+        return table[["match", "node", "ops", "scope"] if table["scope"].any() else ["match", "node", "ops"]]
+
+    def _html(self, rows: int) -> html.Html:
+        count, where = counted(len(self), "match", "matches"), f"in {self._model.name}"
+        if not self:
+            hint = f"{where}. The pattern's explain() lists the near misses."
+            return html.join(html.verdict(count, hint, "warn"), html.code(self._pattern))
+        from onnxlab.views.figure import png
+
+        return html.join(
+            html.verdict(count, where, "good"),
+            html.code(self._pattern),
+            html.table(self._shown(), rows),
+            html.image(png(self.draw()), "The first match and its neighbours"),
+        )
+
+
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"
+
+
+def checked_index(index: int, count: int) -> int:
+    if not -count <= index < count:
+        raise OptionError(
+            f"There is no match {index}: {counted(count, 'was', 'were')} found, counted from 0."
+        )
+    return index

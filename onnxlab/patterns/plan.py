@@ -1,0 +1,62 @@
+"""The order in which a pattern's lines are matched."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxlab.patterns.syntax import ANY, Line, Variant
+
+
+@dataclass(frozen=True)
+class Step:
+    """A line, and how its candidates follow from the lines before it."""
+
+    line: Line
+    made: str | None  # a bound output: the only candidate is its producer
+    read: tuple[str, ...]  # otherwise bound inputs: the candidates are among their consumers
+    operands: tuple[tuple[int, bool], ...]  # input positions, narrowest first, and whether any input will do
+    last: bool
+
+
+def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:
+    """The lines that shared names lead to. Producers come first: a tensor has one, but many consumers."""
+    touching = defaultdict(list)
+    for index, line in enumerate(lines):
+        for name in (*line.reads, *line.defines):
+            touching[name].append((name not in line.defines, index))
+    pending, seen = [(False, lines.index(first))], set()
+    while pending:
+        if (index := heapq.heappop(pending)[1]) not in seen:
+            seen.add(index)
+            yield (line := lines[index])
+            for name in (*line.reads, *line.defines):
+                for entry in touching.pop(name, ()):
+                    heapq.heappush(pending, entry)
+
+
+def plan(variant: Variant, first: Line) -> list[Step]:
+    """A chain is always matched from its top, since its names bind in that order."""
+    lines = variant.lines
+    mentions = Counter(name for line in lines for name in (*line.reads, *line.defines))
+    mentions.update(variant.aliases.get(name, name) for c in variant.conditions for name in c.names)
+    steps, bound = list[Step](), set[str]()
+    for line in lines if first.chain else connected(lines, first):
+        made = next((name for name in line.defines if name in bound), None)
+        read = tuple(name for name in line.reads if name in bound)
+        ranks = sorted((_rank(x, bound, mentions), index) for index, x in enumerate(line.inputs))
+        operands = tuple((index, rank == _FREE) for rank, index in ranks)
+        steps.append(Step(line, made, read, operands, last=len(steps) + 1 == len(lines)))
+        bound.update(line.reads, line.defines)
+    return steps
+
+
+_BOUND, _VALUE, _SHARED, _FREE = range(4)
+
+
+def _rank(operand: object, bound: set[str], mentions: Counter[str]) -> int:
+    if not isinstance(operand, str):
+        return _VALUE
+    if operand in bound:
+        return _BOUND
+    return _FREE if operand == ANY or mentions[operand] == 1 else _SHARED

@@ -1,0 +1,122 @@
+"""The matcher: it grows all partial matches by one line at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from onnxlab.graph import Model, Node, Scope
+from onnxlab.patterns import values
+from onnxlab.patterns.binding import Binder
+from onnxlab.patterns.plan import Step, plan
+from onnxlab.patterns.syntax import ANY, Line, Rule, Variant
+from onnxlab.patterns.values import Bound
+
+
+class Partial(NamedTuple):
+    nodes: tuple[Node, ...]  # in the order of the steps
+    bound: Bound
+
+
+class Found(NamedTuple):
+    rule: Rule
+    lines: tuple[Line, ...]
+    nodes: tuple[Node, ...]  # one for each of `lines`
+    bound: Bound
+
+
+def find(model: Model, rules: list[Rule]) -> list[Found]:
+    """Rule by rule, and for each in the graph's order."""
+    search = Search(model)
+    order = {scope: index for index, scope in enumerate(model.scopes)}
+
+    def place(found: Found) -> tuple[int, list[int]]:
+        return order[found.nodes[0].scope], [node.index for node in found.nodes]
+
+    return [found for rule in rules for found in sorted(search.matches(rule), key=place)]
+
+
+class Search:
+    def __init__(self, model: Model) -> None:
+        self.model, self.binder = model, Binder(model)
+
+    def matches(self, rule: Rule) -> Iterator[Found]:
+        """The same nodes are one match, and an optional node that is there belongs to it."""
+        seen: set[frozenset[Node]] = set()
+        holders: dict[Node, list[frozenset[Node]]] = {}
+        for variant in rule.variants:
+            for found in self._variant_matches(rule, variant):
+                key = frozenset(found.nodes)
+                if key in seen or (variant.aliases and any(key < k for k in _fewest(holders, found.nodes))):
+                    continue
+                seen.add(key)
+                for node in key if len(rule.variants) > 1 else ():
+                    holders.setdefault(node, []).append(key)
+                yield found
+
+    def _variant_matches(self, rule: Rule, variant: Variant) -> Iterator[Found]:
+        steps = plan(
+            variant, variant.lines[0] if variant.lines[0].chain else min(variant.lines, key=self._count)
+        )
+        partials = [Partial((), {})]
+        for step in steps:
+            fitting: dict[object, list[Node]] = {}
+            partials = [
+                Partial((*partial.nodes, node), bound)
+                for partial in partials
+                for node in self._fitting(step, partial, fitting)
+                for bound in self.binder.bind(step, node, *partial)
+                if not isinstance(bound, str)
+            ]
+        order = sorted(range(len(steps)), key=lambda index: steps[index].line.number)
+        for nodes, bound in partials:
+            bound = with_aliases(variant, bound)
+            if not any(values.unmet(c, bound, self.model, nodes[0].scope) for c in variant.conditions):
+                yield Found(rule, variant.lines, tuple(nodes[index] for index in order), bound)
+
+    def _count(self, line: Line) -> int:
+        return sum(map(len, self._indexed(line)))
+
+    def _indexed(self, line: Line) -> Iterable[list[Node]]:
+        if ANY in line.ops:
+            return (scope.nodes for scope in self.model.scopes)
+        return (scope.by_op.get(op, []) for scope in self.model.scopes for op in line.domains)
+
+    def _fitting(self, step: Step, partial: Partial, known: dict[object, list[Node]]) -> list[Node]:
+        """The candidates with the right operator. Many partial matches may ask about one busy tensor."""
+        if step.made or not partial.nodes:
+            return list(filter(step.line.accepts, self.candidates(step, partial)))
+        last = partial.nodes[-1]
+        key = last if step.line.chain else (last.scope, _quietest(step, partial))
+        if key not in known:
+            known[key] = list(filter(step.line.accepts, self.candidates(step, partial)))
+        return known[key]
+
+    def candidates(self, step: Step, partial: Partial) -> list[Node]:
+        """The nodes that are wired so that they could be this step's."""
+        if not partial.nodes:
+            return [node for nodes in self._indexed(step.line) for node in nodes]
+        scope = partial.nodes[0].scope
+        if step.line.chain:
+            return _below(partial.nodes[-1], scope)
+        if step.made:
+            return [node] if (node := scope.producers.get(partial.bound[step.made])) else []
+        return scope.consumers.get(_quietest(step, partial), [])
+
+
+def with_aliases(variant: Variant, bound: Bound) -> Bound:
+    return bound | {name: bound[source] for name, source in variant.aliases.items() if source in bound}
+
+
+def _fewest(holders: dict[Node, list[frozenset[Node]]], nodes: Iterable[Node]) -> list[frozenset[Node]]:
+    return min((holders.get(node, []) for node in nodes), key=len)
+
+
+def _quietest(step: Step, partial: Partial) -> str:
+    """The step's bound input that has the fewest consumers."""
+    consumers = partial.nodes[0].scope.consumers
+    return min((partial.bound[name] for name in step.read), key=lambda tensor: len(consumers.get(tensor, ())))
+
+
+def _below(node: Node, scope: Scope) -> list[Node]:
+    """A chain follows listed inputs only, not what a body reads."""
+    readers = (r for name in node.outputs for r in scope.consumers.get(name, ()) if name in r.inputs)
+    return list(dict.fromkeys(readers))

@@ -1,0 +1,135 @@
+"""What a pattern's text says, as data."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from onnxlab.graph import Node, schemas
+
+ANY, ABSENT, MORE = "?", "", "..."
+
+
+@dataclass(frozen=True)
+class Literal:
+    value: Any  # a number, a string, or a list of those in which None stands for any item
+
+
+@dataclass(frozen=True)
+class Capture:
+    name: str  # with its `$`
+
+
+Operand = str | Literal | Capture  # a string is a tensor's variable, ANY or ABSENT
+
+
+def is_variable(operand: object) -> bool:
+    return isinstance(operand, str) and operand not in (ANY, ABSENT, MORE)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One node. On a rule's right side, a line without operators is `y = x`."""
+
+    number: int
+    ops: tuple[str, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Operand] = field(default_factory=dict)
+    more_inputs: bool = False
+    more_outputs: bool = False
+    optional: bool = False
+    chain: bool = False
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return [name for name in self.inputs if isinstance(name, str) and is_variable(name)]
+
+    @cached_property
+    def defines(self) -> list[str]:
+        return list(filter(is_variable, self.outputs))
+
+    @cached_property
+    def captures(self) -> list[str]:
+        return [item.name for item in (*self.inputs, *self.attributes.values()) if isinstance(item, Capture)]
+
+    @cached_property
+    def domains(self) -> dict[str, set[str]]:
+        """The domains that each operator may be in. In the graph form a standard name means the standard."""
+        found: dict[str, set[str]] = {}
+        for text in self.ops:
+            domain, dot, op = text.rpartition(".")
+            standard = not self.chain and text in schemas.operators()[""]
+            found.setdefault(text, set()).add("" if standard else ANY)
+            if dot:
+                found.setdefault(op, set()).add(schemas.domain(domain))
+        return found
+
+    def accepts(self, node: Node) -> bool:
+        """Whether the operator fits. A Constant is a weight, unless the graph form asks for one by name."""
+        if (domains := self.domains.get(node.op)) and (node.domain in domains or ANY in domains):
+            return not (self.chain and node.op == "Constant")
+        return ANY in self.domains and node.op != "Constant"
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    variable: str
+
+
+Term = Call | Literal | Capture
+
+
+@dataclass(frozen=True)
+class Condition:
+    number: int
+    text: str
+    terms: tuple[Term, ...]  # one that is true or false, or two to compare
+    comparison: str = ""
+    negated: bool = False
+
+    @cached_property
+    def names(self) -> list[str]:
+        named = (term for term in self.terms if not isinstance(term, Literal))
+        return [term.variable if isinstance(term, Call) else term.name for term in named]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A pattern with each optional line either required or gone."""
+
+    lines: tuple[Line, ...]
+    conditions: tuple[Condition, ...]
+    aliases: Mapping[str, str]  # the output of a line that is gone, to the variable that it then is
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A pattern and, if it has one, its right side."""
+
+    lines: tuple[Line, ...]
+    conditions: tuple[Condition, ...] = ()
+    right: tuple[Line, ...] = ()
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        """Those with the most nodes first."""
+        return list(self._variants())
+
+    def _variants(self) -> Iterator[Variant]:
+        optional = [line for line in self.lines if line.optional]
+        for count in range(len(optional) + 1):
+            for gone in itertools.combinations(optional, count):
+                aliases = {line.outputs[0]: line.reads[0] for line in gone}
+                for _ in gone:  # an optional node may follow another
+                    aliases = {name: aliases.get(source, source) for name, source in aliases.items()}
+                lines = tuple(_substituted(line, aliases) for line in self.lines if line not in gone)
+                yield Variant(lines, self.conditions, aliases)
+
+
+def _substituted(line: Line, aliases: Mapping[str, str]) -> Line:
+    if aliases.keys().isdisjoint(line.reads):
+        return line
+    return replace(line, inputs=tuple(aliases.get(x, x) if isinstance(x, str) else x for x in line.inputs))
