@@ -85,14 +85,11 @@ class Box:
         op, name = (on_side(node, key, side) for key in ("op", "name"))
         if side is None and node.get("op_b") not in (None, "", op):
             op = f"{op} → {node['op_b']}"
-        note = node.get("note") or ""
-        size, colour = (
-            (10, MUTED) if kind == "constant" else (11, MUTED) if kind == "collapsed" else (12, INK)
-        )
-        loud = is_marked(status)
-        label = Text(0, 0, "", size, INK if loud else colour, bold=loud and kind != "constant")
+        note = node.get("note") or (name if kind in ("input", "output") and name != op else "")
         texts = [_tail(spell(op))] if kind == "constant" else _wrapped(spell(op), _MOST_LINES)
-        lines = [label._replace(text=text) for text in texts]
+        size = 10 if kind == "constant" else 11 if kind == "collapsed" or len(texts) > 1 else 12
+        colour = MUTED if kind in ("constant", "collapsed") and not is_marked(status) else INK
+        lines = [Text(0, 0, text, size, colour, bold=is_marked(status) and size == 12) for text in texts]
         lines += [Text(0, 0, line, 10, MUTED) for line in _wrapped(spell(note), 2)]
         facts = dict.fromkeys(plain(fact) for fact in (op, name, note, status) if fact)
         return cls(kind, status, lines, "\n".join(facts))

@@ -126,7 +126,9 @@ class _Panel:
         known = set()
         for (source, target), curve in sorted(self._placed.curves.items(), key=lambda item: item[1][0][1]):
             shape = on_side(self._graph.succ[source][target], "shape", self._side)
-            if not shape or (source, shape) in known:
+            node = self._graph.nodes[source]
+            described = node.get("kind") == "constant" and node.get("note")
+            if not shape or described or (source, shape) in known:
                 continue
             quiet = not any(is_marked(self.boxes[key].status) for key in (source, target))
             if quiet and any((producer, shape) in known for producer in self._graph.pred[source]):

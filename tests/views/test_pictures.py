@@ -61,6 +61,15 @@ def test_one_panel_shows_both_operators():
     assert "Mul → Relu" in texts(draw(fusion()))
 
 
+def test_an_input_shows_its_name_and_a_constant_its_shape_once():
+    graph = fusion()
+    graph.add_node("i", op="Input", name="images", kind="input")
+    graph.add_node("w", op="Constant", name="weight", kind="constant", note="8×3")
+    graph.add_edges_from([("i", "x"), ("w", "x", {"shape": "8×3"})])
+    shown = texts(draw(graph))
+    assert (shown.count("images"), shown.count("8×3")) == (1, 1)
+
+
 def test_texts_stay_apart_and_inside_the_figure():
     graph = fusion()
     graph.add_node("w", op="encoder.layer.0.query.weight", kind="constant", side="both", status="reweighted")
