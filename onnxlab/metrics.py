@@ -98,3 +98,25 @@ def _norm(x: np.ndarray) -> float:
         return math.sqrt(squares)
     scale = float(np.abs(x).max(initial=0))
     return scale * math.sqrt(_dot(x / scale, x / scale)) if 0 < scale < math.inf else scale
+
+
+def typical(a: np.ndarray) -> float:
+    """The median of the finite, non-zero magnitudes; 0 when there are none."""
+    magnitudes = np.abs(a if a.dtype.kind in "fc" and a.dtype.itemsize > 2 else a.astype(np.float32))
+    magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    if not magnitudes.size:
+        return 0.0
+    middle = [(magnitudes.size - 1) // 2, magnitudes.size // 2]
+    magnitudes.partition(middle)
+    return sum(float(magnitude) / 2 for magnitude in magnitudes[middle])  # their sum could overflow
+
+
+def count_failing(a: np.ndarray, b: np.ndarray, atol: float, rtol: float) -> int:
+    """How many elements of two flat arrays fail |a − b| ≤ atol + rtol·|a|. NaN and infinity must coincide."""
+    failing = 0
+    with np.errstate(all="ignore"):
+        for start in range(0, a.size, CHUNK):
+            x, y = as_float(a[start : start + CHUNK], b[start : start + CHUNK])
+            close = (np.abs(x - y) <= atol + rtol * np.abs(x)) & np.isfinite(x) & np.isfinite(y)
+            failing += int(np.count_nonzero(~(close | (x == y) | (np.isnan(x) & np.isnan(y)))))
+    return failing

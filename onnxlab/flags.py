@@ -1,0 +1,46 @@
+"""The flags that the `onnxdiff` command and the `%onnxdiff` magic share."""
+
+import argparse
+from typing import Any, NoReturn
+
+from onnxlab.errors import OptionError
+from onnxlab.runtime.settings import LEVELS, Runtime
+
+
+class Parser(argparse.ArgumentParser):
+    """The shared flags. A mistake raises `OptionError`; the caller adds the models and handles `help`."""
+
+    def __init__(self, name: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(name, description=description, epilog=epilog, add_help=False, allow_abbrev=False)
+        add = self.add_argument
+        add("-h", "--help", action="store_true", help="show this text")
+        add("--no-run", action="store_true", help="only diff the graphs")
+        add("--layers", action="store_true", help="also compare inner tensors, and name the culprits")
+        add("--seed", type=int, metavar="N", help="seed of the generated inputs (default 0)")
+        add("--dim", type=_dimension, action="append", metavar="NAME=N", help="size of a dynamic dimension")
+        add("--inputs", metavar="PATH", help="real inputs: an .npz file or an ONNX test-data folder")
+        add("--atol", type=float, metavar="X", help="absolute tolerance (default: rtol × median magnitude)")
+        add("--rtol", type=float, metavar="X", help="relative tolerance (default 1e-4; 2e-2 for float16)")
+        add("--max-rel-l2", type=float, metavar="X", help="judge whole outputs by relative L2 error instead")
+        add("--min-cosine", type=float, metavar="X", help="also require this cosine similarity")
+        add("--optimization", choices=LEVELS, help="ONNX Runtime's optimisation level for B")
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. See {self.prog} --help.")
+
+
+def compare_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The options of `compare` that were given as flags."""
+    options = {
+        name: getattr(flags, name) for name in ("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine")
+    }
+    options["dims"] = dict(flags.dim) if flags.dim else None
+    options["runtime_b"] = Runtime(optimization=flags.optimization) if flags.optimization else None
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME=N, such as batch=2, not {text!r}")
+    return name, int(size)

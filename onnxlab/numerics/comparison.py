@@ -1,0 +1,224 @@
+"""`compare`, and its result."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import ModelLike, as_model
+from onnxlab.numerics import report, tables
+from onnxlab.numerics.blame import Blame
+from onnxlab.numerics.evidence import Evidence
+from onnxlab.numerics.judging import Judge
+from onnxlab.numerics.notes import notes
+from onnxlab.numerics.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, Metric, Options, Tolerance, Tolerances
+from onnxlab.numerics.repro import save_repro
+from onnxlab.numerics.sampling import Sampler
+from onnxlab.runtime import Runtime, values
+from onnxlab.runtime.given import Inputs
+from onnxlab.runtime.ports import Port, listed, pair_ports
+from onnxlab.runtime.worker import borrow
+from onnxlab.views import html
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def compare(
+    a: ModelLike,
+    b: ModelLike,
+    *,
+    inputs: Inputs | None = None,
+    seed: int = 0,
+    samples: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    fill: str = "random",
+    outputs: Sequence[str] | None = None,
+    names: Mapping[str, str] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    max_rel_l2: Tolerance = None,
+    min_cosine: Tolerance = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    runtime_a: Runtime | None = None,
+    runtime_b: Runtime | None = None,
+    memory_budget: int = DEFAULT_BUDGET,
+) -> "Comparison":
+    """Run two models on identical inputs, and judge `b` against the reference `a`.
+
+    What to feed: `inputs` (a dict, whole or partial; an iterable of dicts; an .npz file; an ONNX test-data
+    folder). The rest is generated from `seed`, for `samples` samples, with the sizes in `dims`, the
+    (low, high) `ranges` with high excluded, and the `fill` "random", "zeros" or "ones".
+
+    What to compare: `outputs` by A's names; `names` pairs A's inputs and outputs with B's; each of the
+    `metrics` takes two arrays and returns a number.
+
+    How to judge: an element passes when |a − b| ≤ `atol` + `rtol`·|a|. `max_rel_l2` replaces that test with a
+    bound on the whole tensor, and `min_cosine` adds to either. Each is a number or a dict by output name.
+
+    How to run: `timeout` seconds for each load and run; a `Runtime` for each side; `memory_budget` bytes of
+    inner tensors at a time for `layers`.
+    """
+    options = Options(
+        inputs=inputs,
+        seed=seed,
+        samples=samples,
+        dims=dims or {},
+        ranges=ranges or {},
+        fill=fill,
+        outputs=[outputs] if isinstance(outputs, str) else outputs,
+        names=names or {},
+        metrics=metrics or {},
+        timeout=timeout,
+        runtime_a=runtime_a or Runtime(),
+        runtime_b=runtime_b,
+        memory_budget=memory_budget,
+    )
+    if clashes := [name for name in options.metrics if name in tables.SAMPLES]:
+        raise OptionError(f"The metric {clashes[0]!r} has the name of a column. Call it something else.")
+    model_a, model_b = as_model(a), as_model(b)
+    input_ports, output_ports = pair_ports(model_a, model_b, options.names)
+    evidence = Evidence(model_a, model_b, options, input_ports, _chosen(output_ports, options.outputs))
+    tolerances = Tolerances(atol, rtol, max_rel_l2, min_cosine).check(_output_names(evidence))
+    with borrow(timeout) as worker:
+        sampler = Sampler(evidence, worker)
+        sampler.run()
+        comparison = Comparison(_Case(evidence), tolerances)
+        if comparison and runtime_b is None:
+            sampler.run_deployed()
+    return comparison
+
+
+def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
+    by_name = {port.b: port for port in ports} | {port.a: port for port in ports}
+    for name in wanted or ():
+        if name not in by_name:
+            raise OptionError(
+                f"outputs names {name!r}, which is no output. Use {listed([port.name for port in ports])}; "
+                "`layers` compares inner tensors."
+            )
+    return list(dict.fromkeys(by_name[name] for name in wanted)) if wanted else ports
+
+
+def _output_names(evidence: Evidence) -> list[str]:
+    return list(dict.fromkeys([*evidence.a.main.outputs, *evidence.b.main.outputs]))
+
+
+@dataclass
+class _Case:
+    """What a comparison shares with those that are rejudged from it."""
+
+    evidence: Evidence
+    blame: Blame | None = None
+
+    def investigate(self) -> Blame:
+        self.blame = self.blame or Blame(self.evidence)
+        return self.blame
+
+
+class Comparison:
+    """Whether two models compute the same. It is true only on a match. Made by `compare`."""
+
+    __slots__ = ("_case", "_judge", "_tolerances")
+
+    def __init__(self, case: _Case, tolerances: Tolerances) -> None:
+        self._case, self._tolerances = case, tolerances
+        self._judge = Judge(case.evidence, tolerances)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "match"
+
+    @property
+    def verdict(self) -> str:
+        """One of "match", "mismatch" and "inconclusive"."""
+        return self._judge.verdict
+
+    @property
+    def reason(self) -> str:
+        """The verdict's grounds, in one sentence."""
+        return self._judge.reason()
+
+    @property
+    def outputs(self) -> pd.DataFrame:
+        """A row per output, with the figures of its worst sample."""
+        return tables.outputs(self._judge.findings)
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row per sample and output, with a column for each of the user's metrics."""
+        return tables.samples(self._judge.findings, list(self._case.evidence.options.metrics))
+
+    @property
+    def inputs(self) -> pd.DataFrame:
+        """What was fed: a row per sample and input."""
+        return tables.inputs(self._case.evidence)
+
+    @property
+    def notes(self) -> list[str]:
+        """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
+        blame = self._case.blame
+        return [*notes(self._case.evidence, self.verdict), *(blame.notes if blame else ())]
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """A row per paired tensor, in graph order. The first use runs both models again."""
+        return tables.layers(self._case.investigate().layers)
+
+    @property
+    def culprits(self) -> pd.DataFrame:
+        """The layers that add error of their own, worst first."""
+        return tables.layers(self._case.investigate().culprits)
+
+    def rejudge(self, **tolerances: Tolerance) -> "Comparison":
+        """The same runs under other tolerances. Those not given stay; None restores a default."""
+        known = [field.name for field in fields(Tolerances)]
+        if unknown := [name for name in tolerances if name not in known]:
+            raise OptionError(f"rejudge takes {listed(known)}. To change {unknown[0]!r}, call compare again.")
+        changed = replace(self._tolerances, **tolerances).check(_output_names(self._case.evidence))
+        return Comparison(self._case, changed)
+
+    def impact(self, top: int = 10) -> pd.DataFrame:
+        """For the top culprits: the worst output's error when that layer alone is taken from B."""
+        if not isinstance(top, int) or top < 0:
+            raise OptionError(f"top is {top!r}. Give the number of culprits to measure.")
+        return tables.impact(list(self._case.investigate().impacts(top)))
+
+    def tensors(self, name: str) -> tuple[Any, Any]:
+        """A layer's value in A and in B."""
+        blame = self._case.investigate()
+        return blame.tensors(blame.find(name))
+
+    def save_repro(self, name: str, folder: str | os.PathLike[str]) -> Path:
+        """Write a layer and its real inputs as `a.onnx`, `b.onnx` and `test_data_set_0/` in a folder."""
+        blame = self._case.investigate()
+        return save_repro(blame, blame.find(name), self._case.evidence.inputs, folder)
+
+    def plot(self, name: str | None = None) -> "Figure":
+        """Accumulated and own error by depth; or one layer's two distributions and their difference."""
+        from onnxlab.views import plots
+
+        if name is None:
+            return plots.error_by_depth(self.layers, self.culprits)
+        a, b = (
+            value if hasattr(value, "dtype") else values.flatten(value)[1] for value in self.tensors(name)
+        )
+        if "string" in (values.kind(a.dtype), values.kind(b.dtype)):
+            raise OptionError(f"{name!r} holds strings, which have no distribution. Use tensors({name!r}).")
+        return plots.distributions(a, b, name)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page, also written to `path`. It has the layers if they were computed."""
+        evidence = self._case.evidence
+        return html.page(f"{evidence.a.name} against {evidence.b.name}", self._repr_html_(), path)
+
+    def _repr_html_(self) -> str:
+        return report.as_html(self, with_layers=self._case.blame is not None)
+
+    def __repr__(self) -> str:
+        return report.as_text(self)

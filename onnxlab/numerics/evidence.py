@@ -1,0 +1,115 @@
+"""What running two models showed, kept so that any tolerance can judge it later."""
+
+import pickle
+import tempfile
+import threading
+import weakref
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxlab.graph import Model, Node, types, weights
+from onnxlab.numerics.options import Options
+from onnxlab.runtime import Runtime, values
+from onnxlab.runtime.ports import Port
+
+
+class Spool:
+    """The outputs that differ, for `rejudge`. Past 64 MiB they move to a temporary file."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(64 << 20)  # noqa: SIM115 (it lives as long as the spool)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def put(self, a: np.ndarray, b: np.ndarray) -> int:
+        with self._lock:
+            position = self._file.seek(0, 2)
+            pickle.dump((a, b), self._file, pickle.HIGHEST_PROTOCOL)
+        return position
+
+    def get(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        with self._lock:
+            self._file.seek(position)
+            return pickle.load(self._file)
+
+
+class Reading(NamedTuple):
+    """One output in one sample."""
+
+    gap: values.Gap
+    typical: float = 0.0  # the reference's median magnitude
+    only_nan: bool = False  # on both sides
+    blank: bool = False  # the reference is empty or all zeros
+    spooled: int | None = None
+    metrics: tuple[float, ...] = ()
+
+
+class Sample(NamedTuple):
+    number: int
+    readings: dict[Port, Reading]
+    errors: dict[str, str]  # by side, "A" or "B"
+    timed_out: bool = False
+    sizes: str = ""
+
+
+class Run(NamedTuple):
+    """One model on one sample: all that is needed to run it again."""
+
+    model: Model
+    runtime: Runtime
+    feed: dict[str, Any]
+    outputs: dict[str, Any]  # empty if it failed
+
+
+@dataclass
+class Evidence:
+    a: Model
+    b: Model
+    options: Options
+    inputs: list[Port]
+    outputs: list[Port]
+    samples: list[Sample] = field(default_factory=list)
+    deployed: list[Sample] = field(default_factory=list)  # with B fully optimised
+    fed: list[tuple[Any, ...]] = field(default_factory=list)  # the rows of the inputs table
+    dimensions: dict[str, int] = field(default_factory=dict)  # the dynamic ones, as in the first sample
+    notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # the notes that the verdict's sentence must carry
+    worst: tuple[int, Run, Run] | None = None  # the sample that blame looks into
+    spool: Spool = field(default_factory=Spool)
+
+    @cached_property
+    def narrow_floats(self) -> list[str]:
+        """The float types of 16 bits or fewer that either model computes in."""
+        found = {dtype for model in (self.a, self.b) for node in _live(model) for dtype in _types(node)}
+        return sorted(name for name in map(types.dtype_name, found) if _is_narrow(name))
+
+
+def _live(model: Model) -> list[Node]:
+    """The nodes that an output depends on. A dead Cast must not loosen the tolerance."""
+    needed, live = set(model.main.outputs), []
+    for node in reversed(model.main.order):
+        if needed.intersection(node.outputs):
+            needed.update(node.reads)
+            live += [
+                node,
+                *(inner for body in node.bodies.values() for s in body.walk() for inner in s.nodes),
+            ]
+    return live + [node for top in model.functions.values() for scope in top.walk() for node in scope.nodes]
+
+
+def _types(node: Node) -> list[int]:
+    found = [entry.i for entry in node.proto.attribute if entry.name in ("to", "dtype", "output_dtype")]
+    for name in node.inputs:
+        if home := node.scope.home(name):
+            if (weight := home.weights.get(name)) is not None:
+                found.append(weights.element_type(weight))
+            elif name not in home.producers:
+                found.append(types.element_type(home.declared.get(name)))
+    return found
+
+
+def _is_narrow(dtype: str) -> bool:
+    return "float" in dtype and dtype not in ("float32", "float64")

@@ -1,0 +1,216 @@
+"""Measure every paired tensor twice: as B computes it, and as B's piece computes it from A's values.
+
+The first is accumulated error. The second is the layer's own, and takes one run for all layers: B is cut at
+every paired tensor, and each cut is fed with A's value.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxlab.graph import Model, types
+from onnxlab.numerics.evidence import Run
+from onnxlab.numerics.probe import Probe
+from onnxlab.runtime import progress, slices, values
+from onnxlab.runtime.values import Gap
+from onnxlab.runtime.worker import Worker
+from onnxlab.structure import align
+from onnxlab.structure.quantization import quantization
+
+_NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
+_NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
+
+
+@dataclass(eq=False)
+class Layer:
+    """A paired tensor, and the piece of B that makes it from earlier paired tensors."""
+
+    name_a: str
+    name_b: str
+    op: str
+    region: int | None
+    inputs: list["Layer"] = field(default_factory=list)
+    inner: list[str] = field(default_factory=list)  # the piece's unpaired float16 tensors
+    dtype_b: int = 0  # the element type to feed it in; 0 where B cannot be cut
+    size: int = 0  # bytes
+    gap: Gap | None = None  # accumulated
+    own: Gap | None = None
+    steps: float = math.nan
+    failure: str = ""
+    overflow: str = ""  # an inner tensor that is not finite
+    unfit: bool = False  # A's value overflows B's type, so the layers that read it cannot be judged
+    status: str = ""
+    detail: str = ""
+
+
+def cuts(layers: Sequence[Layer]) -> dict[str, tuple[str, int]]:
+    """What B's pieces for these layers are fed: A's name and B's element type, by B's name."""
+    return {source.name_b: (source.name_a, source.dtype_b) for layer in layers for source in layer.inputs}
+
+
+class Survey:
+    def __init__(self, worker: Worker, a: Run, b: Run, outputs: Sequence[str] | None) -> None:
+        self._worker = worker
+        self._a, self._b, self._own = Probe(worker, a, "a"), Probe(worker, b, "b"), Probe(worker, b, "own")
+        self.layers = _pair(a.model, b.model, outputs)
+        self.disturbed: dict[str, Gap] = {}  # by side: how exposing its tensors changed an output
+
+    def run(self, budget: int) -> None:
+        progress.report("Sizing tensors")
+        self._size()
+        self._find_pieces()
+        batches = list(self._batches(budget))
+        for done, batch in enumerate(batches):
+            progress.report("Comparing layers", done, len(batches))
+            self._accumulated(batch)
+            self._own_errors(batch)
+        for layer in self.layers:
+            if error := self._a.failed.get(layer.name_a):
+                layer.failure = f"A fails here: {error}"
+            elif error := self._b.failed.get(layer.name_b):
+                layer.failure = f"B fails here: {error}"
+            elif layer.name_b in self._b.lost and (error := self._own.failed.get(layer.name_b)):
+                layer.failure = f"B fails here on A's values: {error}"
+
+    def _size(self) -> None:
+        model = self._a.run.model
+        names = self._a.capture([each.name_a for each in self.layers if _is_tensor(model, each.name_a)], True)
+        shapes = dict(
+            zip(names, self._worker.call("fetch", [self._a.at(name) for name in names]), strict=True)
+        )
+        for layer in self.layers:
+            if layer.name_a in shapes and _is_tensor(self._b.run.model, layer.name_b):
+                known = [_element_type(self._b.run.model, layer.name_b), _element_type(model, layer.name_a)]
+                layer.dtype_b = known[0] or known[1] or TensorProto.FLOAT
+                width = max(
+                    helper.tensor_dtype_to_np_dtype(each or TensorProto.FLOAT).itemsize for each in known
+                )
+                layer.size = math.prod(shapes[layer.name_a].tolist()) * width
+
+    def _find_pieces(self) -> None:
+        model = self._b.run.model
+        stops = {layer.name_b: layer for layer in self.layers if layer.dtype_b}
+        for layer in self.layers:
+            nodes, needs = slices.upstream(model, [layer.name_b], stops)
+            layer.inputs = [stops[name] for name in needs if name in stops]
+            made = (
+                name for node in nodes if node.op != "Constant" for name in node.outputs if name not in stops
+            )
+            layer.inner = [name for name in made if _element_type(model, name) == TensorProto.FLOAT16]
+
+    def _batches(self, budget: int) -> Iterator[list[Layer]]:
+        """Runs of layers whose tensors, from both sides and with their pieces' inputs, fit in the budget."""
+        batch: list[Layer] = []
+        held: set[Layer] = set()
+        used = 0
+        for layer in self.layers:
+            if batch and used + _cost(layer, held) > budget:
+                yield batch
+                batch, held, used = [], set(), 0
+            used += _cost(layer, held)
+            batch.append(layer)
+            held.update([layer, *layer.inputs])
+        if batch:
+            yield batch
+
+    def _accumulated(self, batch: list[Layer]) -> None:
+        self._expose("A", self._a, [each.name_a for layer in batch for each in (layer, *layer.inputs)])
+        self._expose("B", self._b, [layer.name_b for layer in batch])
+        for layer, gap in self._measure(batch, self._b):
+            layer.gap = gap
+        self._b.drop()
+        for layer in batch:
+            dtype = self._b.dtypes.get(layer.name_b)
+            if layer.dtype_b and dtype:
+                layer.dtype_b = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            layer.unfit = self._overflows(layer)
+
+    def _expose(self, side: str, probe: Probe, names: list[str]) -> None:
+        """Capture tensors along with the outputs, to see whether looking has changed them."""
+        plain = probe.run.outputs
+        held = set(probe.capture([*names, *plain]))
+        self._worker.call("shelve", "plain", plain)
+        gaps = self._worker.call(
+            "measure", [(("plain", name), probe.at(name)) for name in plain if name in held]
+        )
+        self._worker.call("drop", "plain")
+        if changed := next((gap for gap in gaps if not gap.equal), None):
+            self.disturbed.setdefault(side, changed)
+
+    def _measure(self, batch: list[Layer], probe: Probe) -> Iterator[tuple[Layer, Gap]]:
+        self._a.restore()
+        ready = [each for each in batch if each.name_a not in self._a.lost and each.name_b not in probe.lost]
+        pairs = [(self._a.at(layer.name_a), probe.at(layer.name_b)) for layer in ready]
+        return zip(ready, self._worker.call("measure", pairs), strict=True)
+
+    def _overflows(self, layer: Layer) -> bool:
+        gap = layer.gap
+        if (
+            not gap
+            or gap.problem
+            or not layer.dtype_b
+            or not 0 < gap.bits < values.float_bits(np.dtype(gap.dtype_a))
+        ):
+            return False
+        ((peak, _),) = self._worker.call("peaks", [self._a.at(layer.name_a)])
+        return peak > float(ml_dtypes.finfo(np.dtype(gap.dtype_b)).max)
+
+    def _own_errors(self, batch: list[Layer]) -> None:
+        batch = [layer for layer in batch if not any(source.unfit for source in layer.inputs)]
+        self._own.feed_from(self._a, cuts(batch))
+        held = set(self._own.capture([name for layer in batch for name in (layer.name_b, *layer.inner)]))
+        for layer, gap in self._measure(batch, self._own):
+            layer.own, layer.steps = gap, self._steps(layer, gap)
+            inner = [name for name in layer.inner if name in held]
+            if inner and not any(each.gap and each.gap.nonfinite_a for each in (layer, *layer.inputs)):
+                peaks = self._worker.call("peaks", [self._own.at(name) for name in inner])
+                layer.overflow = next(
+                    (name for name, (_, ok) in zip(inner, peaks, strict=True) if not ok), ""
+                )
+        self._own.drop()
+        self._a.drop()
+
+    def _steps(self, layer: Layer, own: Gap) -> float:
+        """The own error in quantisation steps, if B's tensor is quantised or has just been dequantised."""
+        model = self._b.run.model
+        if own.problem or own.shape_b is None:
+            return math.nan
+        if not own.bits:
+            return own.max_abs if quantization(model, layer.name_b) else math.nan
+        node = model.main.producers[layer.name_b]
+        found = quantization(model, node.inputs[0]) if node.op == "DequantizeLinear" else None
+        if found is None or not found.fits(own.shape_b):
+            return math.nan
+        pair = self._a.at(layer.name_a), self._own.at(layer.name_b)
+        return self._worker.call("steps", *pair, found.scale, found.axis, found.block_size)
+
+
+def _pair(a: Model, b: Model, outputs: Sequence[str] | None) -> list[Layer]:
+    """A layer for each tensor that the diff pairs and B computes; with `outputs`, those that lead to them."""
+    alignment = align(a, b)
+    wanted = set(slices.upstream(b, outputs, ())[0] if outputs else b.main.nodes)
+    layers = []
+    for name_a, name_b in alignment.tensors:
+        if (node_b := b.main.producers.get(name_b)) in wanted and node_b:
+            node_a = a.main.producers.get(name_a, node_b)
+            region = alignment.region.get(node_b, alignment.region.get(node_a))
+            layers.append(Layer(name_a, name_b, node_a.op, region))
+    return layers
+
+
+def _cost(layer: Layer, held: set[Layer]) -> int:
+    return layer.size * (1 + len(layer.inner)) + sum(each.size for each in {layer, *layer.inputs} - held)
+
+
+def _element_type(model: Model, name: str) -> int:
+    return types.element_type(model.type_of(name))
+
+
+def _is_tensor(model: Model, name: str) -> bool:
+    if (type_ := model.type_of(name)) is not None:
+        return type_.HasField("tensor_type")
+    return name not in model.main.producers or model.main.producers[name].op not in _NOT_TENSORS

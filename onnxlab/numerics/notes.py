@@ -1,0 +1,46 @@
+"""What the reader of a comparison must know: assumptions, and what was not compared."""
+
+from collections.abc import Iterator
+
+from onnxlab.graph import types
+from onnxlab.numerics import seeding
+from onnxlab.numerics.evidence import Evidence
+from onnxlab.runtime.ports import input_type, listed
+
+
+def notes(evidence: Evidence, verdict: str) -> Iterator[str]:
+    yield from _interface(evidence)
+    yield from evidence.notes
+    yield from (f"{caveat[0].upper()}{caveat[1:]}." for caveat in evidence.caveats)
+    models = evidence.a, evidence.b
+    if count := max(len(seeding.random_nodes(model)) for model in models):
+        yield f"Random operators ({count}) were seeded alike on both sides, unless a model sets a seed."
+    if control := sorted({node.op for model in models for node in model.main.nodes if node.bodies}):
+        yield f"Each {' and '.join(control)} counts as one layer, and only the branches that the inputs take ran."
+    if verdict == "match" and evidence.options.runtime_b is None and not evidence.deployed:
+        yield "B was not run fully optimised; compare again with these tolerances to check that too."
+    elif evidence.deployed and len(evidence.deployed) < len(evidence.samples):
+        yield f"B ran fully optimised on the first {len(evidence.deployed)} samples only."
+
+
+def _interface(evidence: Evidence) -> Iterator[str]:
+    a, b = evidence.a, evidence.b
+    for port in evidence.inputs:
+        if port.a is None or port.b is None:
+            yield f"Only {'A' if port.b is None else 'B'} is fed the input {port.name!r}."
+        elif (in_a := types.type_name(input_type(a, port.a))) != (
+            in_b := types.type_name(input_type(b, port.b))
+        ):
+            yield f"The input {port.name!r} is {in_a} in A, and was cast to {in_b} for B."
+    for port, reading in evidence.samples[0].readings.items():
+        gap = reading.gap
+        if gap.dtype_a != gap.dtype_b and not gap.problem:
+            yield f"The output {port.name!r} is {gap.dtype_a} in A and {gap.dtype_b} in B."
+    for side, model in (("a", a), ("b", b)):
+        compared = {getattr(port, side) for port in evidence.outputs if None not in port[:2]}
+        if skipped := [name for name in model.main.outputs if name not in compared]:
+            yield f"These outputs of {side.upper()} were not compared: {listed(skipped)}."
+    fed = {row[1] for row in evidence.fed}
+    stored = (name for model in (a, b) for name in model.main.inputs if model.constant(name) is None)
+    if defaults := [name for name in dict.fromkeys(stored) if name not in {*fed, *b.fed_inputs}]:
+        yield f"These inputs kept their stored defaults: {listed(defaults, 3)}."

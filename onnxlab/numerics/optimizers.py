@@ -1,0 +1,100 @@
+"""Find the ONNX Runtime optimisers that change a model's result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from onnxlab.errors import RunError
+from onnxlab.graph import ModelLike, as_model
+from onnxlab.numerics.comparison import Comparison, compare
+from onnxlab.numerics.options import DEFAULT_TIMEOUT
+from onnxlab.runtime import Runtime, progress
+from onnxlab.runtime.session import active_optimizers
+from onnxlab.runtime.settings import LEVELS
+from onnxlab.views.tables import frame
+
+COLUMNS = {
+    **dict.fromkeys(("level", "optimizer"), "string"),
+    **dict.fromkeys(("max_abs", "rel_l2", "cosine"), "float64"),
+    "detail": "string",
+}
+
+# A comparison with these optimisers off; or the error, if the model does not even load that way.
+_Outcome = Comparison | RunError
+
+
+def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
+    """The lowest level that changes a model's result, and the fewest optimisers whose removal restores it.
+
+    A row per optimiser, with the error that it causes while the others are off. The table is empty when all
+    levels agree. The options are those of `compare`; `runtime_b` gives providers and settings to both sides.
+    """
+    loaded = as_model(model)
+    base = replace(options.pop("runtime_b", None) or Runtime(), optimization="none")
+    options.setdefault("runtime_a", base)
+    if isinstance(options.get("inputs"), Iterator):  # it is gone through many times
+        options["inputs"] = list(options["inputs"])
+
+    def settings(level: str, off: Sequence[str]) -> Runtime:
+        return replace(base, optimization=level, disabled_optimizers=(*base.disabled_optimizers, *off))
+
+    def attempt(level: str, off: Sequence[str] = ()) -> _Outcome:
+        try:
+            return compare(loaded, loaded, runtime_b=settings(level, off), **options)
+        except RunError as error:
+            return error
+
+    def active(level: str, off: Sequence[str]) -> list[str]:
+        return active_optimizers(loaded, settings(level, off), options.get("timeout", DEFAULT_TIMEOUT))
+
+    with progress.shown():
+        if not (plain := compare(loaded, loaded, runtime_b=base, **options)):
+            raise RunError(f"The model does not agree with itself even without optimisers: {plain.reason}")
+        for level in LEVELS[1:]:
+            if not _agrees(outcome := attempt(level)):
+                guilty = _fewest(lambda off: _agrees(attempt(level, off)), lambda off: active(level, off))  # noqa: B023
+                rows = [
+                    _row(level, name, attempt(level, [n for n in guilty if n != name])) for name in guilty
+                ]
+                return frame(rows or [_row(level, None, outcome)], COLUMNS)
+    return frame([], COLUMNS)
+
+
+def _agrees(outcome: _Outcome) -> bool:
+    return isinstance(outcome, Comparison) and bool(outcome)
+
+
+def _fewest(
+    restores: Callable[[Sequence[str]], bool], active: Callable[[Sequence[str]], list[str]]
+) -> list[str]:
+    """A set from which no optimiser can be spared; empty if switching optimisers off does not help."""
+    off: list[str] = []
+    while True:  # with some off, others may step in
+        if not (more := [name for name in active(off) if name not in off]):
+            return []
+        if alone := next((name for name in more if restores([name])), None):
+            return [alone]
+        off += more
+        if restores(off):
+            break
+    for name in list(off):
+        if restores(rest := [other for other in off if other != name]):
+            off = rest
+    return off
+
+
+def _row(level: str, optimizer: str | None, outcome: _Outcome) -> dict[str, Any]:
+    detail = outcome.reason if isinstance(outcome, Comparison) else str(outcome)
+    row = {"level": level, "optimizer": optimizer, "detail": detail}
+    if optimizer is None:
+        row["detail"] = f"No optimiser that can be switched off explains it. {detail}"
+    if isinstance(outcome, Comparison):
+        outputs = outcome.outputs
+        row |= {
+            "max_abs": outputs.max_abs.max(),
+            "rel_l2": outputs.rel_l2.max(),
+            "cosine": outputs.cosine.min(),
+        }
+    return row

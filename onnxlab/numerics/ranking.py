@@ -1,0 +1,84 @@
+"""Tell the layers that make error from those that only pass it on."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from onnxlab.graph import types
+from onnxlab.numerics.layers import Layer
+
+_BREAKING = ("failed", "shape", "type", "nonfinite")  # these come first, in graph order
+
+
+def rank(layers: Sequence[Layer], outputs: Collection[str]) -> list[Layer]:
+    """Give every layer its status, and return the culprits, worst first. `outputs` are B's."""
+    undone = _undone(layers, outputs)
+    for layer in layers:
+        layer.status, layer.detail = _status(layer, layer in undone)
+    breaking = [layer for layer in layers if layer.status in _BREAKING]
+    drifting = [layer for layer in layers if layer.status == "culprit"]
+    return breaking + sorted(drifting, key=lambda layer: -_own_error(layer))
+
+
+def _status(layer: Layer, undone: bool) -> tuple[str, str]:
+    gap, own = layer.gap, layer.own
+    if layer.failure:
+        return "failed", layer.failure
+    if layer.overflow:
+        return "nonfinite", f"float16 overflows in {layer.overflow!r}"
+    if own and own.unmatched:
+        cause = "float16 overflow: " if own.dtype_b == "float16" and layer.unfit else ""
+        return (
+            "nonfinite",
+            f"{cause}NaN or infinity in {own.unmatched:,} places where the other side has none",
+        )
+    if _adds_error(layer) and undone:
+        return "cancelled", "B splits the work differently here, and the difference cancels out"
+    if own and own.problem == "shape":
+        return "shape", f"{types.shape_text(own.shape_a)} in A, {types.shape_text(own.shape_b)} in B"
+    if own and own.problem:
+        return "type", f"{own.dtype_a} in A, {own.dtype_b} in B"
+    if gap and gap.unmatched and all(each.gap and not each.gap.unmatched for each in layer.inputs):
+        return "nonfinite", "the first NaN or infinity, brought on by error from upstream"
+    if _adds_error(layer):
+        return "culprit", ""
+    if gap is None:
+        return "uncaptured", ""
+    return ("same" if gap.rounding else "inherited"), "" if own else "its own error could not be measured"
+
+
+def _adds_error(layer: Layer) -> bool:
+    own = layer.own
+    if own is None or own.rounding:
+        return False
+    # A value on the edge between two quantisation steps goes either way at the slightest rounding.
+    return not (not own.bits and layer.steps <= 1 and own.rel_l2 < 1e-3)
+
+
+def _undone(layers: Sequence[Layer], outputs: Collection[str]) -> set[Layer]:
+    """The layers whose difference B itself takes back, as when a factor moves from one node to the next."""
+    readers = defaultdict(list)
+    for layer in layers:
+        for source in layer.inputs:
+            readers[source].append(layer)
+    harmless, undone = set(), set()
+    for layer in reversed(layers):
+        if layer.gap and layer.gap.rounding:
+            harmless.add(layer)
+            # It is right on B's values, yet not on A's: so it makes up for a difference before it.
+            if (layer.own is None or _adds_error(layer)) and not all(_agrees(each) for each in layer.inputs):
+                undone.add(layer)
+        elif layer.name_b not in outputs and all(reader in harmless for reader in readers[layer]):
+            harmless.add(layer)
+            if any(reader in undone for reader in readers[layer]):
+                undone.add(layer)
+    return undone
+
+
+def _agrees(layer: Layer) -> bool:
+    return bool(layer.gap and layer.gap.rounding)
+
+
+def _own_error(layer: Layer) -> float:
+    error = layer.own.rel_l2 if layer.own else math.nan
+    return math.inf if math.isnan(error) else error  # strings have no figure, only a difference

@@ -1,0 +1,124 @@
+"""One layer as two small models and their real inputs, in ONNX's test-data layout."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TypeProto, ValueInfoProto, helper, numpy_helper
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import Model, types
+from onnxlab.graph.save import save
+from onnxlab.numerics.blame import Blame
+from onnxlab.numerics.layers import Layer, cuts
+from onnxlab.runtime import slices
+from onnxlab.runtime.ports import Port
+
+
+def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.PathLike[str]) -> Path:
+    """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names."""
+    a, b = blame.a.model, blame.b.model
+    sources = {name_b: name_a for name_b, (name_a, _) in cuts([layer]).items()}
+    sources |= {port.b: port.a for port in inputs if port.b and port.a}
+    needs_b = [
+        name for name in slices.upstream(b, [layer.name_b], sources)[1] if name in {*sources, *blame.b.feed}
+    ]
+    stops = {sources[name] for name in needs_b if name in sources}
+    starts_there = layer.name_a in stops or layer.name_a in blame.a.feed  # B's piece is a pure insertion
+    needs_a = [layer.name_a] if starts_there else slices.upstream(a, [layer.name_a], stops)[1]
+    names = list(dict.fromkeys([*(n for n in needs_a if n in {*stops, *blame.a.feed}), *sorted(stops)]))
+    feed = dict(zip(names, blame.fetch("a", names), strict=True)) if names else {}
+    for name in (name for name in needs_b if name not in sources):  # an input that only B has
+        sources[name] = slices.fresh(name, set(a.main.defined)) if name in a.main.defined else name
+        feed[sources[name]] = blame.b.feed[name]
+    if not all(isinstance(value, np.ndarray) for value in feed.values()):
+        raise OptionError(
+            f"The layer {layer.name_a!r} reads a sequence or map. Choose one that reads tensors."
+        )
+
+    output = slices.fresh(layer.name_a, set(feed)) if starts_there else layer.name_a
+    types_b = {name: dtype for name, (_, dtype) in cuts([layer]).items()}
+    fed_a = {name: (name, _element_type(value)) for name, value in feed.items() if name in a.main.defined}
+    fed_b = {n: (sources[n], types_b.get(n) or types.element_type(b.type_of(n))) for n in needs_b}
+    pieces = {
+        "a": (a, _piece(a, layer.name_a, fed_a, feed, output)),
+        "b": (b, _piece(b, layer.name_b, fed_b, feed, output)),
+    }
+    gap = layer.own or layer.gap
+    for side, (model, proto) in pieces.items():
+        found = gap and (getattr(gap, f"dtype_{side}"), getattr(gap, f"shape_{side}"))
+        proto.graph.output[0].type.CopyFrom(
+            _output_type(model, getattr(layer, f"name_{side}"), found or None)
+        )
+    expected = [] if layer.gap is None and layer.own is None else blame.fetch("a", [layer.name_a])
+    return _write(Path(folder).expanduser(), pieces, feed, dict(zip([output], expected, strict=False)))
+
+
+def _piece(
+    model: Model, name: str, fed: Mapping[str, tuple[str, int]], feed: Mapping[str, Any], output: str
+) -> ModelProto:
+    """The nodes from `fed` (its name in `feed`, and its type here) to `name`, behind the shared interface."""
+    proto = slices.cut(model, [] if name in fed else [name], {n: dtype for n, (_, dtype) in fed.items()})
+    graph = proto.graph
+    taken = {*model.main.defined, *feed, output}
+    inner = {made for node in graph.node for made in node.output} | {
+        tensor.name for tensor in graph.initializer
+    }
+    names = {clash: slices.fresh(clash, taken) for clash in sorted(inner & {*feed, output})}
+    adapters = []
+    for here, (outer, dtype) in fed.items():
+        names[here] = outer if dtype == _element_type(feed[outer]) else slices.fresh(outer, taken)
+        if names[here] != outer:
+            adapters.append(helper.make_node("Cast", [outer], [names[here]], to=dtype))
+    if name in fed:
+        adapters.append(helper.make_node("Identity", [names[name]], [output]))
+    slices.rename(graph, names | {name: output})
+    for adapter in adapters:
+        graph.node.insert(0, adapter)
+    del graph.input[:], graph.output[:]
+    graph.input.extend(helper.make_tensor_value_info(n, _element_type(v), v.shape) for n, v in feed.items())
+    graph.output.append(ValueInfoProto(name=output))
+    proto.ir_version = max(proto.ir_version, 4)  # before that, initializers had to be inputs
+    return model.derive(proto).sorted_proto()
+
+
+def _element_type(array: np.ndarray) -> int:
+    return helper.np_dtype_to_tensor_dtype(array.dtype)
+
+
+def _output_type(model: Model, name: str, found: tuple[str, tuple[int, ...] | None] | None) -> TypeProto:
+    declared = model.type_of(name)
+    if found and (declared is None or declared.HasField("tensor_type")):
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(found[0])), found[1])
+    return declared or TypeProto()
+
+
+def _write(
+    folder: Path,
+    pieces: Mapping[str, tuple[Model, ModelProto]],
+    feed: Mapping[str, Any],
+    expected: Mapping[str, Any],
+) -> Path:
+    data = folder / "test_data_set_0"
+    try:
+        present = [name for name in ("a.onnx", "b.onnx", data.name) if (folder / name).exists()]
+        if 0 < len(present) < 3:  # an earlier repro may be replaced, but nothing else
+            raise OptionError(f"{folder} already holds {present[0]}, and is no repro. Choose another folder.")
+        data.mkdir(parents=True, exist_ok=True)
+        for stale in (*data.glob("input_*.pb"), *data.glob("output_*.pb")):
+            stale.unlink()
+        for side, (model, proto) in pieces.items():
+            save(model.derive(proto), folder / f"{side}.onnx")
+        for role, arrays in (("input", feed), ("output", expected)):
+            for index, (name, array) in enumerate(arrays.items()):
+                if isinstance(array, np.ndarray):
+                    (data / f"{role}_{index}.pb").write_bytes(
+                        numpy_helper.from_array(array, name).SerializeToString()
+                    )
+    except OSError as error:
+        raise OptionError(
+            f"Cannot write the repro to {folder}: {error.strerror}. Choose another folder."
+        ) from error
+    return folder

@@ -1,0 +1,66 @@
+"""Which input or output of one model stands for which of the other."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from onnx import TypeProto
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import Model, types
+
+
+class Port(NamedTuple):
+    """An input or output by its name on each side; None on a side that lacks it."""
+
+    a: str | None
+    b: str | None
+    by_position: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.a if self.a is not None else self.b or ""
+
+
+def pair_ports(a: Model, b: Model, names: Mapping[str, str]) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs, paired by `names`, then by equal name, then by position."""
+    for name_a, name_b in names.items():
+        if not any(
+            name_a in getattr(a.main, end) and name_b in getattr(b.main, end) for end in ("inputs", "outputs")
+        ):
+            raise OptionError(
+                f"names pairs {name_a!r} with {name_b!r}, but they are not both inputs or both outputs. "
+                f"A has {listed([*a.fed_inputs, *a.main.outputs])}; "
+                f"B has {listed([*b.fed_inputs, *b.main.outputs])}."
+            )
+    if len(set(names.values())) < len(names):
+        raise OptionError("names gives one of B's names to two of A's. Give each its own.")
+    return _pair(a.fed_inputs, b.fed_inputs, names), _pair(a.main.outputs, b.main.outputs, names)
+
+
+def _pair(in_a: Sequence[str], in_b: Sequence[str], names: Mapping[str, str]) -> list[Port]:
+    in_a, free = list(dict.fromkeys(in_a)), dict.fromkeys(in_b)
+    ports: dict[str, Port] = {}
+    for partner_of in (names.get, lambda name: name):
+        for name in in_a:
+            if name not in ports and (partner := partner_of(name)) is not None and partner in free:
+                ports[name] = Port(name, partner)
+                del free[partner]
+    for name, partner in zip([name for name in in_a if name not in ports], list(free), strict=False):
+        ports[name] = Port(name, partner, by_position=True)
+        del free[partner]
+    return [ports.get(name, Port(name, None)) for name in in_a] + [Port(None, name) for name in free]
+
+
+def input_type(model: Model, name: str) -> TypeProto:
+    return model.main.declared.get(name, TypeProto())
+
+
+def describe(type_: TypeProto) -> str:
+    """Such as `float32[batch×3]`."""
+    shape = types.shape(type_)
+    return types.type_name(type_) + (f"[{types.shape_text(shape)}]" if shape else "")
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more or "none"

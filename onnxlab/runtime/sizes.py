@@ -1,0 +1,138 @@
+"""Dynamic dimensions: which are one and the same, and what sizes to try."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from onnx import TypeProto
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import Model, types
+from onnxlab.runtime import hints, ports
+from onnxlab.runtime.ports import Port
+
+
+class Choice(NamedTuple):
+    """One usual way to make inputs. Each list of sizes is gone through sample by sample."""
+
+    description: str
+    batch: Sequence[int] = (2, 1, 3)
+    other: Sequence[int] = (8, 5, 13)
+    image: Sequence[int] = (64, 32, 96)
+    distinct: bool = True  # unequal sizes expose swapped axes
+    positive: bool = False
+
+
+def _square(size: int) -> Choice:
+    return Choice(f"batch 1 and size {size}", (1,), (size,), (size,), distinct=False)
+
+
+CHOICES = (
+    Choice("varied sizes"),
+    Choice("positive values", positive=True),
+    Choice("equal sizes", other=(8, 4, 16), distinct=False),
+    Choice("one size for all dimensions", (2, 4, 3), (2, 4, 3), (2, 4, 3), distinct=False),
+    Choice("batch 1", batch=(1,)),
+    *map(_square, (64, 224, 256, 640)),
+    Choice("one second of audio", (1,), (16000,), distinct=False),
+    _square(224)._replace(description="size 224 and positive values", positive=True),
+    _square(1)._replace(description="size 1 and positive values", positive=True),
+)
+
+
+def tensor_type(type_: TypeProto) -> TypeProto:
+    """The type of the tensors in a sequence or optional; a tensor's own."""
+    while (form := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        type_ = getattr(type_, form).elem_type
+    return type_
+
+
+class Dimensions:
+    """Both models' input shapes, merged. A dynamic dimension without a name is called `input[axis]`."""
+
+    def __init__(self, a: Model, b: Model, inputs: Sequence[Port], requested: Mapping[str, int]) -> None:
+        self._alias: dict[str, str] = {}
+        self._roles: dict[str, tuple[str, int]] = {}  # the Choice field to take sizes from, and the axis
+        self._needed: dict[str, int] = {}  # sizes that a layer's weights ask for
+        self.fixed: dict[str, int] = {}  # dimensions that only one model leaves dynamic
+        self.shapes = {port: self._merge(port, a, b) for port in inputs}
+        self.fixed = {self._main(name): size for name, size in self.fixed.items()}
+        self.names = list(dict.fromkeys(map(self._main, self._roles)))
+        self.requested = {self._known(name, size): int(size) for name, size in requested.items()}
+
+    def sizes(self, choice: Choice, sample: int, given: Mapping[Port, Sequence[int]]) -> dict[str, int]:
+        """The size of every dynamic dimension, under each of its names."""
+        chosen, steps = {}, dict[str, dict[object, int]]()
+        for name in self.names:
+            role, axis = self._roles[name]
+            # Unnamed dimensions on the same axis are usually one, such as a sequence and its mask.
+            seen = steps.setdefault(role, {})
+            step = seen.setdefault(axis if name.endswith("]") else name, len(seen)) * choice.distinct
+            options = getattr(choice, role)
+            chosen[name] = options[sample % len(options)] + step * (32 if role == "image" else 1)
+        chosen |= (
+            {self._main(name): size for name, size in self._needed.items()} | self.fixed | self.requested
+        )
+        for port, shape in given.items():
+            for dim, size in zip(self.shapes.get(port, ()), shape, strict=False):
+                if isinstance(dim, str):
+                    if self.requested.get(self._main(dim), size) != size:
+                        raise OptionError(f"dims sets {dim!r}, but the input {port.name!r} has {size} there.")
+                    chosen[self._main(dim)] = size
+        return {name: chosen[self._main(name)] for name in self._roles}
+
+    def _merge(self, port: Port, a: Model, b: Model) -> tuple[int | str, ...]:
+        sides = [(model, name) for model, name in ((a, port.a), (b, port.b)) if name is not None]
+        shapes = [types.shape(tensor_type(ports.input_type(model, name))) for model, name in sides]
+        known = [shape for shape in shapes if shape is not None]
+        rank, channels = hints.image_layer(*sides[0]) or (2, None)
+        first = known[0] if known else (None,) * rank
+        second = known[-1] if known and len(known[-1]) == len(first) else first
+        merged: list[int | str] = []
+        for axis, sizes in enumerate(zip(first, second, strict=True)):
+            names = list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
+            static = [size for size in sizes if isinstance(size, int)]
+            if len(static) == 2:
+                merged.append(static[0])
+                continue
+            names = names or [f"{port.name}[{axis}]"]
+            for name in names:
+                self._roles.setdefault(name, (_role(name, axis, len(first)), axis))
+                if self._main(name) != self._main(names[0]):
+                    self._alias[self._main(name)] = self._main(names[0])
+            if static:
+                self.fixed[names[0]] = static[0]
+            elif needed := (axis == 1 and channels) or (axis == len(first) - 1 and hints.width(*sides[0])):
+                self._needed[names[0]] = needed
+            merged.append(names[0])
+        return tuple(merged)
+
+    def _main(self, name: str) -> str:
+        while name in self._alias:
+            name = self._alias[name]
+        return name
+
+    def _known(self, name: str, size: object) -> str:
+        if name not in self._roles:
+            found = "; ".join(
+                f"{port.name} is {types.shape_text(shape)}" for port, shape in self.shapes.items()
+            )
+            raise OptionError(
+                f"dims names {name!r}, which no input has. The dynamic dimensions are "
+                f"{ports.listed(self.names)} ({found[:400]})."
+            )
+        if not hasattr(size, "__index__") or size < 0:  # type: ignore[operator]
+            users = [port.name for port, shape in self.shapes.items() if self._main(name) in shape]
+            raise OptionError(
+                f"dims gives {name!r} of {ports.listed(users)} the size {size!r}. Give a whole number."
+            )
+        return self._main(name)
+
+
+def _role(name: str, axis: int, rank: int) -> str:
+    if "batch" in name.lower() or axis == 0:
+        return "batch"
+    return (
+        "image"
+        if rank == 4 and axis > 1 and not any(word in name.lower() for word in ("seq", "len"))
+        else "other"
+    )

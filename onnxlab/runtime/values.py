@@ -1,0 +1,116 @@
+"""The gap between two values of any ONNX type: tensors, sequences, maps and optionals."""
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from onnxlab import metrics
+
+
+class Gap(NamedTuple):
+    """How `b` differs from `a`, whatever the tolerance. The figures are NaN when there is a `problem`."""
+
+    shape_a: tuple[int, ...] | None
+    shape_b: tuple[int, ...] | None
+    dtype_a: str = ""
+    dtype_b: str = ""
+    problem: str = ""  # shape or type
+    equal: bool = False
+    rounding: bool = False  # equal, or apart by no more than the float types' rounding explains
+    max_abs: float = math.nan
+    max_rel: float = math.nan
+    rel_l2: float = math.nan
+    cosine: float = math.nan
+    nonfinite_a: int = 0
+    nonfinite_b: int = 0
+    unmatched: int = 0  # NaNs and infinities that the other side does not have in the same place
+    bits: int = 0  # of the narrower float type; 0 for values that are compared exactly
+
+
+def kind(dtype: np.dtype) -> str:
+    """float, int, bool or string. Values of one kind can be compared, whatever their width."""
+    if dtype.kind in "OUS":
+        return "string"
+    if dtype.kind == "b":
+        return "bool"
+    return "int" if "int" in dtype.name else "float"
+
+
+def float_bits(dtype: np.dtype) -> int:
+    return ml_dtypes.finfo(dtype).bits if kind(dtype) == "float" else 0
+
+
+def flatten(value: Any) -> tuple[Any, np.ndarray]:
+    """A value's structure (shapes, lengths and keys), and all its elements in one row."""
+    if value is None:
+        return None, np.empty(0, np.float32)
+    if isinstance(value, dict):
+        keys = sorted(value)
+        row = np.array([value[key] for key in keys])
+        if row.dtype == np.float64 and np.array_equal(row, row.astype(np.float32), equal_nan=True):
+            row = row.astype(np.float32)  # a map's floats arrive as Python's, whatever they were
+        return {"keys": keys}, row
+    if isinstance(value, list):
+        parts = [flatten(item) for item in value]
+        return [structure for structure, _ in parts], np.concatenate(
+            [row for _, row in parts or [flatten(None)]]
+        )
+    return value.shape, value.reshape(-1)
+
+
+def shape(value: Any) -> tuple[int, ...] | None:
+    """A tensor's shape. A sequence or map counts as one more dimension; an absent value has none."""
+    if isinstance(value, list):
+        shapes = {shape(item) for item in value}
+        return len(value), *((shapes.pop() or ()) if len(shapes) == 1 else ())
+    if isinstance(value, dict):
+        return (len(value),)
+    return None if value is None else tuple(value.shape)
+
+
+def only_nan(value: Any) -> bool:
+    row = flatten(value)[1]
+    return bool(row.size and kind(row.dtype) == "float" and np.isnan(row).all())
+
+
+def measure(a: Any, b: Any) -> Gap:
+    (structure_a, x), (structure_b, y) = flatten(a), flatten(b)
+    gap = Gap(shape(a), shape(b), x.dtype.name, y.dtype.name)
+    if type(a) is not type(b) or (kind(x.dtype) != kind(y.dtype) and structure_a == structure_b):
+        return gap._replace(problem="type")
+    if structure_a != structure_b:
+        return gap._replace(problem="shape")
+    if kind(x.dtype) == "string":
+        equal = bool(np.array_equal(x, y))
+        return gap._replace(equal=equal, rounding=equal)
+    bits = min(float_bits(x.dtype), float_bits(y.dtype))
+    distance = metrics.Distance().add(x, y)
+    equal = not distance.max_abs and bool(bits or np.array_equal(x, y))
+    figures = ("max_abs", "max_rel", "rel_l2", "cosine", "nonfinite_a", "nonfinite_b", "unmatched")
+    return gap._replace(
+        equal=equal,
+        rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2)),
+        bits=bits,
+        **{name: getattr(distance, name) for name in figures},
+    )
+
+
+def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float) -> bool:
+    # A fused kernel rounds many times; in 16 bits, more than a few roundings would hide real faults.
+    eps = max(float(ml_dtypes.finfo(row.dtype).eps) for row in (x, y))
+    limit = min(eps * (100 if eps < 1e-6 else 4), 2e-2)
+    # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
+    slack = 100 * limit
+    return rel_l2 <= limit and not metrics.count_failing(x, y, slack * metrics.typical(x), slack)
+
+
+def summary(value: Any) -> tuple[str, tuple[Any, Any] | None]:
+    """A value's element type, and its least and greatest element."""
+    row = flatten(value)[1]
+    if kind(row.dtype) == "string":
+        return "string", None
+    if not row.size or row.dtype.kind == "c":
+        return row.dtype.name, None
+    return row.dtype.name, (row.min().item(), row.max().item())

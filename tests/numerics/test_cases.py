@@ -1,0 +1,72 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import parse
+
+from onnxlab import Runtime, bisect_optimizers, compare
+
+CASES = tomllib.loads(Path(__file__).with_name("cases.toml").read_text())
+
+
+def cases_with(key):
+    return pytest.mark.parametrize(
+        "case", [pytest.param(c, id=name) for name, c in CASES.items() if key in c]
+    )
+
+
+def run(case, **options):
+    return compare(parse(case["a"]), parse(case.get("b", case["a"])), inputs=case.get("inputs"), **options)
+
+
+@cases_with("verdict")
+@pytest.mark.parametrize("seed", range(3))
+def test_verdict(case, seed):
+    result = run(case, seed=seed)
+    assert result.verdict == case["verdict"], result.reason
+    assert bool(result) == (case["verdict"] == "match")
+
+
+@cases_with("culprit")
+def test_culprit(case):
+    assert run(case).culprits.name_a.tolist() == [case["culprit"]]
+
+
+@cases_with("optimizer")
+def test_optimizer(case):
+    table = bisect_optimizers(parse(case["a"]), inputs=case["inputs"])
+    assert table[["level", "optimizer"]].values.tolist() == [["basic", case["optimizer"]]]
+    assert table.max_abs[0] > 0.1
+
+
+def test_a_match_warns_when_the_optimised_model_disagrees():
+    result = run(CASES["optimizer_changes_result"])
+    assert result and "optimization level 'all'" in result.reason
+
+
+def test_notes_say_when_exposing_tensors_hides_the_fault():
+    result = run(CASES["optimizer_changes_result"], runtime_b=Runtime(optimization="all"))
+    assert result.verdict == "mismatch" and result.culprits.empty
+    assert any("Exposing B's tensors" in note and "bisect_optimizers" in note for note in result.notes)
+
+
+def test_float16_overflow_is_announced_and_found():
+    result = run(CASES["float16_overflow"])
+    assert result and "float16" in result.reason and "layers" in result.reason
+    assert result.culprits.status[0] == "nonfinite" and "overflow" in result.culprits.detail[0]
+
+
+def test_a_missing_output_leaves_the_others_compared():
+    table = run(CASES["output_missing"]).outputs.set_index("name_a")
+    assert table.status.to_dict() == {"p": "match", "q": "mismatch"}
+    assert table.shape_a["q"] == (8,) and table.shape_b["q"] is None
+
+
+def test_control_flow_counts_as_one_layer():
+    assert any("If counts as one layer" in note for note in run(CASES["fault_in_branch"]).notes)
+
+
+@pytest.mark.parametrize("name", ["folded_batch_norm", "random_operator"])
+def test_rounding_and_randomness_are_no_culprits(name):
+    result = run(CASES[name])
+    assert len(result.layers) and result.culprits.empty
