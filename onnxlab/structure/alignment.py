@@ -1,0 +1,80 @@
+"""One alignment of two models feeds the diff, its pictures and the comparison of layers."""
+
+import gc
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from weakref import WeakValueDictionary
+
+from onnxlab.graph import Model, Node
+from onnxlab.structure import edits, flow, interface, pairing, regions, weight_pairs
+from onnxlab.structure.links import Links
+from onnxlab.structure.values import Values
+
+
+class Alignment:
+    def __init__(self, a: Model, b: Model) -> None:
+        self.a, self.b, self.values = a, b, Values()
+        with _no_collection():
+            self.interface = interface.pair(a, b)
+            roles: list[dict[tuple[str, str], Hashable]] = [{}, {}]
+            for kind, *names in self.interface:
+                for side, name in enumerate(names):
+                    if name is not None:
+                        roles[side][kind, name] = (kind, *names)
+            self.flows = flow.Flow(a, roles[0]), flow.Flow(b, roles[1])
+            flow.label(self.flows, self.values)
+            pairing.pair(*self.flows)
+            self.pairs = edits.check(*self.flows)
+
+    @cached_property
+    def partner(self) -> dict[Node, Node]:
+        """B's node for each of A's that has one, in all scopes. Constant nodes count as weights."""
+        pairs = ((vertex.node, vertex.partner and vertex.partner.node) for vertex in self.flows[0].vertices)
+        return {a: b for a, b in pairs if a and b}
+
+    @cached_property
+    def regions(self) -> list[regions.Region]:
+        with _no_collection():
+            return regions.find(*self.flows, self.pairs, self._links)
+
+    @cached_property
+    def region(self) -> dict[Node, int]:
+        """The number of the region that a node of either side lies in."""
+        return {v.node: number for number, each in enumerate(self.regions) for v in each.a + each.b if v.node}
+
+    @cached_property
+    def tensors(self) -> list[tuple[str, str]]:
+        """The main-graph tensors that are meant to hold the same value, in B's order, each of B's once."""
+        return self._links.comparable()
+
+    @cached_property
+    def weights(self) -> list[weight_pairs.WeightPair]:
+        return weight_pairs.pair(self.flows, self.pairs, lambda: self.regions)
+
+    @cached_property
+    def _links(self) -> Links:
+        return Links(*self.flows, self.pairs)
+
+
+_in_use: WeakValueDictionary[tuple[int, int], Alignment] = WeakValueDictionary()
+
+
+def align(a: Model, b: Model) -> Alignment:
+    """Results about the same two models share one alignment, for as long as any of them lives."""
+    found = _in_use.get(key := (id(a), id(b)))
+    if found is None:
+        found = _in_use[key] = Alignment(a, b)
+    return found
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Building a large graph makes no garbage, yet the collector would scan it again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

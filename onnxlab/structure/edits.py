@@ -1,0 +1,222 @@
+"""Check a finished pairing edge by edge: what differs between the two vertices of each pair."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxlab.graph import weights
+from onnxlab.structure import attributes, operators
+from onnxlab.structure.flow import EXACT, UP, Flow, Tensor, Vertex
+from onnxlab.structure.pairing import alike
+from onnxlab.structure.values import Values
+
+Origins = Callable[[Tensor], frozenset[Hashable]]
+
+_MOST_ORIGINS = 64
+_LIKENESS: list[Callable[[Tensor], Hashable]] = [
+    lambda tensor: tensor.identity,
+    lambda tensor: tensor.root.identity,
+    lambda tensor: tensor.root.shape,
+    lambda tensor: tensor.root.maker is None or None,
+]
+
+
+class Operands(NamedTuple):
+    """What the two vertices of a pair read in the same role."""
+
+    a: Tensor
+    b: Tensor
+    guessed: bool = False  # one of several swappable operands that nothing tells apart
+
+    @property
+    def direct(self) -> bool:
+        return self.a.identity == self.b.identity
+
+    @property
+    def through(self) -> bool:
+        """Whether they are the same but for adapters."""
+        return self.direct or self.a.root.identity == self.b.root.identity
+
+    @property
+    def stored(self) -> bool:
+        return self.a.root.maker is None and self.b.root.maker is None
+
+
+@dataclass(slots=True)
+class Pair:
+    a: Vertex
+    b: Vertex
+    operands: list[Operands]
+    extra: list[Tensor]  # operands that only one of the two has
+    reweighted: list[Operands]
+    rewired: list[Operands]
+    rewired_bodies: bool = False
+
+    @property
+    def changed(self) -> bool:
+        return self.a.setting != self.b.setting or bool(self.extra or self.rewired or self.rewired_bodies)
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.reweighted) or self.changed
+
+    @property
+    def status(self) -> str:
+        if self.differs:
+            return "changed" if self.changed else "reweighted"
+        a, b = self.a.node, self.b.node
+        return "renamed" if a and b and (a.name, a.outputs) != (b.name, b.outputs) else "same"
+
+
+def check(flow_a: Flow, flow_b: Flow) -> dict[Vertex, Pair]:
+    """Each pair under both of its vertices, with A's first and in A's order."""
+    origins = _origins((flow_a, flow_b))
+    pairs = {a: _check(a, a.partner, origins) for a in flow_a.vertices if a.partner}
+    for a, pair in pairs.items():
+        if a.node and a.node.bodies:
+            ends = [[v for _, v in each.edges[UP] if v.role and v.owner is each] for each in (a, pair.b)]
+            pair.rewired_bodies = len(ends[0]) != len(ends[1]) or any(
+                end not in pairs or pairs[end].changed for end in ends[0]
+            )
+    return pairs | {pair.b: pair for pair in pairs.values()}
+
+
+def _origins(flows: Iterable[Flow]) -> Origins:
+    """For any tensor, the results of pairs that it repeats, or is computed from by unpaired nodes alone."""
+    known: dict[Tensor, frozenset[Hashable]] = {}
+
+    def origins(tensor: Tensor) -> frozenset[Hashable]:
+        if tensor.maker is None or tensor.maker.pair:
+            return frozenset([tensor.identity])
+        return known.get(tensor, frozenset())
+
+    for flow in flows:
+        unpaired = [vertex for vertex in flow.vertices if not vertex.pair]
+        repeated = _repeated(flow) if unpaired else {}
+        for vertex in unpaired:
+            found = frozenset[Hashable]().union(*(origins(t) for t in vertex.operands if t.maker))
+            for tensor in vertex.results if len(found) <= _MOST_ORIGINS else ():
+                known[tensor] = found.union(("made", pair, tensor.slot) for pair in repeated.get(vertex, ()))
+    return origins
+
+
+def _repeated(flow: Flow) -> dict[Vertex, list[int]]:
+    """For each vertex, the pairs that compute the very same. Optimisers keep only one of these."""
+    computations: dict[Vertex, int] = {}
+    alike_pairs: dict[int, list[int]] = {}
+    for vertex in flow.vertices:
+        operands = sum(hash((tag, computations.get(other))) for tag, other in vertex.edges[UP])
+        computations[vertex] = computation = hash((vertex.keys[EXACT], operands))
+        if vertex.pair and len(pairs := alike_pairs.setdefault(computation, [])) < _MOST_ORIGINS:
+            pairs.append(vertex.pair)
+    return {vertex: alike_pairs.get(computation, []) for vertex, computation in computations.items()}
+
+
+def _check(a: Vertex, b: Vertex, origins: Origins) -> Pair:
+    if a.ports == b.ports and all(
+        x.identity == y.identity for x, y in zip(a.operands, b.operands, strict=True)
+    ):
+        return Pair(a, b, list(map(Operands, a.operands, b.operands)), [], [], [])
+    pair = Pair(a, b, [], [], [], [])
+    for left, right in _by_port(a, b):
+        pair.operands += _match(left, right, origins)
+        pair.extra += left + right
+    for operands in pair.operands:
+        x, y, _ = operands
+        if operands.direct:
+            continue
+        if operands.stored and not (x.maker and x.maker.pair and y.maker and y.maker.pair):
+            if x.root.value != y.root.value:
+                pair.reweighted.append(operands)
+            elif x.root.handle and y.root.handle and not operands.through:
+                pair.rewired.append(operands)
+        elif not _has_new_maker(x, y) or _unrelated(x, y, origins):
+            pair.rewired.append(operands)
+    return pair
+
+
+def _has_new_maker(*tensors: Tensor) -> bool:
+    return any(tensor.maker and not tensor.maker.pair for tensor in tensors)
+
+
+def _unrelated(x: Tensor, y: Tensor, origins: Origins) -> bool:
+    """A neighbour that was added, removed or folded to a constant does not change the wiring; this does."""
+    return bool(x.maker and y.maker and origins(x) and origins(y) and origins(x).isdisjoint(origins(y)))
+
+
+def _by_port(a: Vertex, b: Vertex) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+    groups: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
+    swappable = "either" in a.ports or "either" in b.ports  # Add against Sub has no ports in common
+    for side, vertex in enumerate((a, b)):
+        for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
+            role = "either" if swappable and not operators.is_parameter(port) else port
+            groups.setdefault(role, ([], []))[side].append(tensor)
+    return groups.values()
+
+
+def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Operands]:
+    """Take pairs out of two lists of operands that share a role."""
+    found = []
+    for key in _LIKENESS if len(left) + len(right) > 2 else ():
+        for xs, ys in list(alike(left, right, key)):
+            for x, y in zip(xs, ys, strict=False):
+                found.append(Operands(x, y))
+                left.remove(x)
+                right.remove(y)
+    guessed = len({*left, *right}) > 2
+    if len(left) == len(right) == 2:
+        straight, crossed = (
+            sum(len(origins(x) & origins(y)) for x, y in zip(left, order, strict=True))
+            for order in (right, right[::-1])
+        )
+        right[:] = right[::-1] if crossed > straight else right
+        guessed = guessed and straight == crossed
+    count = min(len(left), len(right))
+    found += [Operands(x, y, guessed) for x, y in zip(left, right, strict=False)]
+    del left[:count], right[:count]
+    return found
+
+
+def detail(pair: Pair, values: Values) -> str:
+    """What differs, in words."""
+    a, b = pair.a.node, pair.b.node
+    assert a and b
+    if not pair.differs:
+        return ""
+    if (a.domain, a.op, a.proto.overload) != (b.domain, b.op, b.proto.overload):
+        names = [".".join(filter(None, (node.domain, node.op, node.proto.overload))) for node in (a, b)]
+        return f"operator: {names[0]} → {names[1]}"
+    found = attributes.differences(a, b, values) if pair.a.setting != pair.b.setting else []
+    if list(map(bool, a.outputs)) != list(map(bool, b.outputs)):
+        found.append(f"outputs: {list(a.outputs)} → {list(b.outputs)}")
+    if pair.rewired_bodies or a.bodies.keys() != b.bodies.keys():
+        found.append("the inputs or outputs of a body differ")
+    for tensor in pair.extra:
+        vertex, verb = (pair.a, "removed") if tensor in pair.a.operands else (pair.b, "added")
+        found.append(f"input {_position(vertex, tensor)} {verb}")
+    found += _rewiring(pair)
+    found += [f"input {_position(pair.a, x)}: {_reweighting(x.root, y.root)}" for x, y, _ in pair.reweighted]
+    return "; ".join(found)
+
+
+def _position(vertex: Vertex, tensor: Tensor) -> int:
+    assert vertex.node
+    return vertex.node.inputs.index(tensor.name)
+
+
+def _rewiring(pair: Pair) -> list[str]:
+    before, after = (
+        {x.root.identity for x, _, _ in pair.rewired},
+        {y.root.identity for _, y, _ in pair.rewired},
+    )
+    if len(pair.rewired) > 1 and before == after:
+        return ["inputs swapped"]
+    return [f"input {_position(pair.a, x)} rewired: {x.name} → {y.name}" for x, y, _ in pair.rewired]
+
+
+def _reweighting(x: Tensor, y: Tensor) -> str:
+    assert x.weight is not None and y.weight is not None
+    if weights.unread(x.weight) or weights.unread(y.weight):
+        return "unread"
+    before, after = attributes.weight_text(x.weight), attributes.weight_text(y.weight)
+    return f"{before} → {after}" if before != after else "values differ"

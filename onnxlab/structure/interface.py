@@ -1,0 +1,107 @@
+"""The inputs and outputs of two models, side by side."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from onnx import TypeProto
+
+from onnxlab.graph import Model, types
+
+COLUMNS = {
+    "kind": "string",
+    "status": "string",
+    "name_a": "string",
+    "name_b": "string",
+    "dtype_a": "string",
+    "dtype_b": "string",
+    "shape_a": "object",
+    "shape_b": "object",
+    "detail": "string",
+}
+
+
+class Port(NamedTuple):
+    kind: str  # input or output
+    a: str | None
+    b: str | None
+
+
+def pair(a: Model, b: Model) -> list[Port]:
+    """By equal name, then by position among the rest. Inputs with a default pair only by name."""
+    found = [
+        *_pair("input", a.fed_inputs, b.fed_inputs),
+        *_pair("input", _optional(a), _optional(b), by_position=False),
+    ]
+    return found + list(_pair("output", a.main.outputs, b.main.outputs))
+
+
+def _optional(model: Model) -> list[str]:
+    return [name for name in _listed(model, "input") if name in model.main.initializers]
+
+
+def _listed(model: Model, kind: str) -> list[str]:
+    if kind == "output":
+        return model.main.outputs
+    return model.main.inputs if model.proto.ir_version >= 4 else model.fed_inputs
+
+
+def _pair(kind: str, a: list[str], b: list[str], by_position: bool = True) -> Iterator[Port]:
+    left, right = dict.fromkeys(a), dict.fromkeys(b)
+    rest = iter([name for name in right if name not in left])
+    for name in left:
+        yield Port(kind, name, name if name in right else next(rest, None) if by_position else None)
+    yield from (Port(kind, None, name) for name in rest)
+
+
+def rows(a: Model, b: Model, ports: list[Port], rewired: set[Port]) -> list[dict[str, Any]]:
+    """`rewired` are the outputs that come from another place."""
+    sides = _describe(a), _describe(b)
+    return [_row(port, sides[0].get(port[:2]), sides[1].get(port[::2]), port in rewired) for port in ports]
+
+
+class _Declared(NamedTuple):
+    positions: list[int]
+    types: list[TypeProto]
+
+
+def _describe(model: Model) -> dict[tuple[Any, ...], _Declared]:
+    found: dict[tuple[Any, ...], _Declared] = {}
+    for kind, values in (("input", model.proto.graph.input), ("output", model.proto.graph.output)):
+        listed = set(_listed(model, kind))
+        for position, value in enumerate(value for value in values if value.name in listed):
+            entry = found.setdefault((kind, value.name), _Declared([], []))
+            entry.positions.append(position)
+            entry.types.append(value.type)
+    return found
+
+
+def _row(port: Port, a: _Declared | None, b: _Declared | None, rewired: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"kind": port.kind, "name_a": port.a, "name_b": port.b, "detail": ""}
+    for side, declared in (("a", a), ("b", b)):
+        if declared:
+            row[f"dtype_{side}"] = types.type_name(declared.types[0])
+            row[f"shape_{side}"] = types.shape(declared.types[0])
+    if not (a and b):
+        return row | {"status": "removed" if a else "added"}
+    facts = {
+        "type": (row["dtype_a"], row["dtype_b"]),
+        "shape": tuple([_inner_shape(type_) for type_ in side.types] for side in (a, b)),
+        "position": (a.positions, b.positions),
+    }
+    found = [f"{name}: {_text(x)} → {_text(y)}" for name, (x, y) in facts.items() if x != y]
+    found += ["comes from another node"] * rewired
+    status = "changed" if found else "same" if port.a == port.b else "renamed"
+    return row | {"status": status, "detail": "; ".join(found)}
+
+
+def _inner_shape(type_: TypeProto) -> types.Shape | None:
+    """The shape of a tensor, or of the tensors in a sequence, map or optional."""
+    while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
+        type_ = type_.map_type.value_type if kind == "map_type" else getattr(type_, kind).elem_type
+    return types.shape(type_)
+
+
+def _text(fact: Any) -> str:
+    if isinstance(fact, list):
+        return ", ".join(map(_text, fact))
+    return str(fact) if isinstance(fact, str | int) else types.shape_text(fact) or "unknown"

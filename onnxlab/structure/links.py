@@ -1,0 +1,162 @@
+"""Which tensors of two aligned models are meant to hold the same value.
+
+Paired nodes do not settle that: a Conv that has absorbed a BatchNormalization is still the same Conv, with
+another result. A wrong link makes a false culprit and a missing one only a larger region, so doubt means no.
+"""
+
+from collections.abc import Iterator
+
+from onnxlab.structure import operators, skews
+from onnxlab.structure.edits import Operands, Pair
+from onnxlab.structure.flow import DOWN, Flow, Tensor, Vertex
+
+Link = tuple[Tensor, Tensor]
+
+
+class Links:
+    """A link rests on what makes the two tensors, or else on what reads them."""
+
+    def __init__(self, flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair]) -> None:
+        self._flows, self._pairs = (flow_a, flow_b), pairs
+        self._listed = [pairs[vertex] for vertex in flow_a.vertices if vertex.pair]
+        self._integers = _integers(flow_a) | _integers(flow_b)
+        self._made: dict[Tensor, Tensor] = {}  # the results of pairs that agree, both ways round
+        confirmed = {tensor for pair in self._listed for tensor in self._read_alike(pair)}
+        for pair in self._listed:
+            if pair.a.role or not confirmed.isdisjoint(pair.a.results) or self._computes_alike(pair):
+                self._link_results(pair)
+        self._skewed = skews.find(self._listed, pairs, self._made)
+        self._made = {x: y for x, y in self._made.items() if self._skewed.isdisjoint((x.maker, y.maker))}
+        self._read = [link for pair in self._listed for link in self._operand_links(pair)]
+
+    def __iter__(self) -> Iterator[Link]:
+        """Every link, those between a float tensor and its quantised form included."""
+        for pair in self._listed:
+            yield from ((x, self._made[x]) for x in pair.a.results if x in self._made)
+        yield from self._read
+
+    def comparable(self) -> list[tuple[str, str]]:
+        """The computed tensors of the main graphs that compare as they are, one of A's for each of B's."""
+        seen: dict[Tensor, set[Tensor]] = {}
+        for x, y in self._read:
+            seen.setdefault(y, set()).add(x)
+        ports = {_tensor(pair.b): _tensor(pair.a) for pair in reversed(self._listed) if pair.a.is_port}
+        main_a, main_b = (set(flow.tensors.values()) for flow in self._flows)
+        computed = (y for vertex in self._flows[1].vertices for y in vertex.results if y in main_b)
+        chosen = ((ports.get(y) or self._choose(y, seen.get(y, set())), y) for y in computed)
+        return [(x.name, y.name) for x, y in chosen if x and x.maker and x in main_a]
+
+    def _choose(self, y: Tensor, seen: set[Tensor]) -> Tensor | None:
+        """`seen` is what the counterparts of y's readers read."""
+        made = self._made.get(y)
+        if y in self._integers:
+            seen = {x.maker.operands[0] if x.maker and x.maker.op == "DequantizeLinear" else x for x in seen}
+        if len(seen) > 1:
+            seen = {x.root for x in seen}
+        # An adapter that only A has is blamed where it was. Any other such node may live on in B's reader.
+        options = [x for x in seen if len(seen) == 1 and (made is None or x.root is made.root)] + [made]
+        return next((x for x in options if x and (x in self._integers) == (y in self._integers)), None)
+
+    def _read_alike(self, reader: Pair) -> Iterator[Tensor]:
+        """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
+        for operands in reader.operands if reader.a.op not in operators.SHAPE_ONLY else ():
+            x, y, _ = operands
+            if operands.direct and x.root is not x:
+                yield x
+            if x.root.maker and x.root.identity == y.root.identity:
+                maker = self._pairs[x.root.maker]
+                # Two altered nodes in a row may be one change, such as a transposition moved into a MatMul.
+                if not (maker.a.op in operators.LAYOUT and skews.altered(maker) and skews.altered(reader)):
+                    yield x.root
+
+    def _computes_alike(self, pair: Pair) -> bool:
+        """Whether the results agree by how they are made, when no reader confirms it."""
+        if not any(tensor.readers for tensor in (*pair.a.results, *pair.b.results)):
+            return True
+        if pair.changed or (pair.reweighted and _may_have_absorbed(pair)):
+            return False
+        doubtful = [each for each in pair.operands if not (each.stored or self._agree(each))]
+        landmark = pair.a.has_weights or pair.a.op in operators.ACTIVATIONS or pair.a.op == "Softmax"
+        return not doubtful or (landmark and all(map(self._unclaimed, doubtful)))
+
+    def _link_results(self, pair: Pair) -> None:
+        theirs = {tensor.slot: tensor for tensor in pair.b.results}
+        for x in pair.a.results:
+            if y := theirs.get(x.slot):
+                self._made[x], self._made[y] = y, x
+
+    def _agree(self, operands: Operands) -> bool:
+        x, y, _ = operands
+        return self._made.get(x) is y or self._made.get(x.root) is y.root
+
+    def _unclaimed(self, operands: Operands) -> bool:
+        """Whether neither tensor is already known to be some other tensor's counterpart."""
+        return operands.a.root not in self._made and operands.b.root not in self._made
+
+    def _operand_links(self, reader: Pair) -> Iterator[Link]:
+        for operands in reader.operands:
+            x, y, _ = operands
+            if x.root.maker is None or y.root.maker is None:
+                continue
+            if self._agree(operands):
+                yield x, y
+            elif self._expects_alike(reader, operands):
+                yield x, y
+                while y.maker and y.maker.op == "Cast" and y.maker.adapter and not y.maker.pair:
+                    if (y := y.maker.operands[0]) not in self._made and y.maker and not y.maker.pair:
+                        yield x, y
+
+    def _expects_alike(self, reader: Pair, operands: Operands) -> bool:
+        """Whether two operands end a change, as opposed to being part of one that the reader completes."""
+        if operands.through or operands.guessed or operands in reader.rewired or reader.a in self._skewed:
+            return False
+        if reader.a.role:
+            return True
+        sound = reader.a.has_weights or any(tensor in self._made for tensor in reader.a.results)
+        if not sound or reader.a.op in operators.SHAPE_ONLY:
+            return False
+        makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
+        if not makers.isdisjoint(operators.FRAMING) and (
+            skews.altered(reader)
+            or reader.a.op in ("Reshape", "Flatten")
+            or (reader.a.op in operators.ELEMENTWISE and not self._unclaimed(operands))
+        ):
+            return False
+        return not reader.differs or self._unclaimed(operands) or self._clamp_dropped(operands)
+
+    def _clamp_dropped(self, operands: Operands) -> bool:
+        """Quantisers drop a Relu or Clip, since quantising clamps as well."""
+        for x, y in ((operands.a, operands.b), (operands.b, operands.a)):
+            clamp = x.root.maker
+            if clamp and clamp.op in ("Relu", "Clip") and clamp.operands and y is not y.root:
+                return self._made.get(clamp.operands[0].root) is y.root
+        return False
+
+
+def _tensor(port: Vertex) -> Tensor:
+    return (port.results or port.operands)[0]
+
+
+def _may_have_absorbed(pair: Pair) -> bool:
+    """Whether other weights may stand for a following node that only one side has."""
+    readers = (other for each in (pair.a, pair.b) for _, other in each.edges[DOWN] if not other.pair)
+    return any(x.root.shape != y.root.shape for x, y, _ in pair.reweighted) or any(
+        reader.op in operators.LAYOUT or (reader.op in operators.AFFINE and reader.has_constants)
+        for reader in readers
+    )
+
+
+def _integers(flow: Flow) -> set[Tensor]:
+    """The tensors that hold quantised values."""
+    found: set[Tensor] = set()
+    nodes = [(vertex, vertex.node) for vertex in flow.vertices if vertex.node and vertex.operands]
+    for vertex, node in nodes:
+        if vertex.op in operators.SELECTING and vertex.operands[0] in found:
+            found.update(vertex.results)
+        elif operators.makes_integers(node):
+            found.update(vertex.results[:1])
+    for vertex, _ in reversed(nodes):
+        passed_on = vertex.op in operators.SELECTING and not found.isdisjoint(vertex.results)
+        if passed_on or vertex.op == "DequantizeLinear":
+            found.add(vertex.operands[0])
+    return found

@@ -1,0 +1,98 @@
+"""What the diff knows about operators: which only convert, which are variants of one, and what they carry."""
+
+from collections.abc import Hashable, Sequence
+
+from onnxlab.graph import Node, schemas
+
+# These hand on their first input in another number format, so pairing looks through them.
+ADAPTERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+
+LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+LAYOUT |= {"ReorderInput", "ReorderOutput"}
+FRAMING = LAYOUT | {"Pad", "Expand"}  # the next node may do their work itself
+SCALING = frozenset({"Mul", "Div"})
+AFFINE = SCALING | {"Add", "Sub", "BatchNormalization", "MatMul", "Gemm", "Conv"}  # these fold into weights
+SHAPE_ONLY = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"})
+ACCUMULATORS = ("MatMulInteger", "ConvInteger")  # their results mean nothing until they are rescaled
+ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu"})
+ACTIVATIONS |= {"QuickGelu", "Elu", "Selu", "Softplus", "Mish"}
+ELEMENTWISE = ACTIVATIONS | ADAPTERS | schemas.COMMUTATIVE | {"Sub", "Div", "Pow", "Neg", "Abs", "Exp", "Log"}
+ELEMENTWISE |= {"Sqrt", "Erf", "Reciprocal", "PRelu", "Where", "Sin", "Cos", "Floor", "Ceil", "Round", "Not"}
+# These only move or select the values of their first input, so a quantised tensor keeps its scale.
+SELECTING = LAYOUT | {"Identity", "Gather", "Slice", "Split", "Concat", "Expand", "Tile", "Pad", "Resize"}
+SELECTING |= {"MaxPool", "Relu", "Clip", "DepthToSpace", "SpaceToDepth"}
+# A factor passes through these.
+LINEAR = SELECTING | ADAPTERS | {"MatMul", "Conv", "Mul", "Neg", "LeakyRelu", "ReduceMean", "ReduceSum"}
+LINEAR |= {"AveragePool", "GlobalAveragePool"}
+
+_VARIANTS = {
+    "MatMul": "Gemm QGemm FusedGemm FusedMatMul MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul",
+    "Conv": "FusedConv ConvInteger NhwcConv NhwcFusedConv",
+    "MaxPool": "NhwcMaxPool",
+}
+_FAMILIES = {variant: family for family, variants in _VARIANTS.items() for variant in variants.split()}
+
+# Where a quantised operator takes each operand of the plain one: the data, its scale and its zero point.
+Slots = tuple[int, int | None, int | None]
+_ONE: list[Slots] = [(0, 1, 2)]
+_TWO: list[Slots] = [(0, 1, 2), (3, 4, 5)]
+_INTEGER: list[Slots] = [(0, None, 2), (1, None, 3)]
+_QUANTIZED: dict[str, list[Slots]] = {
+    "DequantizeLinear": _ONE,
+    "QLinearAdd": _TWO,
+    "QLinearMul": _TWO,
+    "QLinearMatMul": _TWO,
+    "QLinearConv": [*_TWO, (8, None, None)],
+    "QLinearWhere": [(0, None, None), (1, 2, 3), (4, 5, 6)],
+    "QGemm": [*_TWO, (6, None, None)],
+    "MatMulInteger": _INTEGER,
+    "ConvInteger": _INTEGER,
+    "MatMulIntegerToFloat": [(0, 2, 4), (1, 3, 5), (6, None, None)],
+    "DynamicQuantizeMatMul": [(0, None, None), (1, 2, 3), (4, None, None)],
+}
+_RESULT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QLinearWhere": 7, "QGemm": 7}
+
+
+def family(op: str) -> str:
+    """The plain operator that `op` is a fused or quantised variant of."""
+    return _FAMILIES.get(op) or op.removeprefix("QLinear")
+
+
+def quantized_operands(node: Node) -> list[Slots]:
+    if node.op == "QLinearConcat":
+        return [(index, index + 1, index + 2) for index in range(2, len(node.inputs), 3)]
+    return _QUANTIZED.get(node.op, _ONE if node.op.startswith("QLinear") else [])
+
+
+def result_scale(node: Node) -> int | None:
+    """Which input is the scale of a quantised result. Its zero point is the next one."""
+    index = _RESULT_SCALE.get(node.op)
+    if index is None and node.op.startswith("QLinear"):
+        index = 6 if quantized_operands(node)[:2] == _TWO else 3
+    return index if index is not None and index < len(node.inputs) else None
+
+
+def makes_integers(node: Node) -> bool:
+    return node.op in ("DynamicQuantizeLinear", *ACCUMULATORS) or result_scale(node) is not None
+
+
+def is_nchw(node: Node) -> bool:
+    """False for ONNX Runtime's operators that work in a layout of their own."""
+    special = "nchwc" in node.domain or "nhwc" in node.domain or node.op.startswith("Nhwc")
+    return not (special or node.attributes.get("channels_last"))
+
+
+def ports(node: Node) -> Sequence[Hashable]:
+    """The role of each input. Inputs that may be swapped share one, and variants use the plain operator's."""
+    count = len(node.inputs)
+    if node.op in schemas.COMMUTATIVE and not node.domain and not node.proto.attribute:
+        return ["either"] * count
+    if not (slots := quantized_operands(node)):
+        return range(count)
+    roles = {data: place for place, (data, _, _) in enumerate(slots)}
+    return [roles.get(index, ("quantisation", index)) for index in range(count)]
+
+
+def is_parameter(port: Hashable) -> bool:
+    """Whether a port takes a scale or a zero point."""
+    return isinstance(port, tuple) and port[0] == "quantisation"

@@ -1,0 +1,297 @@
+"""Pair the vertices of two flows: start at the interface, and grow outward, surest move first.
+
+Each new pair enters the queue of the first move. While it has unpaired neighbours, it is handed on from
+queue to queue. A later move runs only when all earlier queues are empty, so a guess is made only where
+nothing better is left, and each pair is looked at a bounded number of times.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from onnxlab.structure.flow import BUILD, DOWN, EXACT, FAMILY, FORM, UP, Flow, Vertex
+from onnxlab.structure.surroundings import CROWD, Surroundings, held_by, paired_neighbours, rings
+
+Item = TypeVar("Item")
+Key = Callable[[Vertex], Hashable]
+Side = dict[Vertex, int]  # unpaired neighbours, each with the tag of the edges that lead to it
+
+_FAR, _NEAR = (8, 4, 2), (1, 0)  # radii
+_LONGEST_GAP = 12
+
+
+def pair(a: Flow, b: Flow) -> None:
+    """Set `partner` and `pair` on the vertices. Swapping the flows gives the same pairs."""
+    _Pairing(*sorted((a, b), key=_Spelling)).run()
+
+
+def alike(
+    left: Iterable[Item], right: Iterable[Item], key: Callable[[Item], Hashable]
+) -> Iterator[tuple[list[Item], list[Item]]]:
+    """The items of both sides that share a key, for each key but None that both sides have."""
+    groups: dict[Hashable, tuple[list[Item], list[Item]]] = {}
+    for item in left:
+        groups.setdefault(key(item), ([], []))[0].append(item)
+    groups.pop(None, None)
+    for item in right if groups else ():
+        if group := groups.get(key(item)):
+            group[1].append(item)
+    return (group for group in groups.values() if group[1])
+
+
+class _Spelling:
+    """Orders two flows by their content, so that the order of the arguments decides nothing."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._nodes = [vertex.node.proto for vertex in flow.vertices if vertex.node]
+
+    def __lt__(self, other: "_Spelling") -> bool:
+        for mine, theirs in zip(self._nodes, other._nodes, strict=False):
+            if mine != theirs:
+                return mine.SerializeToString() < theirs.SerializeToString()
+        return len(self._nodes) < len(other._nodes)
+
+
+class _Pairing:
+    def __init__(self, a: Flow, b: Flow) -> None:
+        self._a, self._b, self._look = a, b, Surroundings((a, b))
+        self._count, self._anchored = 0, False
+        self._moves: list[Callable[[Vertex, int, Side, Side], None]] = [
+            self._follow,
+            self._trace_back,
+            partial(self._step, [EXACT], _FAR),
+            self._anchor,
+            partial(self._step, [BUILD], _FAR),
+            partial(self._step, [EXACT], _NEAR),
+            partial(self._jump, [EXACT, BUILD], (2, 1)),
+            partial(self._step, [BUILD, FORM, FAMILY], _FAR + _NEAR),
+            self._substitute,
+            partial(self._jump, [FORM], (2, 1)),
+            partial(self._jump, [EXACT, BUILD], (0,)),
+        ]
+        self._queues: list[deque[Vertex]] = [deque() for _ in self._moves]
+        self._stage: dict[Vertex, int] = {}  # the queue that each pair is waiting in
+        self._tied: dict[Vertex, None] = {}
+
+    def run(self) -> None:
+        self._join_by_role(*([v for v in flow.vertices if not v.owner] for flow in (self._a, self._b)))
+        self._grow()
+        self._anchor()
+        self._settle()
+        # What is left is cut off from every pair, or far from the nearest.
+        for key in (
+            partial(self._look.whole, level=EXACT),
+            partial(self._look.around, level=EXACT, radius=1),
+        ):
+            self._break_ties(*self._unpaired(), key)
+            self._settle()
+
+    def _unpaired(self) -> tuple[list[Vertex], list[Vertex]]:
+        return [v for v in self._a.vertices if not v.pair], [v for v in self._b.vertices if not v.pair]
+
+    def _grow(self) -> None:
+        stage = 0
+        while stage < len(self._moves):
+            if not self._queues[stage]:
+                stage += 1
+                continue
+            vertex, before = self._queues[stage].popleft(), self._count
+            if self._stage[vertex] != stage:
+                continue
+            self._stage[vertex] = -1
+            waiting = False
+            for way, left, right in _frontier(vertex):
+                self._moves[stage](vertex, way, left, right)
+                waiting = waiting or not (all(v.pair for v in left) or all(v.pair for v in right))
+            if waiting and self._stage[vertex] < 0:
+                self._enqueue(vertex, stage + 1)
+            if self._count > before:
+                stage = 0
+
+    def _enqueue(self, vertex: Vertex, stage: int) -> None:
+        self._stage[vertex] = stage
+        if stage < len(self._moves):
+            self._queues[stage].append(vertex)
+        else:
+            self._tied[vertex] = None
+
+    def _join(self, a: Vertex, b: Vertex) -> bool:
+        if a.pair or b.pair or not _same_body(a, b):
+            return False
+        self._count += 1
+        a.partner, b.partner, a.pair, b.pair = b, a, self._count, self._count
+        self._enqueue(a, 0)
+        for edges in a.edges:  # with one candidate fewer, a waiting neighbour may be sure of the rest
+            for _, other in edges:
+                if self._stage.get(other, 0) > 2 and len(other.edges[UP]) + len(other.edges[DOWN]) <= CROWD:
+                    self._enqueue(other, 0)
+        if a.node and a.node.bodies:
+            self._join_by_role(*([v for _, v in each.edges[UP] if v.owner is each] for each in (a, b)))
+        return True
+
+    def _join_by_role(self, left: list[Vertex], right: list[Vertex]) -> None:
+        for xs, ys in alike(left, right, lambda vertex: vertex.role):
+            for x, y in zip(xs, ys, strict=False):
+                self._join(x, y)
+
+    def _join_unique(self, left: Iterable[Vertex], right: Iterable[Vertex], keys: Iterable[Key]) -> None:
+        for key in keys:
+            left, right = [v for v in left if not v.pair], [v for v in right if not v.pair]
+            if not (left and right):
+                return
+            for xs, ys in alike(left, right, key):
+                if len(xs) == len(ys) == 1:
+                    self._join(xs[0], ys[0])
+
+    def _follow(self, _: Vertex, way: int, left: Side, right: Side) -> None:
+        """Equal nodes that read the same tensors compute the same."""
+        if way == DOWN:
+            self._join_unique(left, right, [_computation])
+
+    def _trace_back(self, _: Vertex, way: int, left: Side, right: Side) -> None:
+        """Equal nodes that are read by the same nodes, and have no rival."""
+        for xs, ys in alike(left, right, lambda vertex: vertex.keys[EXACT]) if way == UP else ():
+            if len(xs) == len(ys) == 1 and None is not held_by(xs[0], DOWN) == held_by(ys[0], DOWN):
+                self._join(xs[0], ys[0])
+
+    def _step(
+        self, levels: list[int], radii: Sequence[int], _: Vertex, way: int, left: Side, right: Side
+    ) -> None:
+        """Neighbours that are alike, and alike in what lies beyond them."""
+        tags = left | right
+        for level in levels:
+            for xs, ys in alike(left, right, lambda vertex, at=level: vertex.keys[at]):  # type: ignore[misc]
+                rivals = len(xs) + len(ys) > 2
+                self._join_unique(xs, ys, self._ladder(level, way, radii if rivals else radii[-1:], tags))
+
+    def _ladder(self, level: int, way: int, radii: Sequence[int], tags: Side) -> Iterator[Key]:
+        for radius in radii:
+            ahead = partial(self._look.ahead, level=level, way=way, radius=radius)
+            yield ahead
+            yield lambda vertex, ahead=ahead: (ahead(vertex), tags[vertex])  # type: ignore[misc]
+            yield lambda vertex, ahead=ahead: (ahead(vertex), paired_neighbours(vertex))  # type: ignore[misc]
+
+    def _anchor(self, *_: object) -> None:
+        """Once, over both models: vertices whose surroundings occur just once in each."""
+        if self._anchored:
+            return
+        self._anchored, look = True, self._look
+        keys: list[Key] = [
+            partial(look.whole, level=EXACT),
+            lambda vertex: look.around(vertex, EXACT, 2) if vertex.has_weights else None,
+            partial(look.whole, level=BUILD),
+            lambda vertex: vertex.keys[EXACT] if vertex.has_weights else None,
+        ]
+        for key in keys:
+            self._join_unique(*self._unpaired(), [key])
+
+    def _jump(self, levels: list[int], radii: Sequence[int], start: Vertex, way: int, *_: Side) -> None:
+        """Cross a gap, to the nearest vertices that are alike again."""
+        assert start.partner
+        sides = [list(rings(each, way, _LONGEST_GAP)) for each in (start, start.partner)]
+        spans = [(i, j) for i in range(len(sides[0])) for j in range(len(sides[1]))]
+        spans.sort(key=lambda span: (sum(span), max(span)))
+        found = []
+        for rank, (level, radius) in enumerate((level, radius) for level in levels for radius in radii):
+            left, right = ([self._only(ring, level, way, radius) for ring in side] for side in sides)
+            shared = ((i, j, key) for i, j in spans for key in left[i] if key in right[j])
+            for i, j, key in shared:
+                if (x := left[i][key]) and (y := right[j][key]) and _same_body(x, y):
+                    found.append((i + j, max(i, j), rank, x, y))
+                    break
+        if found and self._join(*min(found)[3:]) and len(start.edges[way]) <= CROWD:
+            self._enqueue(start, 0)
+
+    def _only(self, ring: list[Vertex], level: int, way: int, radius: int) -> dict[int, Vertex | None]:
+        """The vertices by what lies ahead of them; None where several are alike."""
+        found: dict[int, Vertex | None] = {}
+        for vertex in ring:
+            if not vertex.adapter:
+                key = self._look.ahead(vertex, level, way, radius)
+                found[key] = None if key in found else vertex
+        return found
+
+    def _substitute(self, _: Vertex, way: int, left: Side, right: Side) -> None:
+        """Different operators between the same pairs."""
+        self._join_unique(left, right, [_place])
+
+    def _settle(self) -> None:
+        """Choose among neighbours that nothing tells apart, where there are fewest first."""
+        self._grow()
+        while self._tied:
+            tied, self._tied = sorted(self._tied, key=lambda v: len(v.edges[UP]) + len(v.edges[DOWN])), {}
+            for vertex in tied:
+                for _, left, right in _frontier(vertex):
+                    for key in self._tie_keys():
+                        self._break_ties(left, right, key)
+
+    def _tie_keys(self) -> Iterator[Key]:
+        for level in (EXACT, BUILD):
+            yield lambda v, at=level: (self._look.whole(v, at), paired_neighbours(v))  # type: ignore[misc]
+        for level in (EXACT, BUILD, FORM):
+            yield lambda v, at=level: v.keys[at]  # type: ignore[misc]
+
+    def _break_ties(self, left: Iterable[Vertex], right: Iterable[Vertex], key: Key) -> None:
+        """By name, then in the files' order. Each choice is followed up before the next is made."""
+        left, right = ([v for v in side if not v.pair] for side in (left, right))
+        for group in alike(left, right, key) if left and right else ():
+            for hint in (_name, _first_result, _body):
+                for xs, ys in alike(*group, hint):
+                    free = (
+                        (v for v in sorted(side, key=lambda v: v.index) if not v.pair) for side in (xs, ys)
+                    )
+                    for x, y in zip(*free, strict=False):
+                        self._join(x, y)
+                        self._grow()
+
+
+def _frontier(vertex: Vertex) -> Iterator[tuple[int, Side, Side]]:
+    """Each way in which both vertices of a pair have unpaired neighbours."""
+    assert vertex.partner
+    for way in (DOWN, UP):
+        if (left := _free(vertex, way)) and (right := _free(vertex.partner, way)):
+            yield way, left, right
+
+
+def _free(vertex: Vertex, way: int) -> Side:
+    found: Side = {}
+    for tag, other in vertex.edges[way]:
+        if not other.pair and (other.owner is None or other.owner.pair):
+            found[other] = found.get(other, 0) + tag
+    return found
+
+
+def _body(vertex: Vertex) -> Hashable:
+    """Equal for vertices in corresponding bodies, and None while the body's owner is unpaired."""
+    if vertex.owner is None:
+        return vertex.scope.path if vertex.scope.owner is None else ""
+    return (vertex.owner.pair, vertex.scope.path.rpartition("/")[2]) if vertex.owner.pair else None
+
+
+def _same_body(a: Vertex, b: Vertex) -> bool:
+    return a.role is not None or None is not _body(a) == _body(b)
+
+
+def _computation(vertex: Vertex) -> Hashable:
+    operands = held_by(vertex, UP)
+    return None if operands is None else (vertex.keys[EXACT], operands, _body(vertex))
+
+
+def _place(vertex: Vertex) -> Hashable:
+    """The pairs before and after a node, when it has no other neighbours before and some after."""
+    if vertex.role or any(len(edges) > CROWD for edges in vertex.edges):
+        return None
+    before, after = (
+        frozenset(other.pair for _, other in edges if other.pair or not other.adapter)
+        for edges in vertex.edges
+    )
+    return None if 0 in before or after == {0} or (vertex.adapter and not after) else (before, after - {0})
+
+
+def _name(vertex: Vertex) -> Hashable:
+    return (vertex.node and vertex.node.name) or None
+
+
+def _first_result(vertex: Vertex) -> Hashable:
+    return vertex.node and vertex.node.id

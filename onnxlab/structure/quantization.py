@@ -1,0 +1,138 @@
+"""Find the scale and zero point of a quantised tensor, from the nodes around it."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxlab.graph import Model, Node, Scope, weights
+from onnxlab.structure import operators
+
+_FURTHEST = 64  # tensors to look at
+
+
+class Quantization(NamedTuple):
+    """`real = (stored - zero_point) * scale`, with one scale in all, along `axis`, or per block along it."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int | None
+    block_size: int
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.axis is None:
+            return True
+        if not -len(shape) <= self.axis < len(shape):
+            return False
+        if not self.block_size:
+            return self.scale.size == shape[self.axis]
+        blocks = list(shape)
+        blocks[self.axis] = math.ceil(shape[self.axis] / self.block_size)
+        return list(self.scale.shape) == blocks
+
+    def dequantize(self, stored: np.ndarray, shape: tuple[int, ...], start: int = 0) -> np.ndarray:
+        """The real values of flattened elements from `start` on, in a tensor of a `shape` that fits."""
+        which: np.ndarray | int = 0
+        if self.axis is not None:
+            inner, size = math.prod(shape[self.axis :][1:]), shape[self.axis]
+            rows, offsets = np.divmod(np.arange(start, start + stored.size), inner)
+            which = rows % size
+            if self.block_size:
+                blocks = rows // size * self.scale.shape[self.axis] + which // self.block_size
+                which = blocks * inner + offsets
+        return (stored.astype(np.float64) - self.zero_point.reshape(-1)[which]) * self.scale.reshape(-1)[
+            which
+        ]
+
+
+def quantization(model: Model, name: str, scope: Scope | None = None) -> Quantization | None:
+    """How an integer tensor or weight stands for real numbers; None when no constants say so."""
+    scope = scope or model.main
+    names = [name]
+    for each in names:  # grows: nodes that only select values keep their scale
+        for found in _stated(scope, each):
+            if found and (each == name or found.axis is None):
+                return found
+        maker = scope.producers.get(each)
+        nearby = [
+            *_selected(scope, each),
+            *(maker.inputs[:1] if maker and maker.op in operators.SELECTING else ()),
+        ]
+        names += [other for other in nearby if other not in names][: _FURTHEST - len(names)]
+    return None
+
+
+def _selected(scope: Scope, name: str) -> list[str]:
+    readers = scope.consumers.get(name, ())
+    return [node.id for node in readers if node.op in operators.SELECTING and node.inputs[:1] == (name,)]
+
+
+def _stated(scope: Scope, name: str) -> Iterator[Quantization | None]:
+    maker = scope.producers.get(name)
+    if maker and (index := operators.result_scale(maker)) is not None:
+        yield _read(maker, _input(maker, index), _input(maker, index + 1), maker.attributes.get("axis", 1))
+    for node in scope.consumers.get(name, ()):
+        for place, (data, scale, zero) in enumerate(operators.quantized_operands(node)):
+            if _input(node, data) != name:
+                continue
+            if scale is not None:
+                yield _read(node, _input(node, scale), _input(node, zero), _axis(node, place))
+            elif zero is not None and place == 1:
+                yield _read(node, _rescaling(node), _input(node, zero), _axis(node, place))
+            elif node.op in ("QLinearConv", "QGemm"):
+                yield _of_bias(node)
+
+
+def _input(node: Node, index: int | None) -> str:
+    return node.inputs[index] if index is not None and index < len(node.inputs) else ""
+
+
+def _axis(node: Node, place: int) -> int:
+    if node.op == "DequantizeLinear":
+        return node.attributes.get("axis", 1)
+    if operators.family(node.op) == "Conv" or node.attributes.get("transB"):
+        return 0
+    return -1 if place else -2
+
+
+def _rescaling(node: Node) -> str:
+    """The weight's scale for MatMulInteger: it is in the factor that the result is multiplied by later."""
+    scope, name = node.scope, node.id
+    for _ in range(4):  # a Cast, and perhaps a bias, come first
+        reader = next(iter(scope.consumers.get(name, ())), None)
+        if reader is None or reader.op not in ("Cast", "Add", "Mul"):
+            break
+        if reader.op == "Mul":
+            factor = scope.producers.get(next((other for other in reader.inputs if other != name), ""))
+            parts = factor.inputs if factor and factor.op == "Mul" else ()
+            stored = [part for part in parts if _array(node, part) is not None]
+            return stored[0] if len(stored) == 1 else ""
+        name = reader.id
+    return ""
+
+
+def _of_bias(node: Node) -> Quantization | None:
+    data, weight = (_read(node, _input(node, index), "", 0) for index in (1, 4))
+    return weight._replace(scale=weight.scale * data.scale) if data and weight and data.axis is None else None
+
+
+def _read(node: Node, scale_name: str, zero_name: str, axis: int) -> Quantization | None:
+    scale = _array(node, scale_name)
+    zero = _array(node, zero_name) if zero_name else np.zeros(())
+    block_size = node.attributes.get("block_size", 0)
+    if scale is None or zero is None or not scale.size or zero.size not in (1, scale.size):
+        return None
+    if not (isinstance(axis, int) and isinstance(block_size, int) and block_size >= 0):
+        return None
+    zero = np.broadcast_to(zero.reshape(-1), scale.size).reshape(scale.shape)
+    return Quantization(scale, zero, axis if scale.size > 1 else None, block_size)
+
+
+def _array(node: Node, name: str) -> np.ndarray | None:
+    home = node.scope.home(name)
+    weight = home.weights.get(name) if home else None
+    if weight is None or weights.unread(weight):
+        return None
+    values = weights.to_array(weight)
+    return None if values.dtype.kind in "Oc" else values.astype(np.float64)

@@ -1,0 +1,95 @@
+"""Group the nodes that differ into connected changes, which end where both models hold the same tensors."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from onnxlab.structure.edits import Pair
+from onnxlab.structure.flow import DOWN, Flow, Vertex
+from onnxlab.structure.links import Link
+
+_MOST_OPERATORS = 8
+
+
+class Region(NamedTuple):
+    a: list[Vertex]
+    b: list[Vertex]
+    status: str
+    kind: str
+
+
+def find(flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair], links: Iterable[Link]) -> list[Region]:
+    """In the order of the graphs."""
+    flows = flow_a, flow_b
+    differing = {v for flow in flows for v in flow.vertices if v.node and (not v.pair or pairs[v].differs)}
+    leaders = _components(_joints(flows, pairs, list(links), differing))
+    sides: dict[Vertex, tuple[list[Vertex], list[Vertex]]] = {}
+    for side, flow in enumerate(flows):
+        for vertex in flow.vertices:
+            if vertex in differing:
+                sides.setdefault(leaders.get(vertex, vertex), ([], []))[side].append(vertex)
+    ordered = sorted(sides.values(), key=lambda both: _position(both, flows))
+    return [_region(a, b, pairs) for a, b in ordered]
+
+
+def _joints(
+    flows: Iterable[Flow], pairs: dict[Vertex, Pair], links: list[Link], differing: set[Vertex]
+) -> Iterable[tuple[Vertex, Vertex]]:
+    linked = {tensor for link in links for tensor in link}
+    # An unchanged node is in no region, but one whose results have no counterpart holds a region together.
+    inside = differing | {v for v in pairs if v.node and linked.isdisjoint(v.results)}
+    for vertex in inside:
+        if vertex.partner in inside:
+            yield vertex, vertex.partner
+        if vertex.owner and not vertex.owner.pair:
+            yield vertex, vertex.owner
+        yield from ((vertex, t.maker) for t in vertex.operands if t.maker in inside and t not in linked)
+    ends = [(x.maker, y.maker) for x, y in links]
+    for pair in pairs.values():  # what replaces a node, whether or not the results are known to agree
+        makers = ((x.maker, y.maker) for x, y, _ in pair.operands)
+        ends += [(x, y) for x, y in makers if x and y and not (x.pair or y.pair)]
+    yield from ((x, y) for x, y in ends if x in differing and y in differing)
+
+
+def _components(joints: Iterable[tuple[Vertex, Vertex]]) -> dict[Vertex, Vertex]:
+    """One vertex that stands for each connected set."""
+    neighbours: dict[Vertex, list[Vertex]] = {}
+    for x, y in joints:
+        neighbours.setdefault(x, []).append(y)
+        neighbours.setdefault(y, []).append(x)
+    leaders: dict[Vertex, Vertex] = {}
+    for leader in neighbours:
+        pending = [leader]
+        while pending:
+            if (vertex := pending.pop()) not in leaders:
+                leaders[vertex] = leader
+                pending += neighbours[vertex]
+    return leaders
+
+
+def _position(both: tuple[list[Vertex], list[Vertex]], flows: tuple[Flow, Flow]) -> tuple[float, str]:
+    """How far into the models a region ends; the same when A and B are swapped."""
+    ends = [(side[-1], len(flow.vertices)) for side, flow in zip(both, flows, strict=True) if side]
+    return min((vertex.index / size, vertex.node.id if vertex.node else "") for vertex, size in ends)
+
+
+def _region(a: list[Vertex], b: list[Vertex], pairs: dict[Vertex, Pair]) -> Region:
+    status = "changed" if a and b else "removed" if a else "added"
+    if all(vertex.pair and not pairs[vertex].changed for vertex in a + b):
+        status = "reweighted"
+    before, after = _operators(a), _operators(b)
+    replaced = a and b and (before != after or len(a) != len(b))
+    return Region(a, b, status, f"{before} → {after}" if replaced else f"{before or after} {status}")
+
+
+def _operators(vertices: list[Vertex]) -> str:
+    """Each operator once, by distance from the region's end, so that the files' order splits no kind."""
+    heights: dict[Vertex, int] = {}
+    for vertex in reversed(vertices):
+        heights[vertex] = 1 + max((heights.get(other, 0) for _, other in vertex.edges[DOWN]), default=0)
+    if len(counts := Counter(vertex.op for vertex in vertices)) > _MOST_OPERATORS:
+        common = sorted(counts, key=lambda op: (-counts[op], op))[: _MOST_OPERATORS - 2]
+        return f"{', '.join(common)} and {len(counts) - len(common)} more"
+    return ", ".join(
+        dict.fromkeys(vertex.op for vertex in sorted(vertices, key=lambda v: (-heights[v], v.op)))
+    )

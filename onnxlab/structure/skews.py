@@ -1,0 +1,101 @@
+"""Find the pairs that do the same work on transposed or scaled values, so that their results differ.
+
+Optimisers move a rearrangement or a factor along the graph, or fold it into a distant node. A detour is
+where only one model has such a node. All that lies between a detour and whatever may undo it is skewed.
+"""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import NamedTuple
+
+from onnxlab.structure import operators
+from onnxlab.structure.edits import Pair
+from onnxlab.structure.flow import DOWN, UP, Tensor, Vertex
+
+_LONGEST_DETOUR = 8  # nodes
+
+
+class _Detour(NamedTuple):
+    start: Tensor  # A's
+    before: Pair
+    after: Pair
+
+
+def find(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tensor]) -> set[Vertex]:
+    """A's vertex of each skewed pair."""
+    turns = list(_detours(listed, pairs, lambda vertex: vertex.op in operators.LAYOUT))
+    entered = [turn.after for turn in turns if turn.start in agreeing]  # any other turn leads back
+    entered += filter(_has_own_layout, listed)
+    turned = _between(listed, [turn.before for turn in turns], entered, altered, operators.ELEMENTWISE)
+
+    factors = _detours(listed, pairs, lambda vertex: vertex.op in operators.SCALING and vertex.has_constants)
+    far = [each for each in factors if not (each.before.differs or each.after.differs)]
+    before, after = [each.before for each in far], [each.after for each in far]
+    return turned | _between(listed, before, after, lambda pair: pair.differs, operators.LINEAR)
+
+
+def altered(pair: Pair) -> bool:
+    """Whether operator or attributes differ, other than by quantisation."""
+    a, b = pair.a.node, pair.b.node
+    if not (a and b) or pair.a.setting == pair.b.setting:
+        return False
+    variants = a.op != b.op and operators.family(a.op) == operators.family(b.op)
+    return _has_own_layout(pair) or not (variants and any(map(operators.quantized_operands, (a, b))))
+
+
+def _has_own_layout(pair: Pair) -> bool:
+    a, b = pair.a.node, pair.b.node
+    return bool(a and b and pair.a.setting != pair.b.setting and operators.is_nchw(a) != operators.is_nchw(b))
+
+
+def _detours(
+    listed: list[Pair], pairs: dict[Vertex, Pair], moves: Callable[[Vertex], bool]
+) -> Iterator[_Detour]:
+    for pair in listed:
+        for operands in pair.operands:
+            if not (operands.through or operands.stored):
+                theirs = {tensor.identity for tensor in _upstream(operands.b, moves)}
+                start = next((x for x in _upstream(operands.a, moves) if x.identity in theirs), None)
+                if start and start.maker:
+                    yield _Detour(start, pairs[start.maker], pair)
+
+
+def _upstream(tensor: Tensor, moves: Callable[[Vertex], bool]) -> Iterator[Tensor]:
+    for _ in range(_LONGEST_DETOUR):
+        yield (tensor := tensor.root)
+        if not (tensor.maker and moves(tensor.maker)):
+            return
+        tensor = next((each for each in tensor.maker.operands if each.root.maker), tensor)
+
+
+def _between(
+    listed: list[Pair],
+    before: list[Pair],
+    after: list[Pair],
+    absorbs: Callable[[Pair], bool],
+    carriers: Container[str],
+) -> set[Vertex]:
+    """What leads from a detour to another or to a pair that may absorb it, or from one to a detour."""
+    if not (before or after):
+        return set()
+    absorbers = [pair.a for pair in listed if pair.a.node and absorbs(pair)]
+    passable = {*absorbers, *(pair.a for pair in listed if pair.a.op in carriers)}
+
+    def reach(vertices: Iterable[Vertex], way: int) -> set[Vertex]:
+        found = passable.intersection(vertices)
+        pending = list(found)
+        while pending:
+            new = passable.intersection(_neighbours(pending.pop(), way)) - found
+            found |= new
+            pending += new
+        return found
+
+    past, ahead = reach((pair.a for pair in after), DOWN), reach((pair.a for pair in before), UP)
+    feeding = reach((other for vertex in absorbers for other in _neighbours(vertex, UP)), UP)
+    return (past & (ahead | feeding)) | (reach(absorbers, DOWN) & ahead)
+
+
+def _neighbours(vertex: Vertex, way: int) -> list[Vertex]:
+    """The neighbours whose partners are neighbours of the partner."""
+    assert vertex.partner
+    theirs = {other for _, other in vertex.partner.edges[way]}
+    return [other for _, other in vertex.edges[way] if other.partner in theirs]

@@ -1,0 +1,79 @@
+"""Number the stored values of two models, so that equal ones share a number. Read as little as that takes."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+from onnx import SparseTensorProto, TensorProto
+
+from onnxlab.graph import weights
+from onnxlab.graph.weights import Weight
+
+_HEAD = 256  # bytes; retrained weights already differ here
+_WHOLE_BYTES = {1: 4, 2: 1, 3: 1, 4: 2, 5: 2, 6: 4, 7: 8, 9: 1, 10: 2, 11: 8, 12: 4, 13: 8, 16: 2}  # by type
+
+
+class Values:
+    """Equality is by bits, so -0.0 is not 0.0 and a NaN equals only itself. What is unread equals nothing."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = defaultdict(count(1).__next__)
+        self._digests: dict[Hashable, int] = {}
+
+    def number(self, key: Hashable) -> int:
+        return self._numbers[key]
+
+    def numbers(self, stored: Sequence[Weight]) -> list[int]:
+        """A weight is read whole only when another one begins alike. An unread one gets a negative number."""
+        alike: dict[Any, list[int]] = {}
+        for index, weight in enumerate(stored):
+            alike.setdefault(_beginning(weight), []).append(index)
+        found = [0] * len(stored)
+        for index in alike.pop(None, ()):
+            found[index] = -1 - index
+        for key, indices in alike.items():
+            known = len(indices) == 1 or len(key[2]) < _HEAD
+            for index in indices:
+                found[index] = self.number(key if known else self.digest(stored[index]))
+        return found
+
+    def digest(self, weight: Weight) -> int:
+        if not (isinstance(weight, TensorProto) and weights.is_external(weight)):
+            return weights.digest(weight)
+        key = weights.place_of(weight), weight.data_type, tuple(weight.dims)
+        if key not in self._digests:
+            self._digests[key] = weights.digest(weight)
+        return self._digests[key]
+
+    def key(self, value: Any) -> Hashable:
+        """What an attribute's value is compared by."""
+        if isinstance(value, float):
+            return "float", struct.pack("d", value)
+        if isinstance(value, list):
+            return tuple(map(self.key, value))
+        if isinstance(value, TensorProto | SparseTensorProto):
+            kind = type(value).__name__
+            return object() if weights.unread(value) else (kind, self.digest(value))
+        return value.SerializeToString(deterministic=True) if isinstance(value, Message) else value
+
+
+def _beginning(weight: Weight) -> Hashable:
+    """Type, shape and first bytes, the same however the weight is stored."""
+    dims, kind = tuple(weight.dims), weights.element_type(weight)
+    if isinstance(weight, TensorProto) and kind in _WHOLE_BYTES and min(dims, default=1) > 0:
+        size = math.prod(dims) * _WHOLE_BYTES[kind]
+        if not weights.is_external(weight):
+            if len(data := weight.raw_data) == size:
+                return kind, dims, data[:_HEAD]
+        elif not weights.unread(weight):
+            return kind, dims, next(weights.read_bytes(weight, _HEAD))
+    if weights.unread(weight):
+        return None
+    first = next(weights.chunks(weight), np.empty(0))[:_HEAD]
+    data = repr(first.tolist()).encode() if first.dtype == object else first.tobytes()
+    return kind, dims, data[:_HEAD]
