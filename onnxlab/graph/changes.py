@@ -1,5 +1,6 @@
 """The edits that `Graph` offers. Each takes a model and returns a new one."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -75,7 +76,7 @@ def _tensor(name: str, value: Any, element_type: int) -> TensorProto:
 
 
 def remove_unused(model: Model) -> Model:
-    draft = edit.draft(model)
+    draft = model.derive(model.copy_proto())
     edit.prune(draft)
     return model.derive(draft.proto)
 
@@ -123,7 +124,7 @@ def extract(model: Model, inputs: Iterable[str], outputs: Iterable[str]) -> Mode
     if part.captures:
         raise OptionError(f"The outputs also need {part.captures[0]!r}. Add it to the inputs.")
     graph.input.extend(info for info in others if info.name in part.initializers)
-    return model.derive(deepcopy(proto))
+    return Model(deepcopy(proto), dataclasses.replace(model.origin, shell=None))
 
 
 def _typed(model: Model, name: str) -> ValueInfoProto:

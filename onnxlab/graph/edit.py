@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import checks, schemas, walk
+from onnxlab.graph import checks, external, schemas, walk
 from onnxlab.graph.model import Model
 from onnxlab.graph.scope import Node, Scope
-
-
-def draft(model: Model) -> Model:
-    return model.derive(model.copy_proto())
 
 
 def bodies(model: Model, proto: ModelProto) -> dict[Scope, walk.Body]:
@@ -115,22 +113,26 @@ def forget(body: walk.Body, names: Collection[str]) -> None:
             (body.quantization_annotation, lambda note: note.tensor_name),
         ]
     for field, name in fields if names else ():
-        if len(kept := [item for item in field if name(item) not in names]) < len(field):
-            assign(field, kept)
+        # In place, since an inline weight is costly to copy and a script may hold one.
+        for index in reversed([index for index, item in enumerate(field) if name(item) in names]):
+            del field[index]
 
 
 def settle(before: Model, proto: ModelProto, changed: Collection[str]) -> Model:
     """The edited model, sorted. Raises `ModelError` if the edit of the tensors `changed` broke it."""
-    after = before.derive(proto)
+    origin = before.origin
+    if spill := external.spill(proto):  # new large weights go to disk too, so that later edits stay cheap
+        proto, origin = deepcopy(proto), replace(origin, spills=(*origin.spills, spill))
+    after = Model(proto, origin)
     if faults := new_wiring_faults(before, after):
         raise ModelError(faults)
     if any(scope.order != scope.nodes for scope in after.scopes):
-        after = before.derive(after.sorted_proto())
+        after = after.derive(after.sorted_proto())
     if not checks.checker_message(after.proto, full=True):
         return after
     retyped = _without_stale_types(after, changed)
     if not checks.checker_message(retyped, full=True):
-        return before.derive(retyped)
+        return after.derive(retyped)
     original = before.sorted_proto()
     for full in (False, True):  # a fault that was there before is not the edit's
         if (message := checks.checker_message(retyped, full)) and not checks.checker_message(original, full):

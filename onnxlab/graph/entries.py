@@ -60,7 +60,12 @@ def table(model: Model, scope: Scope, listed: list[Entry]) -> "pd.DataFrame":
 
 def _row(model: Model, scope: Scope, entry: Entry) -> dict[str, Any]:
     type_ = model.type_of(entry.name, scope)
-    row = {"kind": entry.kind, "name": entry.name, "scope": scope.path, "shape": types.shape(type_)}
+    row = {
+        "kind": entry.kind,
+        "name": entry.name,
+        "scope": scope.path,
+        "shape": model.shape_of(entry.name, scope),
+    }
     if type_ is not None:
         row["dtype"] = types.type_name(type_)
     if isinstance(node := entry._source, Node):

@@ -103,7 +103,7 @@ class Graph:
 
     def shape(self, name: str, *, scope: str | None = None) -> types.Shape | None:
         """Sizes, names of dynamic dimensions, and None for nameless ones. None if the rank is unknown."""
-        return types.shape(self._model.type_of(name, find_tensor(self._model, name, scope)))
+        return self._model.shape_of(name, find_tensor(self._model, name, scope))
 
     def dtype(self, name: str, *, scope: str | None = None) -> str | None:
         """The type's name, such as float32, which equals the NumPy dtype. None if it is unknown."""

@@ -85,7 +85,7 @@ def _from_memory(
     spill = external.spill(proto)
     originals = encoding.escape(proto)
     # Protobuf frees a cleared field only with its whole message, so keep a copy.
-    return Model(deepcopy(proto), Origin(proto.graph.name or "model", originals, shell, spill))
+    return Model(deepcopy(proto), Origin(proto.graph.name or "model", originals, shell, (spill,)))
 
 
 def _parse(data: bytes) -> ModelProto:

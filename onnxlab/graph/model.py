@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnx import FunctionProto, GraphProto, ModelProto, TypeProto, helper
 
-from onnxlab.graph import checks, encoding, schemas, walk, weights
+from onnxlab.graph import checks, encoding, schemas, types, walk, weights
 from onnxlab.graph.external import Spill
 from onnxlab.graph.scope import Scope
 
@@ -24,7 +24,7 @@ class Origin:
     name: str = "model"
     originals: Mapping[str, bytes] = field(default_factory=dict)  # of escaped text that was not UTF-8
     shell: GraphProto | FunctionProto | None = None  # set when the caller gave one of these, not a model
-    spill: Spill | None = None
+    spills: tuple[Spill | None, ...] = ()  # kept alive for the weights that are in them
 
 
 class Model:
@@ -97,6 +97,13 @@ class Model:
         if (weight := home.weights.get(name)) is not None:
             return helper.make_tensor_type_proto(weights.element_type(weight), weight.dims)
         return self._inferred.get(home.path, home.declared).get(name)
+
+    def shape_of(self, name: str, scope: Scope | None = None) -> types.Shape | None:
+        """A tensor's shape, without the names that inference makes up for unknown sizes."""
+        shape = types.shape(self.type_of(name, scope))
+        if shape is None or name in self.main.inputs:
+            return shape
+        return tuple(None if str(size).startswith("unk__") else size for size in shape)
 
     @cached_property
     def _inferred(self) -> dict[str, dict[str, TypeProto]]:

@@ -59,8 +59,8 @@ class _Picture:
         home = scope.home(name) or scope
         if node := home.producers.get(name):
             return self._node(node, self.background)
-        kind = "constant" if name in home.initializers else "input"
-        return self._box(name, home, kind, kind.title(), name, self.background)
+        kind, label = ("constant", name) if name in home.initializers else ("input", "Input")
+        return self._box(name, home, kind, label, name, self.background)
 
     def output(self, name: str, scope: Scope) -> None:
         key = self._box(name, scope, "output", "Output", name, self.background)
@@ -80,7 +80,8 @@ class _Picture:
         return key
 
     def _edge(self, source: str, target: str, name: str, scope: Scope, status: str) -> None:
-        shape = types.shape_text(types.shape(self.model.type_of(name, scope)))
+        told = self.graph.nodes[source]["kind"] == "constant"  # its box says more than its shape would
+        shape = "" if told else types.shape_text(self.model.shape_of(name, scope))
         self.graph.add_edge(source, target, side="both", status=status, tensor=name, shape=shape)
 
 

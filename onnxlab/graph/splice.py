@@ -54,7 +54,8 @@ def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
     if any(node.doc_string == BYPASS for change in splices for node in change.nodes):
         for scope in reversed(model.derive(proto).scopes):
             _bypass(scope)
-    return edit.settle(model, proto, suspects)
+    readers = (node for c in splices for name in c.redefined for node in c.scope.consumers.get(name, ()))
+    return edit.settle(model, proto, suspects.union(*(node.outputs for node in readers)))
 
 
 def _insert(proto: ModelProto, body: walk.Body, changes: list[Splice], retired: dict[str, str]) -> None:

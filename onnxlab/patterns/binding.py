@@ -90,12 +90,14 @@ class Binder:
     def _bind_link(self, step: Step, node: Node, bound: Bound) -> Iterator[Bound | str]:
         """A line of the chain form. A name that an earlier line defined may be defined again."""
         line, ways = step.line, [bound]
+        free = {line.inputs[index] for index, any_will_do in step.operands if any_will_do}
         for name in dict.fromkeys(line.reads):
             if name in bound and bound[name] not in node.inputs:
                 yield f"{name} ({bound[name]}) is not among its inputs"
                 return
             if name not in bound:
-                ways = [way | {name: tensor} for way in ways for tensor in self._choices(line, node, way)]
+                most = 1 if name in free else None
+                ways = [way | {name: x} for way in ways for x in self._choices(line, node, way)[:most]]
         outputs = {
             name: tensor for name, tensor in zip(line.outputs, node.outputs, strict=False) if name != ANY
         }

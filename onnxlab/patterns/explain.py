@@ -72,13 +72,14 @@ def _attempt(search: Search, variant: Variant, first: Line, node: Node | None) -
     role = next(index for index, step in enumerate(steps) if step.line is first)  # 0, except in a chain
     allowed = _above(node, role) if node else []
     for index, step in enumerate(steps):
-        tried = [_extend(search, step, p, allowed[index] if index < len(allowed) else None) for p in partials]
+        groups: list[list[Node] | None] = [allowed[index]] if index < len(allowed) else [None]
+        if not index and not node:  # each first candidate can be a miss of its own
+            groups = [
+                [seed] for seed in search.candidates(step, partials[0]) if step.line.accepts(seed)
+            ] or groups
+        tried = [_extend(search, step, partial, group) for partial in partials for group in groups]
         partials = [partial for result in tried if isinstance(result, list) for partial in result]
         attempt.record(step.line.number, partials, [result for result in tried if isinstance(result, Row)])
-        if not index and not node:  # here each candidate is a miss of its own
-            lone = (_extend(search, step, Partial((), {}), [n]) for n in _seeds(search, step))
-            misses = [result for result in lone if isinstance(result, Row)]
-            attempt.misses[0] = misses[:_MISSES_PER_LINE] or attempt.misses[0]
         if not partials:
             return attempt
     for condition in variant.conditions:
@@ -93,10 +94,6 @@ def _attempt(search: Search, variant: Variant, first: Line, node: Node | None) -
                 survivors.append(partial)
         attempt.record(condition.number, partials := survivors, misses)
     return attempt
-
-
-def _seeds(search: Search, step: Step) -> Iterator[Node]:
-    return filter(step.line.accepts, search.candidates(step, Partial((), {})))
 
 
 def _above(node: Node, distance: int) -> list[list[Node]]:

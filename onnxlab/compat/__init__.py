@@ -1,0 +1,1 @@
+"""Other projects' interfaces, so that their scripts run after changing one import."""
