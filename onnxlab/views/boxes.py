@@ -1,5 +1,6 @@
 """How one node looks: its label, its size, and the shapes that draw it. Sizes are in pixels."""
 
+import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -89,7 +90,9 @@ class Box:
         texts = [_tail(spell(op))] if kind == "constant" else _wrapped(spell(op), _MOST_LINES)
         size = 10 if kind == "constant" else 11 if kind == "collapsed" or len(texts) > 1 else 12
         colour = MUTED if kind in ("constant", "collapsed") and not is_marked(status) else INK
-        lines = [Text(0, 0, text, size, colour, bold=is_marked(status) and size == 12) for text in texts]
+        lines = [
+            Text(0, 0, text, size, colour, bold=is_marked(status) and kind != "constant") for text in texts
+        ]
         lines += [Text(0, 0, line, 10, MUTED) for line in _wrapped(spell(note), 2)]
         facts = dict.fromkeys(plain(fact) for fact in (op, name, note, status) if fact)
         return cls(kind, status, lines, "\n".join(facts))
@@ -131,12 +134,14 @@ def on_side(attributes: Mapping[str, Any], key: str, side: str | None) -> Any:
 
 def _tail(name: str) -> str:
     """The end of a weight's name, which tells it from its neighbours. Whole names make a row too wide."""
-    return name if len(name) <= _CONSTANT_LENGTH else f"…{name[1 - _CONSTANT_LENGTH :].lstrip('._/')}"
+    if len(name) <= _CONSTANT_LENGTH:
+        return name
+    return "…" + re.sub(r"^[^._/]{0,8}[._/]", "", name[-_CONSTANT_LENGTH:])  # start at a word, if one is near
 
 
 def _wrapped(text: str, most: int) -> list[str]:
     """Lines that break at spaces. A long name loses its middle instead."""
     if len(text) <= _LINE_LENGTH:
         return [text] if text else []
-    words = " ".join(shorten(word, _LINE_LENGTH - 2) for word in text.split())
+    words = " ".join(shorten(word, _LINE_LENGTH - 2) for word in text.replace(" …", "…").split())
     return textwrap.wrap(words, _LINE_LENGTH, max_lines=most, placeholder=" …", break_on_hyphens=False)

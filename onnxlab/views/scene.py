@@ -49,7 +49,8 @@ def compose(graph: nx.DiGraph, title: str, sides: tuple[str, str] | None, spell:
     """One panel, or A beside B if `sides` names the two models; with a title above and a legend below."""
     panels = _panels(graph, ["a", "b"] if sides else [None], spell)
     title = shorten(spell(title), 100)
-    legend, legend_width = _legend({box.status for panel in panels for box in panel.boxes.values()})
+    statuses = {item.get("status", "same") for item in (*graph.nodes.values(), *graph.edges.values())}
+    legend, legend_width = _legend(statuses)
     spare = max(text_width(title, 13, bold=True), legend_width) - sum(panel.width for panel in panels)
     highest = min(panel.top for panel in panels)
     heading = _HEADING if sides else 0
@@ -100,7 +101,7 @@ class _Panel:
     def __init__(
         self, graph: nx.DiGraph, side: str | None, boxes: dict[str, Box], placed: Layout, spell: Spell
     ) -> None:
-        self._graph, self._side, self._placed, self.boxes = graph, side, placed, boxes
+        self._graph, self._side, self._placed, self._boxes = graph, side, placed, boxes
         self._space = Space()
         for key, (x, y) in placed.centres.items():
             width, height = boxes[key].size
@@ -115,7 +116,7 @@ class _Panel:
     def paint(self, scene: Scene, dx: float, dy: float) -> None:
         for key, (x, y) in self._placed.centres.items():
             side = self._side or self._graph.nodes[key].get("side", "both")
-            scene.nodes.append(Node(key, side, self.boxes[key], self.boxes[key].parts(x + dx, y + dy)))
+            scene.nodes.append(Node(key, side, self._boxes[key], self._boxes[key].parts(x + dx, y + dy)))
         for (source, target), curve in self._placed.curves.items():
             status = self._graph.succ[source][target].get("status", "same")
             scene.wires.append(_wire([(x + dx, y + dy) for x, y in curve], status))
@@ -130,7 +131,7 @@ class _Panel:
             described = node.get("kind") == "constant" and node.get("note")
             if not shape or described or (source, shape) in known:
                 continue
-            quiet = not any(is_marked(self.boxes[key].status) for key in (source, target))
+            quiet = not any(is_marked(self._boxes[key].status) for key in (source, target))
             if quiet and any((producer, shape) in known for producer in self._graph.pred[source]):
                 known.add((source, shape))
             elif label := self._beside(curve, shorten(spell(shape), 30)):

@@ -57,6 +57,12 @@ def test_each_panel_shows_its_own_model():
     assert "added" not in x
 
 
+def test_the_legend_explains_coloured_edges_too():
+    graph = fusion()
+    graph.edges["x", "y"]["status"] = "added"
+    assert "added" in texts(draw(graph))
+
+
 def test_one_panel_shows_both_operators():
     assert "Mul → Relu" in texts(draw(fusion()))
 
