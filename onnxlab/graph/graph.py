@@ -16,7 +16,15 @@ from onnxlab.graph import changes, constants, entries, picture, types, weights
 from onnxlab.graph.entries import Entry
 from onnxlab.graph.load import load
 from onnxlab.graph.model import Model
-from onnxlab.graph.names import FreshNames, NodeLike, detached, find_nodes, find_scope, find_tensor
+from onnxlab.graph.names import (
+    FreshNames,
+    NodeLike,
+    detached,
+    find_named,
+    find_nodes,
+    find_scope,
+    find_tensor,
+)
 from onnxlab.graph.save import save
 from onnxlab.graph.scope import Node
 from onnxlab.graph.upgrade import upgrade
@@ -84,8 +92,14 @@ class Graph:
         """Versions by domain; the default domain is `""`."""
         return dict(self._model.opsets)
 
+    @property
+    def op_counts(self) -> Counter[str]:
+        """How often each operator occurs, in all scopes: `Conv`, or `com.microsoft.Gelu` for other domains."""
+        return Counter(node.label for scope in self._model.scopes for node in scope.nodes)
+
     def node(self, name: str, *, scope: str | None = None) -> NodeProto:
-        return detached(find_nodes(self._model, name, scope)[0])
+        """The node of that name, or else the one with that output."""
+        return detached(find_named(self._model, name, scope))
 
     def attributes(self, node: NodeLike, *, scope: str | None = None) -> dict[str, Any]:
         """A node's attributes as Python values, with the schema's defaults applied."""
@@ -198,10 +212,7 @@ class Graph:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save as a model, all or nothing, also over the source. Past 2 GB the weights go beside it."""
         save(self._model, path)
-        try:
-            for place in self._model.places:
-                weights.check_fresh(place)
-        except ModelError:  # the weights were in the file that is now replaced
+        if self._model.is_stale():  # it read from the file that is now replaced
             self._edit(_reload, Path(path))
 
     def __repr__(self) -> str:
@@ -213,7 +224,7 @@ class Graph:
         model = self._model
         ends = [entry for entry in self if entry.kind == "output" or entry.name in model.fed_inputs]
         interface = entries.table(model, model.main, ends)[["kind", "name", "dtype", "shape"]]
-        counts = Counter(node.label for scope in model.scopes for node in scope.nodes).most_common()
+        counts = self.op_counts.most_common()
         operators = tables.frame(counts, {"op": "string", "count": "int64"})
         return html.join(
             html.verdict(model.name, self._summary(), "neutral"),

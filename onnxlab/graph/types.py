@@ -7,6 +7,7 @@ from onnx import TensorProto, TensorShapeProto, TypeProto, helper
 Shape = tuple[int | str | None, ...]  # a size, a dynamic dimension's name, or None for one without a name
 
 
+@cache
 def dtype_name(element_type: int) -> str:
     """NumPy's name for an element type, such as float32."""
     if element_type == TensorProto.STRING:
@@ -27,6 +28,13 @@ def dtypes() -> dict[str, int]:
 def element_type(type_: TypeProto | None) -> int:
     """A tensor's element type; 0 when it is unknown or the value is no tensor."""
     return 0 if type_ is None else type_.tensor_type.elem_type or type_.sparse_tensor_type.elem_type
+
+
+def tensor_type(type_: TypeProto) -> TypeProto:
+    """The type of the tensors in a sequence or optional; a tensor's own."""
+    while (form := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        type_ = getattr(type_, form).elem_type
+    return type_
 
 
 def shape(type_: TypeProto | None) -> Shape | None:

@@ -45,7 +45,7 @@ def as_html(result: "Diff", full: bool) -> html.Html:
     if not result.same_graph and len(result.changes):
         parts.append(html.section("Changes", html.table(result.changes[_CHANGES], 200 if full else 10)))
         parts += _pictures(result, regions=6 if full else 1, overview=full)
-    for title, table in _tables(result, full):
+    for title, table in differences(result, full):
         if len(table):
             body = html.table(table, 500 if full else 10)
             parts.append(html.section(f"{title} ({len(table):,})", body, open=len(table) <= 5))
@@ -61,7 +61,7 @@ def _pictures(result: "Diff", regions: int, overview: bool) -> Iterator[html.Htm
         yield html.section(f"Example: {kind}", html.image(png(result.draw(numbers[0])), kind))
 
 
-def _tables(result: "Diff", full: bool) -> Iterator[tuple[str, pd.DataFrame]]:
+def differences(result: "Diff", full: bool) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "Inputs and outputs that differ", result.interface[result.interface.status != "same"]
     if not result.same_graph:
         nodes = result.nodes[~result.nodes.status.isin(EQUAL)]

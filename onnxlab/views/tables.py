@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+# pandas 3's own text type. With `pd.NA` for missing values, `if row.op == "Add"` would raise.
+_TEXT = pd.StringDtype("python", na_value=np.nan)
+
 
 def frame(rows: Iterable[Sequence[Any] | Mapping[str, Any]], columns: Mapping[str, str]) -> pd.DataFrame:
     """A table of `rows`: tuples in column order, or dicts in which a missing key is a missing value.
@@ -23,13 +26,4 @@ def _column(values: Sequence[Any], dtype: str) -> pd.Series:
     if dtype not in ("string", "object"):
         return pd.Series(values, dtype=dtype)
     cells = pd.Series(np.fromiter(values, object, len(values)), dtype=object)  # keeps a tuple in one cell
-    return cells if dtype == "object" else _text(cells)
-
-
-def _text(cells: pd.Series) -> pd.Series:
-    """pandas 3's own text type. With `pd.NA` for missing values, `if row.op == "Add"` would raise."""
-    try:
-        text = pd.StringDtype("python", na_value=np.nan)
-    except TypeError:  # pandas 2.2 has no such type
-        return cells.mask(cells.isna())
-    return cells.astype(text)
+    return cells if dtype == "object" else cells.astype(_TEXT)
