@@ -16,6 +16,7 @@ from onnxlab.graph.scope import Node, Scope
 
 LIMIT = 1 << 28  # elements in any tensor on the way to a computed value
 SMALL = 4096  # elements; the same for `small_value`
+_SHORT = 32  # nodes that `small_value` will run
 
 _computed: WeakKeyDictionary[Scope, set[str]] = WeakKeyDictionary()
 _small: WeakKeyDictionary[Scope, dict[str, np.ndarray | None]] = WeakKeyDictionary()
@@ -82,8 +83,12 @@ def small_value(model: Model, name: str, scope: Scope) -> np.ndarray | None:
 def _try_small(model: Model, name: str, scope: Scope) -> np.ndarray | None:
     if (weight := model.constant(name, scope)) is not None:
         return None if math.prod(weight.dims) > SMALL or weights.unread(weight) else weights.to_array(weight)
-    if not is_constant(model, name, scope) or any(node.bodies for node in _recipe(model, name, scope)):
-        return None  # a Loop may never end
+    if not is_constant(model, name, scope):
+        return None
+    recipe = list(_recipe(model, name, scope))
+    plain = (schemas.schema(node.domain, node.op, node.version) and not node.bodies for node in recipe)
+    if len(recipe) > _SHORT or not all(plain):  # a body or a function may run for ever
+        return None
     try:
         found = value(model, name, scope, SMALL)
     except ModelError:

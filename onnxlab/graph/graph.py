@@ -94,7 +94,7 @@ class Graph:
 
     @property
     def op_counts(self) -> Counter[str]:
-        """How often each operator occurs, in all scopes: `Conv`, or `com.microsoft.Gelu` for other domains."""
+        """How often each operator occurs, in all scopes: `Conv`, or `com.microsoft.Gelu` with a domain."""
         return Counter(node.label for scope in self._model.scopes for node in scope.nodes)
 
     def node(self, name: str, *, scope: str | None = None) -> NodeProto:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnx import FunctionProto, GraphProto, ModelProto, TypeProto, helper
 
+from onnxlab.errors import ModelError
 from onnxlab.graph import checks, encoding, schemas, types, walk, weights
 from onnxlab.graph.external import Spill
 from onnxlab.graph.scope import Scope
@@ -145,6 +146,15 @@ class Model:
         for data in self._content():
             hasher.update(data)
         return hasher.hexdigest()
+
+    def is_stale(self) -> bool:
+        """Whether a file that the model reads from was changed or removed."""
+        try:
+            for place in self._files():
+                weights.check_fresh(place)
+        except ModelError:
+            return True
+        return False
 
     def _files(self) -> list[weights.Place]:
         own = [weights.Place(os.path.realpath(self._file[0]), 0, 0, self._file[1])] if self._file else []

@@ -62,6 +62,13 @@ def find_nodes(model: Model, nodes: NodeLike | Iterable[NodeLike], path: str | N
     return list(dict.fromkeys(found[shared or next(iter(found))] for found in options))
 
 
+def find_named(model: Model, name: str, path: str | None = None) -> Node:
+    """Unlike `find_nodes`, this prefers a node's name to another node's output."""
+    scopes = model.scopes if path is None else [find_scope(model, path)]
+    named = (_named(scope, name) for scope in scopes if name)
+    return next(filter(None, named), None) or find_nodes(model, [name], path)[0]
+
+
 def _candidates(model: Model, node: NodeLike, scopes: list[Scope]) -> dict[Scope, Node]:
     if not isinstance(node, NodeProto | str):
         raise OptionError(f"{node!r} is not a node. Pass a NodeProto, a node's name or an output's name.")

@@ -89,6 +89,6 @@ def _brief(weight: weights.Weight) -> str:
     """A few numbers themselves, since patterns match on them; otherwise the shape."""
     dims = tuple(weight.dims)
     if len(dims) > 1 or (dims and dims[0] > 5) or weights.unread(weight):
-        return types.shape_text(dims)
+        return types.shape_text(dims) + " values" * (len(dims) == 1)
     text = ", ".join(map(str, weights.to_array(weight).reshape(-1)))
     return f"[{text}]" if dims else text

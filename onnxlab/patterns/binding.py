@@ -40,13 +40,18 @@ class Binder:
             not len(line.inputs) <= len(node.inputs) <= len(node.inputs if line.more_inputs else line.inputs)
         ):
             yield _miscount(len(node.inputs), "input", len(line.inputs), line.more_inputs)
-        elif node.op in schemas.COMMUTATIVE and not node.domain:
+        elif step.order_matters and node.op in schemas.COMMUTATIVE and not node.domain:
             yield from self._bind_commutative(step, node, bound)
         else:
-            reasons = (self._bind_input(line.inputs[i], node, i, bound) for i, _ in step.operands)
-            if line.more_inputs:
-                bound[MORE] = node.inputs[len(line.inputs) :]
-            yield next(filter(None, reasons), bound)
+            yield self._bind_in_order(step, node, bound) or bound
+
+    def _bind_in_order(self, step: Step, node: Node, bound: Bound) -> str | None:
+        for position, _ in step.operands:
+            if reason := self._bind_input(step.line.inputs[position], node, position, bound):
+                return reason
+        if step.line.more_inputs:
+            bound[MORE] = node.inputs[len(step.operands) :]
+        return None
 
     def _bind_commutative(self, step: Step, node: Node, bound: Bound) -> Iterator[Bound | str]:
         line, ways = step.line, [(bound, list(range(len(node.inputs))))]
@@ -138,7 +143,9 @@ def _bind_outputs(line: Line, node: Node, bound: Bound) -> str | None:
 
 
 def _bind_attributes(line: Line, node: Node, bound: Bound) -> str | None:
-    attributes = node.attributes if line.attributes else {}
+    if not line.attributes:
+        return None
+    attributes = node.attributes
     reasons = (
         _bind_value(wanted, name, attributes.get(name), bound) for name, wanted in line.attributes.items()
     )

@@ -82,6 +82,8 @@ def _unexpected(error: Any, text: str) -> LineError:
     found, column = repr(text[error.column - 1] if token is None else str(token)), error.column
     if token is not None and token.type == "$END":
         found, column = _WORDS["$END"], token.end_column
+    if token == ARROW:
+        return LineError("expected '=>' on a line of its own.", column)
     accepted = error.interactive_parser.accepts()
     *others, last = sorted(_WORDS.get(n) or repr(_parser().get_terminal(n).pattern.value) for n in accepted)
     return LineError(

@@ -1,6 +1,7 @@
 """Check a replacement's nodes one by one, and follow their types."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -68,7 +69,7 @@ class Inference:
                 ValueError,
                 RuntimeError,
             ) as error:
-                raise Unfit(f"{node.op_type} would be invalid: {' '.join(str(error).split())}") from error
+                raise Unfit(f"{node.op_type} would be invalid: {_brief(error)}") from error
         for name in filter(None, node.output):
             self.types[name] = new = inferred.get(name)
             if name in self.scope.producers and _differ(self.model.type_of(name, self.scope), new):
@@ -111,12 +112,17 @@ class Inference:
         return next(filter(None, (n for n in (*floats, *natural, *allowed) if n in allowed)), natural[0])
 
 
+def _brief(error: Exception) -> str:
+    """onnx's message without its tag, and without the name of a node that will not exist."""
+    return re.sub(r"\[\w+Error\] | in node \w+ \(.*| ==> Context.*", "", " ".join(str(error).split()))
+
+
 def _formal(parameters: Sequence[_Parameter], position: int) -> _Parameter:
     return parameters[min(position, len(parameters) - 1)]  # the last one may be variadic
 
 
 def _differ(old: TypeProto | None, new: TypeProto | None) -> bool:
-    if old is None or new is None:
+    if old is None or new is None or old == new:
         return False
     before, after = types.shape(old), types.shape(new)
     if types.type_name(old) != types.type_name(new) or before is None or after is None:

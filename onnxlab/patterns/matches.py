@@ -112,8 +112,7 @@ class Matches(Sequence[Match]):
         return self._html(10)
 
     def _shown(self) -> "pd.DataFrame":
-        table = self.to_frame()
-        return table[["match", "node", "ops", "scope"] if table["scope"].any() else ["match", "node", "ops"]]
+        return without_empty_scope(self.to_frame().drop(columns="nodes"))
 
     def _html(self, rows: int) -> html.Html:
         count, where = counted(len(self), "match", "matches"), f"in {self._model.name}"
@@ -128,6 +127,10 @@ class Matches(Sequence[Match]):
             html.table(self._shown(), rows),
             html.image(png(self.draw()), "The first match and its neighbours"),
         )
+
+
+def without_empty_scope(table: "pd.DataFrame") -> "pd.DataFrame":
+    return table if (table["scope"] != "").any() else table.drop(columns="scope")
 
 
 def counted(count: int, one: str, many: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxlab.errors import ModelError, RewriteError
-from onnxlab.graph import Model, Node, Scope, checks
+from onnxlab.graph import Model, Node, Scope, checks, collector
 from onnxlab.graph.names import FreshNames
 from onnxlab.graph.splice import Splice, splice
 from onnxlab.patterns import replacement, search
@@ -28,6 +28,7 @@ class Outcome:
     reason: str = ""  # why it was skipped
 
 
+@collector.paused()
 def run(model: Model, rules: list[Rule], function: Replacement | None) -> tuple[Model, list[Outcome]]:
     fresh = FreshNames()
     found = search.find(model, rules)

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnxlab.patterns.syntax import ANY, Line, Variant
 
@@ -17,6 +18,11 @@ class Step:
     read: tuple[str, ...]  # otherwise bound inputs: the candidates are among their consumers
     operands: tuple[tuple[int, bool], ...]  # input positions, narrowest first, and whether any input will do
     last: bool
+
+    @cached_property
+    def order_matters(self) -> bool:
+        """Whether swapping a commutative node's inputs could change what else matches."""
+        return not all(free for _, free in self.operands)
 
 
 def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:

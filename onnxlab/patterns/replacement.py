@@ -185,5 +185,5 @@ def _attribute(name: str, value: Any, schema: defs.OpSchema | None) -> Attribute
         elif isinstance(value, np.ndarray):
             value = value.tolist()
         return helper.make_attribute(name, value, attr_type=kind)
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+    except (TypeError, ValueError, OverflowError, NotImplementedError, AssertionError) as error:
         raise Unfit(f"{values.spell(value)} does not fit the attribute {name}") from error

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from onnx import NodeProto
 
 from onnxlab.errors import OptionError, RewriteError
-from onnxlab.graph import Graph, Model, ModelLike, Node, Scope, as_model, picture
+from onnxlab.graph import Graph, Model, ModelLike, Node, as_model, picture
 from onnxlab.graph.names import detached
 from onnxlab.patterns import passes
-from onnxlab.patterns.matches import checked_index, counted
+from onnxlab.patterns.matches import checked_index, counted, without_empty_scope
 from onnxlab.patterns.pattern import Pattern
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
@@ -111,7 +111,7 @@ class Rewrite:
         model, outcomes = self._first_pass
         outcome = outcomes[checked_index(i, len(outcomes))]
         old = outcome.found.nodes
-        scope = _counterpart(old[0].scope, model)
+        scope = next((scope for scope in model.scopes if scope.path == old[0].scope.path), None)
         if scope is None:
             return [], []
         applied = outcome.change if not outcome.reason else None
@@ -130,14 +130,10 @@ class Rewrite:
         return f"{counted(self.count, 'match', 'matches')} replaced", f"{sizes}, {skipped:,} skipped"
 
     def __repr__(self) -> str:
-        headline, skipped = text.plain(" ".join(self._headline())), self.skipped
+        headline, skipped = text.plain(" ".join(self._headline())), without_empty_scope(self.skipped)
         return f"{headline}\n{text.table(skipped, 5)}" if len(skipped) else headline
 
     def _repr_html_(self) -> str:
-        skipped = self.skipped
+        skipped = without_empty_scope(self.skipped)
         banner = html.verdict(*self._headline(), "good" if self.count and not len(skipped) else "warn")
         return html.join(banner, html.section("Skipped", html.table(skipped, 10)) if len(skipped) else "")
-
-
-def _counterpart(scope: Scope, model: Model) -> Scope | None:
-    return next((other for other in model.scopes if other.path == scope.path), None)

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph import Model, Node, Scope, collector
 from onnxlab.patterns import values
 from onnxlab.patterns.binding import Binder
 from onnxlab.patterns.plan import Step, plan
 from onnxlab.patterns.syntax import ANY, Line, Rule, Variant
 from onnxlab.patterns.values import Bound
+
+_BUSY = 8  # candidates
 
 
 class Partial(NamedTuple):
@@ -23,6 +25,7 @@ class Found(NamedTuple):
     bound: Bound
 
 
+@collector.paused()
 def find(model: Model, rules: list[Rule]) -> list[Found]:
     """Rule by rule, and for each in the graph's order."""
     search = Search(model)
@@ -80,14 +83,15 @@ class Search:
             return (scope.nodes for scope in self.model.scopes)
         return (scope.by_op.get(op, []) for scope in self.model.scopes for op in line.domains)
 
-    def _fitting(self, step: Step, partial: Partial, known: dict[object, list[Node]]) -> list[Node]:
+    def _fitting(self, step: Step, partial: Partial, known: dict[object, list[Node]]) -> Iterable[Node]:
         """The candidates with the right operator. Many partial matches may ask about one busy tensor."""
-        if step.made or not partial.nodes:
-            return list(filter(step.line.accepts, self.candidates(step, partial)))
+        nodes = self.candidates(step, partial)
+        if len(nodes) < _BUSY or step.made or not partial.nodes:
+            return filter(step.line.accepts, nodes)
         last = partial.nodes[-1]
         key = last if step.line.chain else (last.scope, _quietest(step, partial))
         if key not in known:
-            known[key] = list(filter(step.line.accepts, self.candidates(step, partial)))
+            known[key] = list(filter(step.line.accepts, nodes))
         return known[key]
 
     def candidates(self, step: Step, partial: Partial) -> list[Node]:
@@ -112,6 +116,8 @@ def _fewest(holders: dict[Node, list[frozenset[Node]]], nodes: Iterable[Node]) -
 
 def _quietest(step: Step, partial: Partial) -> str:
     """The step's bound input that has the fewest consumers."""
+    if len(step.read) == 1:
+        return partial.bound[step.read[0]]
     consumers = partial.nodes[0].scope.consumers
     return min((partial.bound[name] for name in step.read), key=lambda tensor: len(consumers.get(tensor, ())))
 

@@ -11,7 +11,8 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model, Node, constants, schemas, types
 from onnxlab.patterns import values
 
-_LONGEST_LIST = 8  # a longer constant is a weight, and gets a name
+_LONGEST_LIST = 16  # items
+_LONGEST_INPUT = 32  # characters; a longer constant is a weight, and gets a name
 _RESERVED = {"where", "not", "inf", "nan"}
 
 
@@ -70,7 +71,7 @@ class _Writer:
         if name in self.made or not constants.is_constant(self.model, name, node.scope):
             return self._variable(name, "x")
         array = None if name in self.links else constants.small_value(self.model, name, node.scope)
-        if array is not None and (literal := _literal(array)) and literal != '""':
+        if (literal := _literal(array)) and literal != '""' and len(literal) <= _LONGEST_INPUT:
             return literal
         if name not in self.variables:
             self.weights.append(self._variable(name, "w"))

@@ -150,6 +150,18 @@ def test_upgrading_with_functions(body):
     assert (y(graph), len(graph.to_onnx().functions)) == (before, "Add" in body)
 
 
+def test_upgrading_keeps_large_constants_and_sparse_weights():
+    model = parse("""<ir_version: 7, opset_import: ["": 11]> g (float[2] x) => (float[2] y) {
+        m = ReduceMean<axes = [0]>(c)  y = Add(x, m) }""")
+    weight = numpy_helper.from_array(np.full(2000, 0.5, np.float32))
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["c"], value=weight))
+    parts = numpy_helper.from_array(np.float32([5]), "rare"), numpy_helper.from_array(np.int64([1]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2]))
+    graph = Graph(model)
+    graph.upgrade_opset(18)
+    assert (y(graph), graph.value("rare").tolist()) == ([-0.5, 2.5], [0, 5])
+
+
 def test_adding_a_function():
     graph = Graph(parse(CHAIN))
     graph.add_function(TWICE)

@@ -55,6 +55,10 @@ def test_a_duplicate_node_name_is_not_guessed():
         graph.node("twin")
 
 
+def test_a_nodes_name_comes_before_another_nodes_output():
+    assert Graph(parse("g (float x) => (float y) { a = Neg(x) [a] y = Abs(a) }")).node("a").op_type == "Abs"
+
+
 def test_what_comes_out_is_a_copy():
     model = parse(MODEL)
     graph = Graph(model)

@@ -115,6 +115,12 @@ def test_a_literal_matches_however_the_constant_is_stored(source):
     assert found("y = Pow(x, 2)", f"{source} y = Pow(x, k)") == ["y"]
 
 
+def test_a_literal_does_not_wait_for_a_loop():
+    body = """k = Loop(, yes, two) <body = b (int64 i, bool c, float v) => (bool d, float u) {
+        d = Identity(c) u = Identity(v) }> y = Pow(x, k)"""
+    assert found("y = Pow(x, 2)", body, weights="bool yes = {1}, float two = {2}") == []
+
+
 def test_rank_is_only_raised_where_it_can_be():
     assert found("y = ReduceSum(x, 0)", "y = ReduceSum(x, k)", "float[] x", "int64[1] k = {0}") == ["y"]
     assert found("y = Gather(x, 0)", "y = Gather(x, k)", weights="int64[1] k = {0}") == []

@@ -30,6 +30,7 @@ SILU = "c = Conv(...)\ns = Sigmoid(c)\ny = Mul(c, s)"
         ("y = Relu(x)\nwhere rank(z) == 1", 2, 12, "z is not defined"),
         ("y = Relu(x)\nwhere size(x) == 1", 2, 7, "one of const"),
         ("y = Relu(x)\nwhere rank(x)", 2, 14, "a comparison"),
+        ("y = Relu(x) => y = x", 1, 13, "on a line of its own"),
         ("y = x", 1, 1, "after '=>'"),
         ("y = Relu(x)\n=>", 2, 1, "a line after"),
         ("y = Relu(x)\n=>\ny = Abs(q)", 3, 9, "q is not defined"),

@@ -166,6 +166,7 @@ def test_optional_nodes_and_the_chain_form_in_rules():
         ("y = Add(x)", "Add would be invalid"),
         ("y = Relu<axis=1>(x)", "Relu would be invalid"),
         ("y = Softmax<axis=0.5>(x)", "does not fit"),
+        ("y = Softmax<axis=[0, 0]>(x)", "does not fit"),
         ("y = Gemm(x, x)", "Gemm would be invalid"),
         ("y = Cast<to=int64>(x)", "changes a type"),
         ("y = Concat<axis=0>(x, x)", "changes a type or a shape"),
