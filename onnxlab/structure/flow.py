@@ -18,20 +18,34 @@ UP, DOWN = 0, 1
 # The levels at which vertices can be alike, from strict to loose:
 EXACT = 0  # operator, attributes and weights
 BUILD = 1  # operator, attributes and the weights' shapes
-FORM = 2  # operator family and the weights' shapes
+FORM = 2  # operator family and the main weight's shape
 FAMILY = 3  # operator family
 
 _TELLING_SIZE = 8  # elements; smaller weights recur all over a model
 
 
 class Tensor:
-    __slots__ = ("handle", "maker", "name", "readers", "root", "scope", "slot", "value", "weight")
+    __slots__ = (
+        "fixed",
+        "handle",
+        "maker",
+        "name",
+        "readers",
+        "root",
+        "scope",
+        "shape",
+        "slot",
+        "value",
+        "weight",
+    )
 
     def __init__(self, name: str, scope: Scope, maker: "Vertex | None" = None, slot: int = 0) -> None:
         self.name, self.scope, self.maker, self.slot = name, scope, maker, slot
         self.readers: list[Vertex] = []
         self.root = self  # the tensor that this one is a cast, quantised or dequantised form of
         self.weight: Weight | None = None
+        self.shape: tuple[int, ...] | None = None  # a weight's
+        self.fixed = maker is None  # whether it depends on weights alone
         self.value = 0  # equal weights have the same number
         self.handle = ""  # the name by which a caller or a training step may replace the weight
 
@@ -43,8 +57,8 @@ class Tensor:
         return ("made", self.maker.pair, self.slot) if self.maker.pair else self
 
     @property
-    def shape(self) -> tuple[int, ...] | None:
-        return None if self.weight is None else tuple(self.weight.dims)
+    def size(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape)
 
 
 class Vertex:
@@ -78,10 +92,10 @@ class Vertex:
         return any(tensor.root.maker is None for tensor in self.operands)
 
     @property
-    def has_weights(self) -> bool:
-        """Whether it reads a weight that is large enough to tell one layer from another."""
-        shapes = (tensor.root.shape for tensor in self.operands)
-        return any(shape and math.prod(shape) >= _TELLING_SIZE for shape in shapes)
+    def main_weight(self) -> Tensor | None:
+        """The largest weight that it reads, if that is large enough to tell one layer from another."""
+        large = [tensor.root for tensor in self.operands if tensor.root.size >= _TELLING_SIZE]
+        return max(large, key=lambda tensor: tensor.size) if large and not self.adapter else None
 
     def read(self, port: Hashable, tensor: Tensor) -> None:
         self.ports.append(port)
@@ -125,7 +139,7 @@ class Flow:
         own: dict[str, Tensor] = {}
         for name, weight in scope.weights.items():
             own[name] = tensor = Tensor(name, scope)
-            tensor.weight = weight
+            tensor.weight, tensor.shape = weight, tuple(weight.dims)
             self.weights.append(tensor)
         first, names = len(self.vertices), outer.new_child(own)
         for name, role in inputs:
@@ -160,10 +174,10 @@ class Flow:
                 vertex.read(port, own.get(name) or self._find(name, node.scope, names))
         for name, body in node.bodies.items():
             self._body(body, vertex, names, *_by_position(body, name))
-        if node.op in operators.ADAPTERS and vertex.operands and vertex.results and not vertex.cyclic:
-            source = vertex.operands[0]
-            if not (source.maker and source.maker.op in operators.ACCUMULATORS):
-                vertex.adapter, vertex.results[0].root = True, source.root
+        if vertex.results and not vertex.cyclic and (source := _adapted(vertex)):
+            vertex.adapter, vertex.results[0].root = True, source.root
+        for tensor in vertex.results:
+            tensor.fixed = all(operand.fixed for operand in vertex.operands) and not vertex.cyclic
         self._add(vertex)
 
     def _find(self, name: str, scope: Scope, names: ChainMap[str, Tensor]) -> Tensor:
@@ -182,6 +196,20 @@ class Flow:
         vertex.index = len(self.vertices)
         self.vertices.append(vertex)
         return vertex
+
+
+def _adapted(vertex: Vertex) -> Tensor | None:
+    """The operand that a node hands on in another number format. Rescaling integer results is such a step."""
+    if vertex.op in operators.ADAPTERS:
+        return next(iter(vertex.operands), None)
+    for tensor in vertex.operands if vertex.op == "Mul" else ():
+        if not (tensor.maker and tensor.root.maker):
+            continue
+        if tensor.maker.op == "Cast" and tensor.root.maker.op in operators.ACCUMULATORS:
+            return tensor
+        if tensor.maker.op == "DynamicQuantizeLinear" and tensor.slot == 1:
+            return tensor
+    return None
 
 
 def _is_weight(node: Node) -> bool:
@@ -249,7 +277,7 @@ def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
 
 
 def _connect(vertex: Vertex) -> None:
-    exact = shapes = 0  # sums, so that the order of swappable operands does not count
+    exact = shapes = int(vertex.adapter)  # sums, so that the order of swappable operands does not count
     for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
         root = tensor.root
         for source in (tensor,) if root is tensor or vertex.adapter else (tensor, root):
@@ -257,13 +285,10 @@ def _connect(vertex: Vertex) -> None:
                 tag = hash((source.slot, port))
                 vertex.edges[UP].append((tag, source.maker))
                 source.maker.edges[DOWN].append((tag, vertex))
-        if root.maker is None:
+        if root.fixed:
             exact += hash((port, root.value, root.handle))
-            shapes += 0 if operators.is_parameter(port) else hash(root.shape)
-    family = hash(operators.family(vertex.op) or vertex.role)
-    vertex.keys = (
-        hash((vertex.setting, exact)),
-        hash((vertex.setting, shapes)),
-        hash((family, shapes)),
-        family,
-    )
+            shapes += 0 if operators.is_parameter(port) else hash((port, root.shape))
+    family = hash((operators.family(vertex.op) or vertex.role, vertex.adapter))
+    weight = vertex.main_weight
+    form = hash((family, weight and weight.shape))
+    vertex.keys = hash((vertex.setting, exact)), hash((vertex.setting, shapes)), form, family

@@ -6,7 +6,7 @@ another result. A wrong link makes a false culprit and a missing one only a larg
 
 from collections.abc import Iterator
 
-from onnxlab.structure import operators, skews
+from onnxlab.structure import encodings, operators, skews
 from onnxlab.structure.edits import Operands, Pair
 from onnxlab.structure.flow import DOWN, Flow, Tensor, Vertex
 
@@ -19,7 +19,7 @@ class Links:
     def __init__(self, flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair]) -> None:
         self._flows, self._pairs = (flow_a, flow_b), pairs
         self._listed = [pairs[vertex] for vertex in flow_a.vertices if vertex.pair]
-        self._integers = _integers(flow_a) | _integers(flow_b)
+        self._encodings = encodings.find(flow_a) | encodings.find(flow_b)
         self._made: dict[Tensor, Tensor] = {}  # the results of pairs that agree, both ways round
         confirmed = {tensor for pair in self._listed for tensor in self._read_alike(pair)}
         for pair in self._listed:
@@ -49,13 +49,13 @@ class Links:
     def _choose(self, y: Tensor, seen: set[Tensor]) -> Tensor | None:
         """`seen` is what the counterparts of y's readers read."""
         made = self._made.get(y)
-        if y in self._integers:
+        if encoding := self._encodings.get(y):
             seen = {x.maker.operands[0] if x.maker and x.maker.op == "DequantizeLinear" else x for x in seen}
         if len(seen) > 1:
             seen = {x.root for x in seen}
         # An adapter that only A has is blamed where it was. Any other such node may live on in B's reader.
         options = [x for x in seen if len(seen) == 1 and (made is None or x.root is made.root)] + [made]
-        return next((x for x in options if x and (x in self._integers) == (y in self._integers)), None)
+        return next((x for x in options if x and self._encodings.get(x) == encoding), None)
 
     def _read_alike(self, reader: Pair) -> Iterator[Tensor]:
         """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
@@ -76,8 +76,9 @@ class Links:
         if pair.changed or (pair.reweighted and _may_have_absorbed(pair)):
             return False
         doubtful = [each for each in pair.operands if not (each.stored or self._agree(each))]
-        landmark = pair.a.has_weights or pair.a.op in operators.ACTIVATIONS or pair.a.op == "Softmax"
-        return not doubtful or (landmark and all(map(self._unclaimed, doubtful)))
+        landmark = bool(pair.a.main_weight) or pair.a.op in operators.ACTIVATIONS or pair.a.op == "Softmax"
+        held = landmark or any(self._agree(each) for each in pair.operands)
+        return not doubtful or (held and all(map(self._unclaimed, doubtful)))
 
     def _link_results(self, pair: Pair) -> None:
         theirs = {tensor.slot: tensor for tensor in pair.b.results}
@@ -112,7 +113,7 @@ class Links:
             return False
         if reader.a.role:
             return True
-        sound = reader.a.has_weights or any(tensor in self._made for tensor in reader.a.results)
+        sound = reader.a.main_weight or any(tensor in self._made for tensor in reader.a.results)
         if not sound or reader.a.op in operators.SHAPE_ONLY:
             return False
         makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
@@ -144,19 +145,3 @@ def _may_have_absorbed(pair: Pair) -> bool:
         reader.op in operators.LAYOUT or (reader.op in operators.AFFINE and reader.has_constants)
         for reader in readers
     )
-
-
-def _integers(flow: Flow) -> set[Tensor]:
-    """The tensors that hold quantised values."""
-    found: set[Tensor] = set()
-    nodes = [(vertex, vertex.node) for vertex in flow.vertices if vertex.node and vertex.operands]
-    for vertex, node in nodes:
-        if vertex.op in operators.SELECTING and vertex.operands[0] in found:
-            found.update(vertex.results)
-        elif operators.makes_integers(node):
-            found.update(vertex.results[:1])
-    for vertex, _ in reversed(nodes):
-        passed_on = vertex.op in operators.SELECTING and not found.isdisjoint(vertex.results)
-        if passed_on or vertex.op == "DequantizeLinear":
-            found.add(vertex.operands[0])
-    return found

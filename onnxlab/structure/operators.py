@@ -72,14 +72,10 @@ def result_scale(node: Node) -> int | None:
     return index if index is not None and index < len(node.inputs) else None
 
 
-def makes_integers(node: Node) -> bool:
-    return node.op in ("DynamicQuantizeLinear", *ACCUMULATORS) or result_scale(node) is not None
-
-
 def is_nchw(node: Node) -> bool:
     """False for ONNX Runtime's operators that work in a layout of their own."""
     special = "nchwc" in node.domain or "nhwc" in node.domain or node.op.startswith("Nhwc")
-    return not (special or node.attributes.get("channels_last"))
+    return not (special or (node.domain and node.attributes.get("channels_last")))
 
 
 def ports(node: Node) -> Sequence[Hashable]:

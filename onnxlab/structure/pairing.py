@@ -5,20 +5,24 @@ queue to queue. A later move runs only when all earlier queues are empty, so a g
 nothing better is left, and each pair is looked at a bounded number of times.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from operator import itemgetter
 from typing import TypeVar
 
 from onnxlab.structure.flow import BUILD, DOWN, EXACT, FAMILY, FORM, UP, Flow, Vertex
-from onnxlab.structure.surroundings import CROWD, Surroundings, held_by, paired_neighbours, rings
+from onnxlab.structure.resemblance import resembling
+from onnxlab.structure.surroundings import CROWD, Surroundings, held_by, paired_neighbours
 
 Item = TypeVar("Item")
 Key = Callable[[Vertex], Hashable]
 Side = dict[Vertex, int]  # unpaired neighbours, each with the tag of the edges that lead to it
 
 _FAR, _NEAR = (8, 4, 2), (1, 0)  # radii
-_LONGEST_GAP = 12
+_SHORT = 6  # steps on both sides together; a longer jump may land in the wrong one of two equal layers
 
 
 def pair(a: Flow, b: Flow) -> None:
@@ -64,11 +68,11 @@ class _Pairing:
             self._anchor,
             partial(self._step, [BUILD], _FAR),
             partial(self._step, [EXACT], _NEAR),
-            partial(self._jump, [EXACT, BUILD], (2, 1)),
-            partial(self._step, [BUILD, FORM, FAMILY], _FAR + _NEAR),
             self._substitute,
-            partial(self._jump, [FORM], (2, 1)),
-            partial(self._jump, [EXACT, BUILD], (0,)),
+            partial(self._jump, _SHORT, [(EXACT, 2), (EXACT, 1), (EXACT, 0), (BUILD, 2), (BUILD, 1)]),
+            partial(self._step, [BUILD, FORM, FAMILY], _FAR + _NEAR),
+            partial(self._jump, math.inf, list(product((EXACT, BUILD, FORM), (2, 1)))),
+            partial(self._jump, math.inf, [(EXACT, 0), (BUILD, 0), (FORM, 0)]),
         ]
         self._queues: list[deque[Vertex]] = [deque() for _ in self._moves]
         self._stage: dict[Vertex, int] = {}  # the queue that each pair is waiting in
@@ -151,7 +155,7 @@ class _Pairing:
 
     def _trace_back(self, _: Vertex, way: int, left: Side, right: Side) -> None:
         """Equal nodes that are read by the same nodes, and have no rival."""
-        for xs, ys in alike(left, right, lambda vertex: vertex.keys[EXACT]) if way == UP else ():
+        for xs, ys in alike(left, right, _at(EXACT)) if way == UP else ():
             if len(xs) == len(ys) == 1 and None is not held_by(xs[0], DOWN) == held_by(ys[0], DOWN):
                 self._join(xs[0], ys[0])
 
@@ -161,16 +165,20 @@ class _Pairing:
         """Neighbours that are alike, and alike in what lies beyond them."""
         tags = left | right
         for level in levels:
-            for xs, ys in alike(left, right, lambda vertex, at=level: vertex.keys[at]):  # type: ignore[misc]
+            for xs, ys in alike(left, right, _at(level)):
                 rivals = len(xs) + len(ys) > 2
+                if rivals and way == DOWN and (self._in_series(xs) or self._in_series(ys)):
+                    continue
                 self._join_unique(xs, ys, self._ladder(level, way, radii if rivals else radii[-1:], tags))
+
+    def _in_series(self, readers: list[Vertex]) -> bool:
+        """Equal layers that read one mask are told apart by their order, not by what an edit left of them."""
+        return len({self._look.depth(vertex, DOWN) for vertex in readers}) > 1
 
     def _ladder(self, level: int, way: int, radii: Sequence[int], tags: Side) -> Iterator[Key]:
         for radius in radii:
             ahead = partial(self._look.ahead, level=level, way=way, radius=radius)
-            yield ahead
-            yield lambda vertex, ahead=ahead: (ahead(vertex), tags[vertex])  # type: ignore[misc]
-            yield lambda vertex, ahead=ahead: (ahead(vertex), paired_neighbours(vertex))  # type: ignore[misc]
+            yield from (ahead, _both(ahead, tags.__getitem__), _both(ahead, paired_neighbours))
 
     def _anchor(self, *_: object) -> None:
         """Once, over both models: vertices whose surroundings occur just once in each."""
@@ -179,38 +187,28 @@ class _Pairing:
         self._anchored, look = True, self._look
         keys: list[Key] = [
             partial(look.whole, level=EXACT),
-            lambda vertex: look.around(vertex, EXACT, 2) if vertex.has_weights else None,
+            lambda vertex: look.around(vertex, EXACT, 2) if vertex.main_weight else None,
             partial(look.whole, level=BUILD),
-            lambda vertex: vertex.keys[EXACT] if vertex.has_weights else None,
+            lambda vertex: vertex.keys[EXACT] if vertex.main_weight else None,
         ]
-        for key in keys:
-            self._join_unique(*self._unpaired(), [key])
+        self._join_unique(*self._unpaired(), keys)
+        for layers in alike(*self._unpaired(), _layer):
+            for x, y in resembling(*layers):
+                self._join(x, y)
 
-    def _jump(self, levels: list[int], radii: Sequence[int], start: Vertex, way: int, *_: Side) -> None:
-        """Cross a gap, to the nearest vertices that are alike again."""
+    def _jump(self, reach: float, views: list[tuple[int, int]], start: Vertex, way: int, *_: Side) -> None:
+        """Cross a gap, to the nearest vertices that are alike again at some level and radius."""
         assert start.partner
-        sides = [list(rings(each, way, _LONGEST_GAP)) for each in (start, start.partner)]
-        spans = [(i, j) for i in range(len(sides[0])) for j in range(len(sides[1]))]
-        spans.sort(key=lambda span: (sum(span), max(span)))
+        left, right = self._look.gap(start, way), self._look.gap(start.partner, way)
         found = []
-        for rank, (level, radius) in enumerate((level, radius) for level in levels for radius in radii):
-            left, right = ([self._only(ring, level, way, radius) for ring in side] for side in sides)
-            shared = ((i, j, key) for i, j in spans for key in left[i] if key in right[j])
-            for i, j, key in shared:
-                if (x := left[i][key]) and (y := right[j][key]) and _same_body(x, y):
-                    found.append((i + j, max(i, j), rank, x, y))
-                    break
-        if found and self._join(*min(found)[3:]) and len(start.edges[way]) <= CROWD:
+        for rank, (level, radius) in enumerate(views):
+            for xs, ys in alike(left, right, partial(self._look.ahead, level=level, way=way, radius=radius)):
+                i, j = left[xs[0]], right[ys[0]]
+                rivals = any(left[x] == i for x in xs[1:]) or any(right[y] == j for y in ys[1:])
+                if i + j <= reach and not rivals and _same_body(xs[0], ys[0]):
+                    found.append(((i + j, max(i, j), rank), xs[0], ys[0]))
+        if found and self._join(*min(found, key=itemgetter(0))[1:]):
             self._enqueue(start, 0)
-
-    def _only(self, ring: list[Vertex], level: int, way: int, radius: int) -> dict[int, Vertex | None]:
-        """The vertices by what lies ahead of them; None where several are alike."""
-        found: dict[int, Vertex | None] = {}
-        for vertex in ring:
-            if not vertex.adapter:
-                key = self._look.ahead(vertex, level, way, radius)
-                found[key] = None if key in found else vertex
-        return found
 
     def _substitute(self, _: Vertex, way: int, left: Side, right: Side) -> None:
         """Different operators between the same pairs."""
@@ -228,9 +226,9 @@ class _Pairing:
 
     def _tie_keys(self) -> Iterator[Key]:
         for level in (EXACT, BUILD):
-            yield lambda v, at=level: (self._look.whole(v, at), paired_neighbours(v))  # type: ignore[misc]
+            yield _both(partial(self._look.whole, level=level), paired_neighbours)
         for level in (EXACT, BUILD, FORM):
-            yield lambda v, at=level: v.keys[at]  # type: ignore[misc]
+            yield from (_both(_at(level), paired_neighbours), _at(level))
 
     def _break_ties(self, left: Iterable[Vertex], right: Iterable[Vertex], key: Key) -> None:
         """By name, then in the files' order. Each choice is followed up before the next is made."""
@@ -244,6 +242,14 @@ class _Pairing:
                     for x, y in zip(*free, strict=False):
                         self._join(x, y)
                         self._grow()
+
+
+def _at(level: int) -> Key:
+    return lambda vertex: vertex.keys[level]
+
+
+def _both(first: Key, second: Key) -> Key:
+    return lambda vertex: (first(vertex), second(vertex))
 
 
 def _frontier(vertex: Vertex) -> Iterator[tuple[int, Side, Side]]:
@@ -271,6 +277,10 @@ def _body(vertex: Vertex) -> Hashable:
 
 def _same_body(a: Vertex, b: Vertex) -> bool:
     return a.role is not None or None is not _body(a) == _body(b)
+
+
+def _layer(vertex: Vertex) -> Hashable:
+    return vertex.keys[FORM] if vertex.main_weight else None
 
 
 def _computation(vertex: Vertex) -> Hashable:

@@ -24,7 +24,6 @@ def find(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tens
     """A's vertex of each skewed pair."""
     turns = list(_detours(listed, pairs, lambda vertex: vertex.op in operators.LAYOUT))
     entered = [turn.after for turn in turns if turn.start in agreeing]  # any other turn leads back
-    entered += filter(_has_own_layout, listed)
     turned = _between(listed, [turn.before for turn in turns], entered, altered, operators.ELEMENTWISE)
 
     factors = _detours(listed, pairs, lambda vertex: vertex.op in operators.SCALING and vertex.has_constants)
@@ -39,12 +38,7 @@ def altered(pair: Pair) -> bool:
     if not (a and b) or pair.a.setting == pair.b.setting:
         return False
     variants = a.op != b.op and operators.family(a.op) == operators.family(b.op)
-    return _has_own_layout(pair) or not (variants and any(map(operators.quantized_operands, (a, b))))
-
-
-def _has_own_layout(pair: Pair) -> bool:
-    a, b = pair.a.node, pair.b.node
-    return bool(a and b and pair.a.setting != pair.b.setting and operators.is_nchw(a) != operators.is_nchw(b))
+    return not (variants and any(map(operators.quantized_operands, (a, b))))
 
 
 def _detours(

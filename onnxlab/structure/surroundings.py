@@ -1,10 +1,11 @@
 """Hashes of what lies around a vertex. They suggest pairs; nothing is concluded from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from onnxlab.structure.flow import DOWN, EXACT, UP, Flow, Vertex
 
 CROWD = 32  # a vertex with more neighbours than this is a hub, which must not be scanned again and again
+_LONGEST_GAP = 12  # nodes
 
 
 class Surroundings:
@@ -13,6 +14,7 @@ class Surroundings:
     def __init__(self, flows: Sequence[Flow]) -> None:
         self._flows = flows
         self._wholes: dict[int, dict[Vertex, int]] = {}
+        self._depths: dict[int, dict[Vertex, int]] = {}
         self._ahead: dict[tuple[int, int, int], dict[Vertex, int]] = {}
 
     def ahead(self, vertex: Vertex, level: int, way: int, radius: int) -> int:
@@ -42,6 +44,28 @@ class Surroundings:
                 self._wholes[level] |= hashes
         return self._wholes[level][vertex]
 
+    def depth(self, vertex: Vertex, way: int) -> int:
+        """The longest path to a vertex, going one way. Unlike the shortest, it takes no skip connection."""
+        if way not in self._depths:
+            depths = self._depths[way] = {}
+            for flow in self._flows:
+                for each in flow.vertices if way == DOWN else reversed(flow.vertices):
+                    before = [depths.get(other, 0) for _, other in each.edges[1 - way]]
+                    depths[each] = max(before, default=0) + (not each.adapter)
+        return self._depths[way][vertex]
+
+    def gap(self, start: Vertex, way: int) -> dict[Vertex, int]:
+        """The unpaired vertices behind a few unpaired ones, with their distance, nearest first."""
+        seen, ring = dict.fromkeys([start]), [start]
+        for _ in range(_LONGEST_GAP):
+            nearby = (each.edges[way] for each in ring if len(each.edges[way]) <= CROWD)
+            ring = list({v: None for edges in nearby for _, v in edges if not (v.pair or v in seen)})
+            seen |= dict.fromkeys(ring)
+            if not ring or len(seen) > 2 * CROWD:
+                break
+        found = {v: self.depth(v, way) - self.depth(start, way) for v in seen if not (v.pair or v.adapter)}
+        return dict(sorted(found.items(), key=lambda entry: entry[1]))
+
 
 def _sweep(hashes: dict[Vertex, int], vertices: list[Vertex], way: int) -> None:
     for vertex in vertices:
@@ -69,17 +93,3 @@ def held_by(vertex: Vertex, way: int) -> int | None:
 def paired_neighbours(vertex: Vertex) -> int:
     nearby = (edges for edges in vertex.edges if len(edges) <= CROWD)
     return sum(hash((tag, other.pair)) for edges in nearby for tag, other in edges if other.pair)
-
-
-def rings(vertex: Vertex, way: int, depth: int) -> Iterator[list[Vertex]]:
-    """The unpaired vertices that are reached through unpaired ones, by distance."""
-    seen, ring = {vertex}, [vertex]
-    for _ in range(depth):
-        nearby = (each.edges[way] for each in ring if len(each.edges[way]) <= CROWD)
-        ring = list(
-            {other: None for edges in nearby for _, other in edges if not (other.pair or other in seen)}
-        )
-        if not ring or len(seen) > 4 * CROWD:
-            return
-        seen.update(ring)
-        yield ring

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
-from onnx import SparseTensorProto, TensorProto
+from onnx import SparseTensorProto, TensorProto, helper
 
 from onnxlab.graph import weights
 from onnxlab.graph.weights import Weight
 
 _HEAD = 256  # bytes; retrained weights already differ here
-_WHOLE_BYTES = {1: 4, 2: 1, 3: 1, 4: 2, 5: 2, 6: 4, 7: 8, 9: 1, 10: 2, 11: 8, 12: 4, 13: 8, 16: 2}  # by type
+_BYTES: dict[int, int] = {  # in an element, for the common types
+    helper.np_dtype_to_tensor_dtype(dtype): dtype.itemsize
+    for dtype in map(np.dtype, ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool"))
+}
 
 
 class Values:
@@ -62,18 +65,22 @@ class Values:
         return value.SerializeToString(deterministic=True) if isinstance(value, Message) else value
 
 
-def _beginning(weight: Weight) -> Hashable:
-    """Type, shape and first bytes, the same however the weight is stored."""
+def head(weight: Weight, count: int) -> np.ndarray:
+    """The first values of a readable weight."""
+    if isinstance(weight, TensorProto) and weights.is_external(weight) and weight.data_type in _BYTES:
+        data = next(weights.read_bytes(weight, count * _BYTES[weight.data_type]), b"")
+        return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(weight.data_type))
+    return next(weights.chunks(weight), np.empty(0))[:count]
+
+
+def _beginning(weight: Weight) -> tuple[int, tuple[int, ...], bytes] | None:
+    """Type, shape and first bytes, the same however the weight is stored; None when it is unread."""
     dims, kind = tuple(weight.dims), weights.element_type(weight)
-    if isinstance(weight, TensorProto) and kind in _WHOLE_BYTES and min(dims, default=1) > 0:
-        size = math.prod(dims) * _WHOLE_BYTES[kind]
-        if not weights.is_external(weight):
-            if len(data := weight.raw_data) == size:
-                return kind, dims, data[:_HEAD]
-        elif not weights.unread(weight):
-            return kind, dims, next(weights.read_bytes(weight, _HEAD))
+    if isinstance(weight, TensorProto) and kind in _BYTES and min(dims, default=1) > 0:
+        data = weight.raw_data  # the usual case, of which a model has thousands
+        if len(data) == math.prod(dims) * _BYTES[kind] and not weights.is_external(weight):
+            return kind, dims, data[:_HEAD]
     if weights.unread(weight):
         return None
-    first = next(weights.chunks(weight), np.empty(0))[:_HEAD]
-    data = repr(first.tolist()).encode() if first.dtype == object else first.tobytes()
-    return kind, dims, data[:_HEAD]
+    first = head(weight, _HEAD)
+    return kind, dims, (repr(first.tolist()).encode() if first.dtype == object else first.tobytes())[:_HEAD]

@@ -1,6 +1,5 @@
 """Pair the weights of two models: through the nodes that read them, and then by value, name and size."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -76,5 +75,4 @@ def _name_and_value(tensor: Tensor) -> Hashable:
 
 
 def _size(tensor: Tensor) -> Hashable:
-    size = math.prod(tensor.shape or ())
-    return size if size > 1 else None
+    return tensor.size if tensor.size > 1 else None

@@ -1,0 +1,46 @@
+"""Which tensors stand for other values than they hold, and so compare only with their like."""
+
+from enum import Enum, auto
+
+from onnxlab.graph import Node
+from onnxlab.structure import operators
+from onnxlab.structure.flow import Flow, Tensor, Vertex
+
+
+class Encoding(Enum):
+    QUANTISED = auto()
+    ACCUMULATED = auto()  # the result of an integer MatMul or Conv, before it is rescaled
+    REORDERED = auto()  # in one of ONNX Runtime's own layouts
+
+
+def find(flow: Flow) -> dict[Tensor, Encoding]:
+    """From the operators alone, since shape inference does not know ONNX Runtime's."""
+    found: dict[Tensor, Encoding] = {}
+    nodes = [(vertex, vertex.node) for vertex in flow.vertices if vertex.node and vertex.operands]
+    for vertex, node in nodes:
+        if encoding := _of_results(vertex, node, found):
+            found |= dict.fromkeys(vertex.results[: 1 if vertex.adapter else None], encoding)
+    for vertex, node in reversed(nodes):  # a stored table, for one, is known only by what reads it later
+        slots = operators.quantized_operands(node)
+        names = {name for data, *coding in slots if any(coding) for name in node.inputs[data : data + 1]}
+        if vertex.op in operators.SELECTING and Encoding.QUANTISED in map(found.get, vertex.results):
+            names.add(vertex.operands[0].name)
+        for tensor in vertex.operands if names else ():
+            if tensor.name in names:
+                found.setdefault(tensor, Encoding.QUANTISED)
+    return found
+
+
+def _of_results(vertex: Vertex, node: Node, found: dict[Tensor, Encoding]) -> Encoding | None:
+    given = found.get(vertex.operands[0])
+    if vertex.op != "ReorderOutput" and not operators.is_nchw(node):
+        return Encoding.REORDERED
+    if given is Encoding.REORDERED and vertex.op not in operators.LAYOUT:
+        return given
+    if vertex.op in operators.ACCUMULATORS:
+        return Encoding.ACCUMULATED
+    if vertex.op == "DynamicQuantizeLinear" or operators.result_scale(node) is not None:
+        return Encoding.QUANTISED
+    if vertex.op in ("Cast", "Add") and Encoding.ACCUMULATED in map(found.get, vertex.operands):
+        return Encoding.ACCUMULATED
+    return given if given is not Encoding.REORDERED and vertex.op in operators.SELECTING else None

@@ -1,0 +1,40 @@
+"""Recognise a layer by its weight, after that was rounded, quantised or scaled."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxlab.structure import values
+from onnxlab.structure.flow import Vertex
+
+_SAMPLE = 256  # elements
+_FEWEST = 32  # elements; fewer may correlate by chance
+_MOST_LAYERS = 2000  # of one shape; each is compared with each
+_ALIKE, _LEAD = 0.8, 0.15  # correlations
+
+
+def resembling(left: list[Vertex], right: list[Vertex]) -> Iterator[tuple[Vertex, Vertex]]:
+    """Among vertices whose main weights have one shape, those that clearly correlate with just each other."""
+    weight = left[0].main_weight
+    if not weight or weight.size < _FEWEST or max(len(left), len(right)) > _MOST_LAYERS:
+        return
+    size = min(weight.size, _SAMPLE)
+    samples_a, samples_b = (np.array([_sample(vertex, size) for vertex in side]) for side in (left, right))
+    correlations = samples_a @ samples_b.T
+    for row, column in enumerate(correlations.argmax(axis=1)):
+        best = correlations[row, column]
+        rivals = (correlations[row] > best - _LEAD).sum() + (correlations[:, column] > best - _LEAD).sum()
+        if best > _ALIKE and rivals == 2:
+            yield left[row], right[column]
+
+
+def _sample(vertex: Vertex, size: int) -> np.ndarray:
+    """The first values, centred and of length 1; zeros where they say nothing."""
+    tensor = vertex.main_weight
+    assert tensor and tensor.weight is not None
+    first = values.head(tensor.weight, size) if tensor.value > 0 else np.empty(0)
+    if first.size == size and first.dtype.kind not in "Oc":
+        with np.errstate(all="ignore"):
+            centred = first.astype(np.float64) - first.astype(np.float64).mean()
+            return np.nan_to_num(centred / np.linalg.norm(centred), posinf=0, neginf=0)
+    return np.zeros(size)
