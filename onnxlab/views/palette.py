@@ -26,10 +26,15 @@ STATUSES = {
     "added": Look(BLUE, "+"),
     "removed": Look(RED, "−"),
     "matched": Look(GREEN, "✓"),
+    "near miss": Look(ORANGE, "?"),
+    "selected": Look(BLUE, "✓"),
     "context": Look(GREY, "•"),
     "match": TONES["good"],
     "mismatch": TONES["bad"],
     "inconclusive": Look(ORANGE, "?"),
+    "culprit": Look(RED, "!"),
+    "inherited": Look(BLUE, "↓"),
+    **dict.fromkeys(("failed", "shape", "type", "nonfinite"), TONES["bad"]),
 }
 
 

@@ -13,6 +13,7 @@ from onnxlab.views.figure import FONT, LITERAL, drawable, new_figure
 from onnxlab.views.palette import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PURPLE, RED
 
 _LABELLED = 5
+_DECADES = 12  # an error so far below the largest is drawn with the zeros
 _BINS = 60
 _MOST_VALUES = 2_000_000  # a histogram of more is made from a sample
 
@@ -21,11 +22,11 @@ def error_by_depth(layers: pd.DataFrame, culprits: pd.DataFrame) -> Figure:
     """Each layer's accumulated and own relative error, with the worst culprits numbered and named."""
     marked = _located(layers, culprits)
     key_height = 0.19 * len(marked)
-    height = 3.7 + key_height
+    height = 3.2 + key_height
     figure = new_figure(8.6, height)
     axes = _axes(
         figure,
-        (0.75, 0.6 + key_height, 7.65, 2.7),
+        (0.75, 0.6 + key_height, 7.65, 2.2),
         "Error by depth",
         "layer, in graph order",
         "relative L2 error",
@@ -37,8 +38,11 @@ def error_by_depth(layers: pd.DataFrame, culprits: pd.DataFrame) -> Figure:
     total, own = (layers[column].to_numpy(float, na_value=np.nan) for column in ("rel_l2", "own_rel_l2"))
     scale = _ErrorScale(axes, np.concatenate([total, own]))
     depth, size = np.arange(len(layers)), float(np.clip(70 / len(layers) ** 0.5, 2, 5))
-    axes.plot(depth, scale.place(total), "o-", color=BLUE, lw=1.1, ms=size * 0.6, label="accumulated")
-    made = own > 0
+    # Shape arithmetic is exact all through a model. A line that dived to such layers would hide the trend.
+    exact, made = total <= scale.floor, own > scale.floor
+    axes.plot(depth[exact], scale.place(total[exact]), "o", color=GREY, ms=size * 0.6, mew=0)
+    trend = depth[~exact], scale.place(total[~exact])
+    axes.plot(*trend, "o-", color=BLUE, lw=1.1, ms=size * 0.6, label="accumulated")
     axes.plot(depth[made], scale.place(own[made]), "D", color=ORANGE, ms=size, mew=0, label="own")
     if (broken := ~np.isfinite(total) | np.isinf(own)).any():
         ceiling = np.full(broken.sum(), scale.ceiling)
@@ -83,6 +87,8 @@ class _ErrorScale:
 
     def __init__(self, axes: Axes, errors: np.ndarray) -> None:
         powers = np.log10(errors[np.isfinite(errors) & (errors > 0)].clip(1e-99, 1e99))
+        negligible = powers < min(powers.max(initial=-99), 0) - _DECADES
+        powers = powers[~negligible]
         low, high = (
             (int(np.floor(powers.min())), int(np.floor(powers.max())) + 1) if powers.size else (-7, -5)
         )
@@ -91,7 +97,7 @@ class _ErrorScale:
         gap = 10 ** ((high - low) / 10)
         self.floor, self.ceiling = 10.0**low / gap, 10.0**high * gap
         axes.set_yscale("log")
-        axes.set_yticks([self.floor, *ticks], ["0", *ticks.values()], **LITERAL)
+        axes.set_yticks([self.floor, *ticks], ["≈0" if negligible.any() else "0", *ticks.values()], **LITERAL)
         axes.yaxis.set_minor_locator(NullLocator())
         axes.set_ylim(self.floor / gap**0.5, self.ceiling * gap**1.5)
 

@@ -1,0 +1,135 @@
+"""`%onnxdiff` and `%%onnxmatch`."""
+
+import os
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Number
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+
+from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.flags import Parser, compare_options
+from onnxlab.graph import as_model
+from onnxlab.views.cells import plain
+from onnxlab.widgets import PatternLab, snapshot
+from onnxlab.widgets.explorer import Explorer
+from onnxlab.widgets.panel import Panel
+
+_MODEL = "a path, or $variable for a variable that holds any kind of model"
+_MATCH_HELP = f"usage: %%onnxmatch MODEL\n\nMODEL is {_MODEL}. The cell's body is a pattern or a rule."
+# A backslash is a Windows separator, except before a space, where tab completion puts one.
+_WORD = re.compile(r"""\s*(?:#.*|((?:"[^"]*"|'[^']*'|\\ |[^\s"']|(?<=\w)')+)|(\S))""")
+_PIECE = re.compile(r""""([^"]*)"|'([^']*)'|\\( )""")
+_VARIABLE = re.compile(r"\$(?:(\w+(?:\.\w+)*)|\{(\w+(?:\.\w+)*)\})")
+
+
+@magics_class
+class OnnxMagics(Magics):
+    @line_magic
+    @no_var_expand
+    @needs_local_scope
+    def onnxdiff(self, line: str, local_ns: Mapping[str, Any] | None = None) -> Panel | None:
+        """Diff and compare two ONNX models: `%onnxdiff A B`. See `%onnxdiff --help`."""
+        parser = Parser(
+            "%onnxdiff",
+            "Diff and compare two ONNX models.",
+            "x = %onnxdiff A B gives x.diff and x.comparison.",
+        )
+        parser.add_argument(
+            "models", nargs="*", metavar="A B", help=f"the reference, then the other: {_MODEL}"
+        )
+        with _one_line():
+            arguments = _Arguments(line, self._variables(local_ns))
+            flags = parser.parse_intermixed_args(arguments.words)
+            if flags.help:
+                return print(parser.format_help())
+            if len(flags.models) != 2:
+                parser.error(
+                    f"Give two models, not {len(flags.models)}, with quotes around a path with spaces"
+                )
+            options = compare_options(flags)
+            if flags.inputs:
+                options["inputs"] = arguments.value(flags.inputs)
+            a, b = (as_model(arguments.value(word)) for word in flags.models)
+            spelled = arguments.spelled(flags.models[0]), arguments.spelled(flags.models[1])
+            return self._shown(Explorer(a, b, spelled, options, not flags.no_run, flags.layers, None))
+
+    @cell_magic
+    @no_var_expand
+    @needs_local_scope
+    def onnxmatch(self, line: str, cell: str, local_ns: Mapping[str, Any] | None = None) -> Panel | None:
+        """Open the pattern lab on a model, with the cell's body as the pattern: `%%onnxmatch MODEL`."""
+        with _one_line():
+            arguments = _Arguments(line, self._variables(local_ns))
+            if {"-h", "--help"} & {*arguments.words}:
+                return print(_MATCH_HELP)
+            if len(arguments.words) != 1:
+                raise OptionError(f"Give one model after %%onnxmatch: {_MODEL}.")
+            lab = PatternLab(arguments.value(arguments.words[0]), cell.strip("\n"))
+            lab._spelled = arguments.spelled(arguments.words[0])
+            return self._shown(lab)
+
+    def _variables(self, local_ns: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        assert self.shell
+        return ChainMap(dict(local_ns or {}), self.shell.user_ns)
+
+    def _shown(self, view: Panel) -> Panel:
+        """A view shows wherever its magic stands in a cell. A terminal prints only the cell's value."""
+        assert self.shell and self.shell.display_formatter
+        if self.shell.display_formatter.ipython_display_formatter.enabled:
+            view._show_now()
+        return view
+
+
+class _Arguments:
+    """A magic's words. IPython's own splitting keeps quotes, and turns a `$model` into its repr."""
+
+    def __init__(self, line: str, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+        self._objects: dict[str, Any] = {}
+        self.words = []
+        for word, stray in _WORD.findall(line):
+            if stray:
+                raise OptionError(f"The quote {stray} is never closed.")
+            if word:
+                self.words.append(self._expand(word))
+
+    def value(self, word: str) -> Any:
+        return self._objects.get(word, word)
+
+    def spelled(self, word: str) -> str:
+        """As Python code."""
+        return snapshot.spell(self.value(word), word.strip("${}"))
+
+    def _expand(self, raw: str) -> str:
+        """Text and numbers are put in place. Any other object keeps its `$name`, for `value` to find."""
+        word = _PIECE.sub(lambda piece: piece[piece.lastindex or 0], raw)
+        return word if raw.startswith("'") else _VARIABLE.sub(self._substitute, word)
+
+    def _substitute(self, found: re.Match[str]) -> str:
+        name, *attributes = (found[1] or found[2]).split(".")
+        if name not in self._variables:
+            if found.start() and found.string[found.start() - 1] != "=":
+                return found[0]  # such as the Windows share \\host\c$d
+            raise OptionError(f"There is no variable {name!r}. Define it, or put a path in single quotes.")
+        value = self._variables[name]
+        while attributes and not isinstance(value, str | os.PathLike | Number):
+            if not hasattr(value, attributes[0]):
+                raise OptionError(f"{found[0]} does not exist: there is no attribute {attributes[0]!r}.")
+            value = getattr(value, attributes.pop(0))
+        if isinstance(value, str | os.PathLike | Number):
+            return ".".join([str(value), *attributes])  # such as $stem.onnx
+        self._objects[found[0]] = value
+        return found[0]
+
+
+@contextmanager
+def _one_line() -> Iterator[None]:
+    try:
+        yield
+    except OnnxLabError as error:
+        raise UsageError(plain(" ".join(str(error).splitlines()))) from None

@@ -1,0 +1,117 @@
+"""A comparison that follows its controls."""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import fields
+from inspect import signature
+from itertools import tee
+from typing import Any
+
+from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.graph import Model
+from onnxlab.graph.names import suggestion
+from onnxlab.numerics import Comparison, compare, report
+from onnxlab.numerics.judging import default_rtol
+from onnxlab.numerics.options import Tolerances
+from onnxlab.runtime import progress
+from onnxlab.runtime.ports import pair_ports
+from onnxlab.runtime.sizes import CHOICES, Dimensions
+from onnxlab.views import html
+from onnxlab.widgets import snapshot
+from onnxlab.widgets.controls import Controls
+from onnxlab.widgets.elements import Text, mark
+
+_OPTIONS = list(signature(compare).parameters)[2:]
+_TOLERANCES = [field.name for field in fields(Tolerances)]
+
+
+class Check:
+    """Runs the models when they or their inputs change, and otherwise only judges them again."""
+
+    def __init__(self, options: Mapping[str, Any], request: Callable[[bool], None]) -> None:
+        inputs = options.get("inputs")
+        self._replay = map(deepcopy, inputs) if isinstance(inputs, Iterator) else None
+        self._request = request
+        self.controls, self.verdict, self.outputs = Controls(options, self._changed), Text(), Text()
+        self.comparison: Comparison | None = None
+        self.error: OnnxLabError | None = None
+        self._options = dict(options)  # those behind the result
+        self._ran: object = None
+
+    def update(self, a: Model, b: Model) -> None:
+        chosen = self.controls.chosen
+        wanted = a, b, {name: value for name, value in chosen.items() if name not in _TOLERANCES}
+        if wanted != self._ran:
+            self._run(a, b)
+            self._ran = wanted
+        options = self.controls.options
+        tolerances = {name: options.get(name) for name in _TOLERANCES}
+        if self.comparison is not None and any(self._options.get(n) != tolerances[n] for n in tolerances):
+            self.comparison = self.comparison.rejudge(**tolerances)
+        self._options |= tolerances
+        self._show()
+        self.fade(self.controls.chosen is not chosen)
+
+    def clear(self) -> None:
+        self.comparison = self.error = self._ran = None
+        self.verdict.value = self.outputs.value = ""
+
+    def close(self) -> None:
+        self.comparison = self.error = self._ran = self._replay = None
+
+    def code(self, a: str, b: str) -> str:
+        return "comparison = " + snapshot.call("compare", a, b, **{"seed": 0} | self._options)
+
+    def _changed(self, rerun: bool) -> None:
+        self.fade(True)
+        self._request(rerun)
+
+    def fade(self, stale: bool) -> None:
+        """An old verdict must not pass for that of the new settings."""
+        for text in (self.verdict, self.outputs):
+            mark(text, "onnxlab-stale", stale)
+
+    def _run(self, a: Model, b: Model) -> None:
+        options = self._options = self.controls.options
+        if self._replay:
+            self._replay, fresh = tee(self._replay)  # type: ignore[assignment]
+            options = options | {"inputs": fresh}
+        self.comparison = self.error = self._ran = None
+        progress.report("Loading both models")
+        try:
+            self.comparison = compare(a, b, **options)
+        except OnnxLabError as error:
+            if isinstance(error, OptionError) and not self.controls.chosen:
+                raise  # the caller's mistake; one made with the controls is shown, to be mended there
+            self.error = error.with_traceback(None)
+        except Exception as error:  # from the caller's own metrics or inputs
+            self.verdict.value, self.outputs.value = html.verdict("Not compared", repr(error), "bad"), ""
+            raise
+        found = self.comparison is not None and self.comparison._case.evidence.dimensions
+        self.controls.show_sizes(found or _usual_sizes(a, b))
+
+    def _show(self) -> None:
+        if (comparison := self.comparison) is None:
+            self.verdict.value, self.outputs.value = html.verdict("Not compared", str(self.error), "bad"), ""
+            return
+        word = comparison.verdict
+        self.verdict.value = html.verdict(word.capitalize(), comparison.reason, report.TONES[word])
+        self.outputs.value = html.table(report.brief_outputs(comparison), 6)
+        if (worst := comparison._judge.worst) and worst.reading.gap.bits:
+            rtol = comparison._tolerances.of("rtol", worst.port[:2])
+            rtol = default_rtol(comparison._case.evidence, worst.reading.gap.bits) if rtol is None else rtol
+            self.controls.show_defaults({"rtol": rtol, "atol": rtol * worst.reading.typical})
+
+
+def known_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name in options:
+        if name not in _OPTIONS:
+            raise OptionError(f"{name!r} is no option of compare.{suggestion(name, _OPTIONS)}")
+    return options
+
+
+def _usual_sizes(a: Model, b: Model) -> dict[str, int]:
+    """Without a run. The boxes may be just what it takes to get one."""
+    dimensions = Dimensions(a, b, pair_ports(a, b, {})[0], {})
+    sizes = dimensions.sizes(CHOICES[0], 0, {})
+    return {name: sizes[name] for name in dimensions.names}

@@ -1,0 +1,71 @@
+"""Keep a view up to date without blocking the kernel."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from onnxlab.runtime import progress
+
+DEBOUNCE = 0.15  # seconds without a new request before work starts
+
+
+class Jobs:
+    """Calls `work` after each burst of requests. Its thread lives only while there is work."""
+
+    def __init__(self, work: Callable[[], None], listener: progress.Listener, synchronous: bool) -> None:
+        self._work, self._listener, self.synchronous = work, listener, synchronous
+        self._lock, self._cancel = threading.Lock(), threading.Event()
+        self._due: float | None = None
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def request(self, cancel: bool = False) -> None:
+        """Ask for one more call of `work`; with `cancel`, in place of the one that is under way."""
+        with self._lock:
+            if self._closed:
+                return
+            if cancel:
+                self._cancel.set()
+            self._due = time.monotonic() + (0 if self.synchronous else DEBOUNCE)
+            if self._thread:
+                return
+            if not self.synchronous:
+                self._thread = threading.Thread(target=self._drain, name="onnxlab", daemon=True)
+                self._thread.start()
+                return
+            self._thread = threading.current_thread()
+        try:
+            self._drain()
+        finally:  # after an interrupt too
+            self._thread = None
+
+    @property
+    def pending(self) -> bool:
+        """Whether another call of `work` will follow."""
+        return self._due is not None
+
+    def wait(self) -> None:
+        """Return once the view is up to date."""
+        while (thread := self._thread) and thread is not threading.current_thread() and not self.synchronous:
+            thread.join()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, self._due = True, None
+            self._cancel.set()
+        self.wait()
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if self._due is None:
+                    self._thread = None
+                    return
+                if (delay := self._due - time.monotonic()) <= 0:
+                    self._due, self._cancel = None, threading.Event()
+            if delay > 0:
+                time.sleep(delay)
+                continue
+            with suppress(progress.Cancelled), progress.watching(self._listener, self._cancel):
+                self._work()

@@ -1,0 +1,163 @@
+"""Real JupyterLab on loopback, in real Chromium. The browser tests and the screenshot script share this."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from itertools import count
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE = 120_000  # milliseconds; every wait is for a condition, so only a failure takes this long
+_SETTINGS = {
+    "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
+    "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
+}
+_NOTEBOOK = "jupyterapp.shell.currentWidget"
+
+
+def chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+@contextmanager
+def jupyterlab(home, **page_options):
+    """A `Lab` whose notebooks are in `home / "work"`. It reads no settings of the user's."""
+    expect.set_options(timeout=PATIENCE)
+    with _server(home) as url, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium())
+        page = browser.new_page(**{"viewport": {"width": 1280, "height": 1400}} | page_options)
+        page.set_default_timeout(PATIENCE)
+        lab = Lab(page, home / "work")
+        page.goto(url)
+        lab.wait_until_ready()
+        yield lab
+        browser.close()
+
+
+@contextmanager
+def _server(home):
+    folders = {"JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"}
+    (home / "work").mkdir(exist_ok=True)
+    for plugin, settings in _SETTINGS.items():
+        package, name = plugin.split(":")
+        file = home / "JUPYTER_CONFIG_DIR/lab/user-settings" / package / f"{name}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+    token = secrets.token_hex()
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        f"--IdentityProvider.token=t{token}",
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    environment = os.environ | {name: str(home / name) for name in folders}
+    with open(home / "server.log", "w") as log:
+        server = subprocess.Popen(command, cwd=home / "work", env=environment, stdout=log, stderr=log)
+    try:
+        yield f"http://127.0.0.1:{_port(home, server)}/lab?token=t{token}"
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def _port(home, server):
+    deadline = time.monotonic() + PATIENCE / 1000
+    while server.poll() is None and time.monotonic() < deadline:
+        for file in (home / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json"):
+            if (text := file.read_text()).endswith("}"):
+                return json.loads(text)["port"]
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{(home / 'server.log').read_text()}")
+
+
+class Lab:
+    """One page, which shows one notebook at a time."""
+
+    def __init__(self, page, folder):
+        self.page, self.folder, self.path = page, folder, None
+        self.errors = []
+        self._numbers = count()
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("dialog", lambda dialog: dialog.accept())
+
+    def wait_until_ready(self):
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "([name, a]) => jupyterapp.commands.execute(name, a).then(() => {})", [name, arguments]
+        )
+
+    def new(self):
+        """Close what is open, and start an empty notebook on a new kernel."""
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        notebook = nbformat.v4.new_notebook(metadata={"kernelspec": kernel})
+        nbformat.write(notebook, path := self.folder / f"notebook{next(self._numbers)}.ipynb")
+        self.open(path)
+
+    def open(self, path):
+        """Close what is open, shut its kernel down, and open a notebook on a new one."""
+        if self.path:
+            self.page.evaluate(f"{_NOTEBOOK}.sessionContext.shutdown().then(() => {_NOTEBOOK}.dispose())")
+        self.path = path
+        self.command("docmanager:open", path=path.name)
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(f"{_NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
+
+    def run(self, source):
+        """Run a new last cell to its end, and return its outputs."""
+        index = self.page.evaluate(
+            """source => {
+                const notebook = jupyterapp.shell.currentWidget.content;
+                const index = notebook.widgets.length;
+                notebook.model.sharedModel.insertCell(index, { cell_type: "code", source });
+                notebook.activeCellIndex = index;
+                notebook.deselectAll();
+                return jupyterapp.commands.execute("notebook:run-cell").then(() => index);
+            }""",
+            source,
+        )
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def ask(self, expression):
+        """The value of an expression in the kernel, by way of JSON."""
+        return json.loads(self.run(f"print(__import__('json').dumps({expression}))").inner_text())
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def save(self):
+        self.page.evaluate(f"{_NOTEBOOK}.context.save()")
+        return nbformat.read(self.path, as_version=4)
+
+    def theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def slider(view, name):
+    return view.locator(".widget-slider").filter(has=view.page.get_by_text(name, exact=True)).first
+
+
+def drag(view, name, fraction):
+    """Drag a slider's handle to that share of its track."""
+    control = slider(view, name)
+    control.locator(".noUi-handle").hover()
+    track, mouse = control.locator(".noUi-base").bounding_box(), view.page.mouse
+    mouse.down()
+    mouse.move(track["x"] + fraction * track["width"], track["y"] + track["height"] / 2, steps=4)
+    mouse.up()
