@@ -4,12 +4,13 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxlab.errors import ModelError
@@ -83,16 +84,23 @@ def _from_memory(
 ) -> Model:
     external.link(proto, path)
     spill = external.spill(proto)
+    try:
+        # Reading it back frees the spilled weights, and refuses what nests too deeply for a file.
+        proto = _parse(proto.SerializeToString())
+    except EncodeError as error:
+        raise ModelError(
+            "This model cannot be serialised: its subgraphs nest deeper than protobuf allows, or it holds "
+            "over 2 GB outside raw_data. Flatten it, or store its weights as raw_data."
+        ) from error
     originals = encoding.escape(proto)
-    # Protobuf frees a cleared field only with its whole message, so keep a copy.
-    return Model(deepcopy(proto), Origin(proto.graph.name or "model", originals, shell, (spill,)))
+    return Model(proto, Origin(proto.graph.name or "model", originals, shell, (spill,)))
 
 
 def _parse(data: bytes) -> ModelProto:
-    return _checked(lambda: ModelProto.FromString(data), data[: diagnose.HEAD], f"these {len(data):,} bytes")
+    return _checked(lambda: ModelProto.FromString(data), data[: diagnose.HEAD], "the data in memory")
 
 
-def _checked(read: Any, head: bytes, what: str) -> ModelProto:
+def _checked(read: Callable[[], ModelProto], head: bytes, what: str) -> ModelProto:
     error = None
     try:
         if (proto := read()).HasField("graph"):

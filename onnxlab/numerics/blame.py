@@ -64,7 +64,7 @@ class Blame:
             for done, layer in enumerate(self.culprits[:top]):
                 progress.report("Measuring impact", done, len(self.culprits[:top]))
                 gaps = self._transplant(worker, layer)
-                worst = max(gaps, key=lambda name: _badness(gaps[name]), default=None)
+                worst = max(gaps, key=lambda name: gaps[name].badness, default=None)
                 yield layer, worst, None if worst is None else gaps[worst]
 
     def _transplant(self, worker: Worker, layer: Layer) -> dict[str, Gap]:
@@ -82,7 +82,7 @@ class Blame:
             return {}
         worker.call("shelve", "plain", self.a.outputs)
         pairs = [
-            (("plain", name), piece.at(layer.name_b) if name == layer.name_a else rest.at(name))
+            (("plain", name), piece.at(layer.name_b) if name == layer.name_a else rest.at(name), 0)
             for name in outputs
         ]
         return dict(zip(outputs, worker.call("measure", pairs), strict=True))
@@ -109,7 +109,3 @@ class Blame:
 
 def _computed(model: Model) -> set[str]:
     return {name for name, node in model.main.producers.items() if node.op != "Constant"}
-
-
-def _badness(gap: Gap) -> float:
-    return 0 if gap.equal else math.inf if math.isnan(gap.rel_l2) else gap.rel_l2

@@ -28,8 +28,7 @@ class Finding(NamedTuple):
 
     @property
     def severity(self) -> tuple[int, float]:
-        error = self.reading.gap.rel_l2
-        return _SEVERITY[self.status], math.inf if math.isnan(error) else error
+        return _SEVERITY[self.status], self.reading.gap.badness
 
 
 def default_rtol(evidence: Evidence, bits: int) -> float:
@@ -149,6 +148,8 @@ class Judge:
             if "float16" in evidence.narrow_floats:
                 yield "the CPU may run float16 in float32, so see `layers` for real overflow"
         if self.verdict == "match":
+            if any(self._tolerances.of("max_rel_l2", port[:2]) == math.inf for port in evidence.outputs):
+                yield "the size of the error was not limited, and cosine is blind to scale"
             yield from evidence.caveats
             yield from self._deployment()
             shown = {finding.port for finding in self.findings if not finding.reading.blank}

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model, Node, types
 from onnxlab.numerics.evidence import Run
 from onnxlab.numerics.probe import Probe
 from onnxlab.runtime import progress, slices, values
@@ -23,6 +23,7 @@ from onnxlab.structure.quantization import quantization
 
 _NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
 _NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
+_EPS = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
 
 
 @dataclass(eq=False)
@@ -37,12 +38,13 @@ class Layer:
     inner: list[str] = field(default_factory=list)  # the piece's unpaired float16 tensors
     dtype_b: int = 0  # the element type to feed it in; 0 where B cannot be cut
     size: int = 0  # bytes
+    eps: float = 0  # of the narrowest float type in either side's piece
     gap: Gap | None = None  # accumulated
     own: Gap | None = None
     steps: float = math.nan
     failure: str = ""
     overflow: str = ""  # an inner tensor that is not finite
-    unfit: bool = False  # A's value overflows B's type, so the layers that read it cannot be judged
+    unfit: bool = False  # A's value is too large for B's type
     status: str = ""
     detail: str = ""
 
@@ -94,8 +96,11 @@ class Survey:
     def _find_pieces(self) -> None:
         model = self._b.run.model
         stops = {layer.name_b: layer for layer in self.layers if layer.dtype_b}
+        stops_a = {layer.name_a for layer in stops.values()}
         for layer in self.layers:
             nodes, needs = slices.upstream(model, [layer.name_b], stops)
+            piece_a = slices.upstream(self._a.run.model, [layer.name_a], stops_a)[0]
+            layer.eps = max(_eps(self._a.run.model, piece_a), _eps(model, nodes))
             layer.inputs = [stops[name] for name in needs if name in stops]
             made = (
                 name for node in nodes if node.op != "Constant" for name in node.outputs if name not in stops
@@ -135,7 +140,7 @@ class Survey:
         held = set(probe.capture([*names, *plain]))
         self._worker.call("shelve", "plain", plain)
         gaps = self._worker.call(
-            "measure", [(("plain", name), probe.at(name)) for name in plain if name in held]
+            "measure", [(("plain", name), probe.at(name), 0) for name in plain if name in held]
         )
         self._worker.call("drop", "plain")
         if changed := next((gap for gap in gaps if not gap.equal), None):
@@ -144,7 +149,7 @@ class Survey:
     def _measure(self, batch: list[Layer], probe: Probe) -> Iterator[tuple[Layer, Gap]]:
         self._a.restore()
         ready = [each for each in batch if each.name_a not in self._a.lost and each.name_b not in probe.lost]
-        pairs = [(self._a.at(layer.name_a), probe.at(layer.name_b)) for layer in ready]
+        pairs = [(self._a.at(layer.name_a), probe.at(layer.name_b), layer.eps) for layer in ready]
         return zip(ready, self._worker.call("measure", pairs), strict=True)
 
     def _overflows(self, layer: Layer) -> bool:
@@ -160,10 +165,13 @@ class Survey:
         return peak > float(ml_dtypes.finfo(np.dtype(gap.dtype_b)).max)
 
     def _own_errors(self, batch: list[Layer]) -> None:
-        batch = [layer for layer in batch if not any(source.unfit for source in layer.inputs)]
         self._own.feed_from(self._a, cuts(batch))
         held = set(self._own.capture([name for layer in batch for name in (layer.name_b, *layer.inner)]))
         for layer, gap in self._measure(batch, self._own):
+            saturated = any(source.unfit for source in layer.inputs)
+            plain = layer.gap or gap
+            if saturated and not (gap.rounding or plain.unmatched) and (layer.unfit or plain.rounding):
+                continue  # the error comes from squeezing A's values into B's type
             layer.own, layer.steps = gap, self._steps(layer, gap)
             inner = [name for name in layer.inner if name in held]
             if inner and not any(each.gap and each.gap.nonfinite_a for each in (layer, *layer.inputs)):
@@ -200,6 +208,12 @@ def _pair(a: Model, b: Model, outputs: Sequence[str] | None) -> list[Layer]:
             region = alignment.region.get(node_b, alignment.region.get(node_a))
             layers.append(Layer(name_a, name_b, node_a.op, region))
     return layers
+
+
+def _eps(model: Model, piece: list[Node]) -> float:
+    """Types below 16 bits are left out: their error is quantisation, which users want to see."""
+    used = {_element_type(model, name) for node in piece for name in (*node.reads, *node.outputs)}
+    return max((eps for dtype, eps in _EPS.items() if dtype in used), default=0)
 
 
 def _cost(layer: Layer, held: set[Layer]) -> int:

@@ -16,7 +16,7 @@ def notes(evidence: Evidence, verdict: str) -> Iterator[str]:
     if count := max(len(seeding.random_nodes(model)) for model in models):
         yield f"Random operators ({count}) were seeded alike on both sides, unless a model sets a seed."
     if control := sorted({node.op for model in models for node in model.main.nodes if node.bodies}):
-        yield f"Each {' and '.join(control)} counts as one layer, and only the branches that the inputs take ran."
+        yield f"Each {' and '.join(control)} counts as one layer; only the branches taken were run."
     if verdict == "match" and evidence.options.runtime_b is None and not evidence.deployed:
         yield "B was not run fully optimised; compare again with these tolerances to check that too."
     elif evidence.deployed and len(evidence.deployed) < len(evidence.samples):

@@ -1,6 +1,5 @@
 """Tell the layers that make error from those that only pass it on."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -17,7 +16,7 @@ def rank(layers: Sequence[Layer], outputs: Collection[str]) -> list[Layer]:
         layer.status, layer.detail = _status(layer, layer in undone)
     breaking = [layer for layer in layers if layer.status in _BREAKING]
     drifting = [layer for layer in layers if layer.status == "culprit"]
-    return breaking + sorted(drifting, key=lambda layer: -_own_error(layer))
+    return breaking + sorted(drifting, key=lambda layer: -layer.own.badness if layer.own else 0)
 
 
 def _status(layer: Layer, undone: bool) -> tuple[str, str]:
@@ -33,7 +32,7 @@ def _status(layer: Layer, undone: bool) -> tuple[str, str]:
             f"{cause}NaN or infinity in {own.unmatched:,} places where the other side has none",
         )
     if _adds_error(layer) and undone:
-        return "cancelled", "B splits the work differently here, and the difference cancels out"
+        return "cancelled", "B differs here, but the difference cancels out downstream"
     if own and own.problem == "shape":
         return "shape", f"{types.shape_text(own.shape_a)} in A, {types.shape_text(own.shape_b)} in B"
     if own and own.problem:
@@ -41,7 +40,7 @@ def _status(layer: Layer, undone: bool) -> tuple[str, str]:
     if gap and gap.unmatched and all(each.gap and not each.gap.unmatched for each in layer.inputs):
         return "nonfinite", "the first NaN or infinity, brought on by error from upstream"
     if _adds_error(layer):
-        return "culprit", ""
+        return "culprit", "A's values are too large for B's type, and are clamped" if layer.unfit else ""
     if gap is None:
         return "uncaptured", ""
     return ("same" if gap.rounding else "inherited"), "" if own else "its own error could not be measured"
@@ -70,15 +69,11 @@ def _undone(layers: Sequence[Layer], outputs: Collection[str]) -> set[Layer]:
                 undone.add(layer)
         elif layer.name_b not in outputs and all(reader in harmless for reader in readers[layer]):
             harmless.add(layer)
-            if any(reader in undone for reader in readers[layer]):
+            # A value that B clamps to fit its type, to no effect, is an attention mask or the like.
+            if layer.unfit or any(reader in undone for reader in readers[layer]):
                 undone.add(layer)
     return undone
 
 
 def _agrees(layer: Layer) -> bool:
     return bool(layer.gap and layer.gap.rounding)
-
-
-def _own_error(layer: Layer) -> float:
-    error = layer.own.rel_l2 if layer.own else math.nan
-    return math.inf if math.isnan(error) else error  # strings have no figure, only a difference

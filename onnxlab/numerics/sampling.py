@@ -1,7 +1,6 @@
 """Run both models on every sample, and gather the evidence."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,9 +38,8 @@ class _Trial:
 
     @property
     def badness(self) -> tuple[bool, float]:
-        gaps = [reading.gap for reading in self.sample.readings.values()]
-        errors = [0 if gap.equal else math.inf if math.isnan(gap.rel_l2) else gap.rel_l2 for gap in gaps]
-        return len(self.sample.errors) == 1, max(errors, default=-1)
+        errors = (reading.gap.badness for port, reading in self.sample.readings.items() if None not in port)
+        return len(self.sample.errors) == 1, max(errors, default=0) if not self.shows_nothing else -1
 
 
 class Sampler:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import psutil
+from onnx import TypeProto, helper
 
 from onnxlab.runtime import edges, values
 from onnxlab.runtime.settings import Runtime
@@ -43,6 +45,10 @@ class Engine:
     def close(self, key: int) -> None:
         self._sessions.pop(key, None)
 
+    def output_types(self, key: int) -> list[TypeProto | None]:
+        """Each output's type as the runtime infers it; None for what is no tensor."""
+        return self._sessions[key].output_types()
+
     def run(self, key: int, feed: Mapping[str, Any]) -> list[Any]:
         return _sendable(self._sessions[key].run(feed))
 
@@ -65,8 +71,8 @@ class Engine:
     def fetch(self, wanted: Sequence[Held]) -> list[Any]:
         return _sendable([self._get(held) for held in wanted])
 
-    def measure(self, pairs: Sequence[tuple[Held, Held]]) -> list[values.Gap]:
-        return [values.measure(self._get(a), self._get(b)) for a, b in pairs]
+    def measure(self, pairs: Sequence[tuple[Held, Held, float]]) -> list[values.Gap]:
+        return [values.measure(self._get(a), self._get(b), eps) for a, b, eps in pairs]
 
     def steps(self, a: Held, b: Held, scale: np.ndarray, axis: int | None, block: int) -> float:
         """The largest error in units of a quantisation scale: one in all, along `axis`, or per block."""
@@ -117,8 +123,21 @@ class _Session:
             del self._session
             self._session = _load(edges.with_casts(model, self._outputs), options, runtime)
 
+    def output_types(self) -> list[TypeProto | None]:
+        return [
+            None
+            if dtype is None
+            else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), arg.shape)
+            for dtype, arg in zip(self._outputs, self._session.get_outputs(), strict=True)
+        ]
+
     def fit(self, name: str, value: np.ndarray) -> np.ndarray:
-        return value.astype(self._inputs[name], copy=False)
+        """Another model's value in this input's type. It saturates, so that no infinity is made up."""
+        dtype = np.dtype(self._inputs[name])
+        if 0 < values.float_bits(dtype) < values.float_bits(value.dtype):
+            largest = float(ml_dtypes.finfo(dtype).max)
+            value = np.where(np.isinf(value), value, value.clip(-largest, largest))
+        return value.astype(dtype, copy=False)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         feed = {name: edges.to_runtime(value) for name, value in feed.items()}

@@ -9,7 +9,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, TypeProto
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model, walk, weights
@@ -62,6 +62,10 @@ class Session:
         """All outputs, in order. What the model does not take is left out of `feed`."""
         self.load()
         return self._call("run", self._key, self._own(feed))
+
+    def output_types(self) -> list[TypeProto | None]:
+        self.load()
+        return self._call("output_types", self._key)
 
     def hold(
         self, shelf: str, names: Sequence[str], feed: Mapping[str, Any], taken: Mapping[str, tuple[str, str]]

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import TypeProto
-
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
 from onnxlab.runtime import hints, ports
@@ -37,13 +35,6 @@ CHOICES = (
     _square(224)._replace(description="size 224 and positive values", positive=True),
     _square(1)._replace(description="size 1 and positive values", positive=True),
 )
-
-
-def tensor_type(type_: TypeProto) -> TypeProto:
-    """The type of the tensors in a sequence or optional; a tensor's own."""
-    while (form := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        type_ = getattr(type_, form).elem_type
-    return type_
 
 
 class Dimensions:
@@ -82,7 +73,7 @@ class Dimensions:
 
     def _merge(self, port: Port, a: Model, b: Model) -> tuple[int | str, ...]:
         sides = [(model, name) for model, name in ((a, port.a), (b, port.b)) if name is not None]
-        shapes = [types.shape(tensor_type(ports.input_type(model, name))) for model, name in sides]
+        shapes = [types.shape(types.tensor_type(ports.input_type(model, name))) for model, name in sides]
         known = [shape for shape in shapes if shape is not None]
         rank, channels = hints.image_layer(*sides[0]) or (2, None)
         first = known[0] if known else (None,) * rank

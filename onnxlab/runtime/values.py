@@ -28,6 +28,11 @@ class Gap(NamedTuple):
     unmatched: int = 0  # NaNs and infinities that the other side does not have in the same place
     bits: int = 0  # of the narrower float type; 0 for values that are compared exactly
 
+    @property
+    def badness(self) -> float:
+        """For ranking: the relative error, or infinity for a difference that has no figure."""
+        return 0 if self.equal else math.inf if math.isnan(self.rel_l2) else self.rel_l2
+
 
 def kind(dtype: np.dtype) -> str:
     """float, int, bool or string. Values of one kind can be compared, whatever their width."""
@@ -40,6 +45,13 @@ def kind(dtype: np.dtype) -> str:
 
 def float_bits(dtype: np.dtype) -> int:
     return ml_dtypes.finfo(dtype).bits if kind(dtype) == "float" else 0
+
+
+def integer_limits(dtype: np.dtype) -> tuple[int, int]:
+    """The least value, and one past the greatest."""
+    if kind(dtype) != "int":
+        return 0, 2
+    return int(ml_dtypes.iinfo(dtype).min), min(int(ml_dtypes.iinfo(dtype).max) + 1, 2**63)
 
 
 def flatten(value: Any) -> tuple[Any, np.ndarray]:
@@ -75,7 +87,8 @@ def only_nan(value: Any) -> bool:
     return bool(row.size and kind(row.dtype) == "float" and np.isnan(row).all())
 
 
-def measure(a: Any, b: Any) -> Gap:
+def measure(a: Any, b: Any, eps: float = 0) -> Gap:
+    """`eps` is the precision of a narrower float type that the values went through."""
     (structure_a, x), (structure_b, y) = flatten(a), flatten(b)
     gap = Gap(shape(a), shape(b), x.dtype.name, y.dtype.name)
     if type(a) is not type(b) or (kind(x.dtype) != kind(y.dtype) and structure_a == structure_b):
@@ -91,15 +104,15 @@ def measure(a: Any, b: Any) -> Gap:
     figures = ("max_abs", "max_rel", "rel_l2", "cosine", "nonfinite_a", "nonfinite_b", "unmatched")
     return gap._replace(
         equal=equal,
-        rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2)),
+        rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2, eps)),
         bits=bits,
         **{name: getattr(distance, name) for name in figures},
     )
 
 
-def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float) -> bool:
+def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, eps: float) -> bool:
     # A fused kernel rounds many times; in 16 bits, more than a few roundings would hide real faults.
-    eps = max(float(ml_dtypes.finfo(row.dtype).eps) for row in (x, y))
+    eps = max(eps, *(float(ml_dtypes.finfo(row.dtype).eps) for row in (x, y)))
     limit = min(eps * (100 if eps < 1e-6 else 4), 2e-2)
     # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
     slack = 100 * limit

@@ -1,0 +1,107 @@
+"""The `onnxdiff` command."""
+
+import argparse
+import math
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.flags import Parser, compare_options
+
+MATCH, MISMATCH, TROUBLE = 0, 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a terminal that lacks → or × must not end the run
+            stream.reconfigure(errors="replace")
+    parser = _parser()
+    try:
+        flags = parser.parse_intermixed_args(arguments)
+        if flags.help:
+            parser.print_help()
+            return MATCH
+        return _run(parser, flags)
+    except OnnxLabError as error:
+        _complain(error)
+    except KeyboardInterrupt:
+        _complain("interrupted")
+    except BrokenPipeError:
+        pass
+    except Exception:  # Python would exit with 1, which means a mismatch
+        traceback.print_exc()
+    return TROUBLE
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "onnxdiff",
+        "Show what changed between two ONNX models, and whether they still compute the same.",
+        "Exit status: 0 on a match, 1 on a mismatch, 2 for trouble or an inconclusive run. "
+        "With --no-run, 0 means the same graph.",
+    )
+    parser.usage = "onnxdiff A B [options]"
+    parser.add_argument("models", nargs="*", metavar="A B", help="the reference model, then the other")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--html", metavar="FILE", help="also write a self-contained report")
+    add = parser.add_argument_group("onnxdiffer's flags").add_argument
+    switch: dict[str, Any] = {"type": int, "choices": (0, 1)}
+    add("--onnx_a", metavar="A", help="the reference model")
+    add("--onnx_b", metavar="B", help="the other model")
+    add("--struct", **switch, default=1, help="0 leaves out the structural diff")
+    add("--ort", **switch, default=1, help="0 is --no-run")
+    add("--detail", "--detial", **switch, default=0, help="1 lists the nodes that differ, and the inputs")
+    add("--input_mode", choices=("random", "zeros", "ones"), help="what generated inputs hold")
+    add("--random_seed", dest="seed", type=int, metavar="N", help="is --seed")
+    add("--max_diff", type=float, metavar="X", help="judge by cosine alone, which must be at least 1 - X")
+    return parser
+
+
+def _run(parser: Parser, flags: argparse.Namespace) -> int:
+    from onnxlab.terminal import Report
+
+    models = iter(flags.models)
+    a, b = flags.onnx_a or next(models, None), flags.onnx_b or next(models, None)
+    if a is None or b is None or list(models):
+        parser.error("give exactly two models")
+    run = flags.ort and not flags.no_run
+    if flags.layers and not run:
+        raise OptionError("--layers runs the models. Leave out --no-run.")
+    report = Report(a, b, _options(flags) if run else None, flags.layers)
+    if flags.json:
+        print(report.as_json())
+    else:
+        report.print(structure=flags.struct or not run, detail=flags.detail)
+    if flags.html:
+        report.write_html(flags.html)
+    if report.error:
+        _complain(report.error)
+        return TROUBLE
+    if report.comparison is None:
+        return MATCH if report.diff.same_graph else MISMATCH
+    return {"match": MATCH, "mismatch": MISMATCH}.get(report.comparison.verdict, TROUBLE)
+
+
+def _options(flags: argparse.Namespace) -> dict[str, Any]:
+    options = compare_options(flags)
+    if flags.input_mode:
+        options["fill"] = flags.input_mode
+    if flags.max_diff is not None:
+        if not 0 <= flags.max_diff <= 2:
+            raise OptionError(f"--max_diff is {flags.max_diff}. Give a number from 0 to 2.")
+        if not options.keys() & {"atol", "rtol", "max_rel_l2"}:
+            options["max_rel_l2"] = math.inf
+        options.setdefault("min_cosine", 1 - flags.max_diff)
+    return options
+
+
+def _complain(error: object) -> None:
+    from onnxlab.views.text import plain
+
+    print(f"onnxdiff: {plain(str(error))}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

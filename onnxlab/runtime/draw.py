@@ -1,0 +1,142 @@
+"""Generate the values of one input, so that the models accept them and their differences show."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, TypeProto, helper
+
+from onnxlab.graph import Model, types
+from onnxlab.runtime import hints, ports, values
+
+_WORDS = ("onnx", "Model", "the", "a b", "", "naïve", "42", "1.5")
+_SEQUENCE_LENGTH = 3
+
+_Drawn = tuple[np.ndarray, str]  # the values, and why they have their range
+
+
+def dtype_of(type_: TypeProto) -> np.dtype:
+    """The element type of a tensor, or of those in a sequence or optional."""
+    try:
+        return helper.tensor_dtype_to_np_dtype(types.element_type(types.tensor_type(type_)))
+    except KeyError:  # the runtime will say what is wrong with such an input
+        return np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Draw:
+    sides: Sequence[tuple[Model, str]]  # the models that take the input, each with its name there
+    shape: tuple[int, ...]
+    random: np.random.Generator
+    sample: int
+    sizes: Mapping[str, int]
+    limits: tuple[float, float] | None  # the user's range
+    fill: str
+    positive: bool
+    threshold: float  # a magnitude that some sample should pass; 0 for none
+
+    def value(self, type_: TypeProto) -> tuple[Any, str]:
+        form = type_.WhichOneof("value")
+        if form == "optional_type":
+            return self.value(type_.optional_type.elem_type)
+        if form == "sequence_type":
+            items = [self.value(type_.sequence_type.elem_type) for _ in range(_SEQUENCE_LENGTH)]
+            return [item for item, _ in items], f"{len(items)} items, {items[0][1]}"
+        if form == "map_type":
+            textual = type_.map_type.key_type == TensorProto.STRING
+            keys = hints.vocabulary(*self.sides[0], textual) or (_WORDS if textual else range(4))
+            row, why = self._tensor(dtype_of(type_.map_type.value_type), (len(keys),))
+            return dict(zip(keys, row.tolist(), strict=True)), why
+        return self._tensor(dtype_of(type_), self.shape)
+
+    @property
+    def _dtypes(self) -> list[np.dtype]:
+        return [dtype_of(ports.input_type(*side)) for side in self.sides]
+
+    def _tensor(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
+        if values.kind(dtype) == "string":
+            known = [word for side in self.sides for word in hints.vocabulary(*side, True)]
+            words = np.array(known or _WORDS, object)
+            why = "the models' own labels" if known else "assorted words"
+            return np.array(words[self.random.integers(len(words), size=shape)], object), why
+        array, why = self._numbers(dtype, shape)
+        for other in self._dtypes:  # values that both sides' types hold exactly
+            if values.kind(other) == values.kind(dtype) == "float":
+                array = array.astype(other, copy=False)
+        return array.astype(dtype, copy=False), why
+
+    def _numbers(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
+        kind = values.kind(dtype)
+        if self.limits is not None:
+            return self._within(*self.limits, dtype, shape), "given in ranges"
+        if self.fill != "random":
+            return np.full(shape, self.fill == "ones", dtype), f"fill={self.fill!r}"
+        if kind == "bool" and math.prod(shape) == 1:
+            return np.full(shape, self.sample % 2 == 0), "a condition: true and false in turn"
+        bounds = [bound for side in self.sides for bound in hints.bounds(*side)] if kind == "int" else []
+        if not bounds and any(hints.is_mask(*side, kind) for side in self.sides):
+            return self._mask(shape), "a mask: no row is all zero"
+        if kind == "float":
+            return self._floats(np.float64 if dtype == np.float64 else np.float32, shape)
+        if kind == "bool":
+            flags = self.random.random(shape) < 0.5
+            flags[..., :1] |= ~flags.any(axis=-1, keepdims=True)  # it may be a mask by another name
+            return flags, "true or false: no row is all false"
+        low, high, why = self._integer_range(bounds, dtype)
+        return self._integers(low, high, shape), why
+
+    def _within(self, low: float, high: float, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        if values.kind(dtype) != "float":
+            return self._integers(math.ceil(low), math.ceil(high), shape)
+        top = np.nextafter(np.array(high, dtype), np.array(low, dtype))  # rounding must not reach `high`
+        return np.asarray(np.minimum(self.random.uniform(low, high, shape).astype(dtype), top))
+
+    def _floats(self, dtype: Any, shape: tuple[int, ...]) -> _Drawn:
+        if self.positive:
+            return np.asarray(0.1 + 0.9 * self.random.random(shape, dtype)), "positive: signed values failed"
+        array: np.ndarray = np.asarray(self.random.standard_normal(shape, dtype))
+        if array.size:  # even a single value takes both signs over the samples
+            array.flat[0] = abs(array.flat[0]) * (-1) ** self.sample
+        if self.sample % 3 == 2 and self.threshold:
+            array *= 2 * self.threshold
+            return array, f"normal, widened past {self.threshold:g}, a limit that only one model has"
+        return array, "standard normal"
+
+    def _integer_range(self, bounds: Sequence[hints.Bound], dtype: np.dtype) -> tuple[int, int, str]:
+        if bounds:
+            tightest = min(bounds, key=self._end)
+            low, high, why = max(bound.low for bound in bounds), self._end(tightest), tightest.why
+        elif self.positive:
+            low, high, why = 0, 2, "0 or 1: larger or signed values failed"
+        elif dtype.itemsize == 1:
+            low, high, why = -128, 256, "the type's whole range"
+        else:
+            low, high, why = -100, 100, "nothing that reads it sets a limit"
+        for least, most in (
+            values.integer_limits(d) for d in self._dtypes if values.kind(d) in ("int", "bool")
+        ):
+            low, high = min(max(low, least), most - 1), min(high, most)
+        return low, max(high, low + 1), why
+
+    def _end(self, bound: hints.Bound) -> int:
+        return (self.sizes.get(bound.high, 2) if isinstance(bound.high, str) else bound.high) + bound.extra
+
+    def _integers(self, low: int, high: int, shape: tuple[int, ...]) -> np.ndarray:
+        """Random integers that include the ends of their range, where mistakes gather."""
+        array = np.asarray(self.random.integers(low, high, shape))
+        # A tiny input has room for one end at most, and only in some samples.
+        ends = [high - 1, low] if array.size > 3 else {0: [high - 1], 2: [low]}.get(self.sample, [])
+        if array.size:
+            array.flat[self.random.choice(array.size, len(ends), replace=False)] = ends
+        return array
+
+    def _mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Ones, then padding, as a tokeniser makes them. The first sample's first row has no padding."""
+        if not shape or not math.prod(shape):
+            return np.ones(shape, bool)
+        lengths = self.random.integers((shape[-1] + 1) // 2, max(shape[-1], 2), (*shape[:-1], 1))
+        if self.sample == 0:
+            lengths.flat[0] = shape[-1]
+        return np.arange(shape[-1]) < lengths

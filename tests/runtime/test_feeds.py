@@ -1,0 +1,120 @@
+import pytest
+from support import parse
+
+from onnxlab import RunError, compare
+
+TABLE = "<float[5,2] t = {0,1,2,3,4,5,6,7,8,9}, int64 two = {2}>"
+
+
+def fed(text, other=None, **options):
+    result = compare(parse(text), parse(other or text), **options)
+    assert result, result.reason
+    return result.inputs
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = Gather(t, i)", (0, 4)),
+        ("y = Gather<axis=1>(t, i)", (0, 1)),
+        ("c = Cast<to=6>(i) f = Flatten(c) y = Gather(t, f)", (0, 4)),
+        ("s = Add(i, two) y = Gather(t, s)", (0, 2)),
+        ("s = Sub(i, two) y = Gather(t, s)", (2, 6)),
+        ("p = Gather(t, i) y = Gather<axis=1>(t, i)", (0, 1)),
+        ("y = Div(two, i)", (1, 9)),
+        (
+            "c = Equal(two, two) y = If(c) <then_branch = a () => (float[?,?] p) { p = Gather(t, i) },"
+            " else_branch = b () => (float[?,?] q) { q = Identity(t) }>",
+            (0, 4),
+        ),
+    ],
+)
+def test_integer_ranges_come_from_their_consumers(body, expected):
+    assert set(fed(f"g (int64[32] i) => (y) {TABLE} {{ {body} }}")["range"]) == {expected}
+
+
+def test_an_index_follows_a_dynamic_size():
+    table = fed("g (float[N] x, int64[32] i) => (y) { y = Gather(x, i) }", dims={"N": 7})
+    assert set(table[table.name == "i"]["range"]) == {(0, 6)}
+
+
+def test_a_sequence_length_fits_its_sequence():
+    text = "g (float[B,T] x, int64[B] n) => (y) { y = ReverseSequence<batch_axis=0, time_axis=1>(x, n) }"
+    table = fed(text, samples=6)
+    for (_, length), (low, high) in zip(
+        table[table.name == "x"]["shape"], table[table.name == "n"]["range"], strict=True
+    ):
+        assert 1 <= low <= high <= length
+
+
+@pytest.mark.parametrize("declared", ["int64[N,S] attention_mask", "float[N,S] mask", "bool[N,S] keep"])
+def test_no_row_of_a_mask_is_all_zero(declared):
+    model = parse(f"g ({declared}) => (y) {{ y = Cast<to=1>({declared.split()[1]}) }}")
+    metrics = {"emptiest": lambda a, _: a.sum(-1).min(), "least": lambda a, _: a.min()}
+    samples = compare(model, model, metrics=metrics, samples=9).samples
+    assert samples.emptiest.min() >= 1 and samples.least.min() == 0
+
+
+def test_both_branches_of_a_condition_run():
+    assert set(fed("g (bool c) => (y) { y = Not(c) }")["range"]) == {(True, True), (False, False)}
+
+
+def test_values_reach_a_limit_that_only_one_model_has():
+    relu = parse("g (float[8] x) => (y) { y = Relu(x) }")
+    relu6 = parse("g (float[8] x) => (y) <float lo = {0}, float hi = {6}> { y = Clip(x, lo, hi) }")
+    assert compare(relu, relu6).verdict == "mismatch"
+
+
+def test_a_dimension_has_one_size_across_inputs_and_models():
+    table = fed(
+        "g (float[N,S] x, float[N,?] w) => (y) { y = Add(x, w) }",
+        "g (float[batch,len] x, float[batch,len] w) => (y) { y = Add(w, x) }",
+        dims={"len": 6},
+    )
+    assert table["shape"].tolist() == [(2, 6)] * 2 + [(1, 6)] * 2 + [(3, 6)] * 2
+
+
+def test_a_size_that_one_model_fixes_is_used_and_named():
+    a, b = (parse(f"g (float[{size},4] x) => (y) {{ y = Relu(x) }}") for size in ("N", 1))
+    result = compare(a, b)
+    assert result and "fixes 'N' at 1" in result.reason
+
+
+def test_given_inputs_set_the_sizes_of_the_rest():
+    table = fed("g (float[N] x, float[N] w) => (y) { y = Add(x, w) }", inputs={"x": [1] * 7})
+    assert set(table["shape"]) == {(7,)}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (float[A,B] x, float[C,D] w) => (y) { y = MatMul(x, w) }",
+        "g (float[N,3,H,W] x) => (y) <int64[2] s = {1, 150528}> { y = Reshape(x, s) }",
+        "g (float[64] x) => (y) { r = Sqrt(x) y = ReduceSum(r) }",
+        "g (float[N,C,H,W] x) => (y) <float[1,3,1,1] w = {1,2,3}> { y = Conv(x, w) }",
+        f"g (float[N,K] x) => (y) {TABLE} {{ y = MatMul(x, t) }}",
+        "g (float[] x) => (y) { y = Relu(x) }",
+    ],
+)
+def test_usual_choices_are_tried(text):
+    assert len(fed(text))
+
+
+def test_giving_up_names_the_options_that_help():
+    model = parse("g (float[N] x) => (y) <int64[1] s = {77}> { y = Reshape(x, s) }")
+    result = compare(model, model)
+    assert result.verdict == "inconclusive" and "dims=" in result.reason and "Reshape" in result.reason
+    assert compare(model, model, dims={"N": 77})
+
+
+def test_ranges_and_fill():
+    text = "g (float[99] x, int32[99] i) => (y, z) { y = Relu(x) z = Neg(i) }"
+    floats, integers = fed(text, ranges={"x": (5, 6), "i": (3, 7)}, samples=1)["range"]
+    assert 5 <= floats[0] < floats[1] < 6 and integers == (3, 6)
+    assert set(fed(text, fill="ones")["range"]) == {(1, 1)}
+
+
+def test_a_terabyte_input_is_refused():
+    model = parse("g (float[1000000,250000] x) => (y) { y = Relu(x) }")
+    with pytest.raises(RunError, match=r"'x' .* too large to generate"):
+        compare(model, model)

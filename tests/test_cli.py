@@ -1,0 +1,119 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support import parse
+
+from onnxlab.cli import main
+
+BODIES = {
+    "a": "y = Relu(x)",
+    "same": "t = Relu(x) y = Identity(t)",
+    "near": "t = Relu(x) y = Mul(t, k)",
+    "abs": "y = Abs(x)",
+    "nan": "e = Exp(x) n = Neg(e) y = Log(n)",
+    "custom": "y = Frobnicate(x)",
+}
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, body in BODIES.items():
+        onnx.save(parse(f"g (float[N,8] x) => (float[N,8] y) <float k = {{1.01}}> {{ {body} }}"), name)
+    np.savez("positive.npz", x=np.ones((1, 8)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("a same", 0),
+        ("a near", 1),
+        ("nan nan", 2),
+        ("a a --no-run", 0),
+        ("a same --no-run", 1),
+        ("a --rtol 0.1 near", 0),
+        ("a near --atol 1", 0),
+        ("a near --max-rel-l2 0.1", 0),
+        ("a abs --max-rel-l2 9 --min-cosine 0.99", 1),
+        ("a abs --inputs positive.npz", 0),
+        ("a same --optimization all --seed 3", 0),
+        ("--help", 0),
+        ("--onnx_a=a --onnx_b same --struct 0 --ort=1 --detial 1 --random_seed=3", 0),
+        ("--onnx_a a --onnx_b=same --ort 0 --detail=1", 1),
+        ("a abs --input_mode ones", 0),
+        ("a near --max_diff=1e-6", 0),
+        ("a abs --max_diff 1e-6", 1),
+    ],
+)
+def test_exit_status(arguments, status):
+    assert main(arguments.split()) == status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("a", "two models"),
+        ("a a a", "two models"),
+        ("a nowhere", "no such file"),
+        ("a a --dim N", "NAME=N"),
+        ("a a --dim M=2", "'M'"),
+        ("a a --bogus", "--bogus"),
+        ("a a --layers --no-run", "--layers runs"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, capsys):
+    assert main(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_tables_and_report(capsys, tmp_path):
+    assert main(["a", "abs", "--layers", "--html", "report.html"]) == 1
+    printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text("utf-8")
+    assert printed.startswith("Difference detected")
+    for part in ("Relu → Abs", "Mismatch", "Culprits"):
+        assert part in printed and part in page
+    assert 'src="http' not in page
+
+
+def test_json_is_strict(capsys):
+    assert main(["a", "nan", "--json", "--layers", "--dim", "N=5"]) == 1
+    result = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert (result["verdict"], result["same_graph"], result["error"]) == ("mismatch", False, None)
+    assert result["outputs"][0]["shape_a"] == [5, 8] and result["outputs"][0]["max_abs"] == "inf"
+    assert result["summary"]["inputs"]["matched"] == 1 and result["culprits"][0]["name_a"] == "y"
+
+
+def test_the_diff_stands_when_a_model_cannot_run(capsys):
+    assert main(["a", "custom"]) == 2
+    printed = capsys.readouterr()
+    assert (
+        "Relu → Frobnicate" in printed.out and "Frobnicate" in printed.err and "ONNX Runtime" in printed.err
+    )
+
+
+def test_names_are_no_markup(capsys):
+    model = onnx.load("abs")
+    model.graph.output[0].name = model.graph.node[0].output[0] = "[red]\x1b[2J"
+    onnx.save(model, "odd")
+    main(["a", "odd", "--detail", "1"])
+    printed = capsys.readouterr().out
+    assert "[red]" in printed and "\x1b" not in printed
+
+
+def modules_after(code):
+    command = [sys.executable, "-c", f"import sys; {code}; print(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_a_structural_diff_imports_nothing_heavy():
+    modules = modules_after("from onnxlab.cli import main; main(['a', 'abs', '--no-run'])")
+    assert "pandas" in modules and not modules & {"matplotlib", "ipywidgets", "onnxruntime"}
+
+
+def test_importing_the_package_imports_no_dependency():
+    assert not modules_after("import onnxlab") & {"onnx", "numpy", "pandas"}
