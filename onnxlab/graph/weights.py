@@ -163,7 +163,10 @@ def inline(tensor: TensorProto) -> None:
 
 def chunks(weight: Weight) -> Iterator[np.ndarray]:
     """The flattened values, CHUNK elements at a time, however they are stored."""
-    if isinstance(weight, SparseTensorProto) or not is_external(weight):
+    if isinstance(weight, SparseTensorProto):
+        yield from _sparse_chunks(weight)
+        return
+    if not is_external(weight):
         flat = to_array(weight).reshape(-1)
         yield from (flat[start : start + CHUNK] for start in range(0, flat.size, CHUNK))
         return
@@ -177,18 +180,25 @@ def chunks(weight: Weight) -> Iterator[np.ndarray]:
         left -= CHUNK
 
 
+def _sparse_chunks(weight: SparseTensorProto) -> Iterator[np.ndarray]:
+    _require_readable(weight)
+    values, indices, size = to_array(weight.values), _flat_indices(weight), math.prod(weight.dims)
+    order = np.argsort(indices, kind="stable")
+    values, indices = values[order], indices[order]
+    for start in range(0, size, CHUNK):
+        dense = np.full(min(CHUNK, size - start), "" if values.dtype == object else 0, values.dtype)
+        inside = slice(*np.searchsorted(indices, [start, start + CHUNK]))
+        dense[indices[inside] - start] = values[inside]
+        yield dense
+
+
 def to_array(weight: Weight) -> np.ndarray:
     """All the values at once; a sparse tensor is made dense."""
     _require_readable(weight)
-    if isinstance(weight, SparseTensorProto):
-        values = to_array(weight.values)
-        dense = np.full(math.prod(weight.dims), "" if values.dtype == object else 0, values.dtype)
-        dense[_flat_indices(weight)] = values
-        return dense.reshape(tuple(weight.dims))
-    if is_external(weight):
-        empty = np.empty(0, helper.tensor_dtype_to_np_dtype(weight.data_type))
-        return np.concatenate([empty, *chunks(weight)]).reshape(tuple(weight.dims))
-    return _decode(weight)
+    if isinstance(weight, TensorProto) and not is_external(weight):
+        return _decode(weight)
+    empty = np.empty(0, helper.tensor_dtype_to_np_dtype(element_type(weight)))
+    return np.concatenate([empty, *chunks(weight)]).reshape(tuple(weight.dims))
 
 
 def digest(weight: Weight) -> int:
