@@ -1,6 +1,6 @@
 """Check a finished pairing edge by edge: what differs between the two vertices of each pair."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,6 +52,9 @@ class Pair:
     rewired: list[Operands]
     rewired_bodies: bool = False
 
+    def is_any(self, ops: Container[str]) -> bool:
+        return self.a.op in ops or self.b.op in ops
+
     @property
     def changed(self) -> bool:
         return self.a.setting != self.b.setting or bool(self.extra or self.rewired or self.rewired_bodies)
@@ -76,7 +79,7 @@ def check(flow_a: Flow, flow_b: Flow) -> dict[Vertex, Pair]:
         if a.node and a.node.bodies:
             ends = [[v for _, v in each.edges[UP] if v.role and v.owner is each] for each in (a, pair.b)]
             pair.rewired_bodies = len(ends[0]) != len(ends[1]) or any(
-                end not in pairs or pairs[end].changed for end in ends[0]
+                end not in pairs or pairs[end].differs for end in ends[0]
             )
     return pairs | {pair.b: pair for pair in pairs.values()}
 

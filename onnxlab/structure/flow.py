@@ -66,7 +66,7 @@ class Vertex:
 
     __slots__ = (
         *("adapter", "cyclic", "edges", "index", "keys", "node", "op", "operands", "owner", "pair"),
-        *("partner", "ports", "results", "role", "scope", "setting"),
+        *("main_weight", "partner", "ports", "results", "role", "scope", "setting"),
     )
 
     def __init__(self, scope: Scope, owner: "Vertex | None", node: Node | None, role: Any = None) -> None:
@@ -78,6 +78,7 @@ class Vertex:
         self.edges: tuple[list[tuple[int, Vertex]], ...] = ([], [])  # UP and DOWN, each with a tag
         self.keys: tuple[int, ...] = ()  # a hash for each level
         self.setting = 0  # the same number means the same operator, attributes and set of outputs
+        self.main_weight: Tensor | None = None  # its largest, if that can tell one layer from another
         self.partner: Vertex | None = None
         self.index = self.pair = 0  # `pair` is shared with the partner
         self.adapter = self.cyclic = False
@@ -90,12 +91,6 @@ class Vertex:
     @property
     def has_constants(self) -> bool:
         return any(tensor.root.maker is None for tensor in self.operands)
-
-    @property
-    def main_weight(self) -> Tensor | None:
-        """The largest weight that it reads, if that is large enough to tell one layer from another."""
-        large = [tensor.root for tensor in self.operands if tensor.root.size >= _TELLING_SIZE]
-        return max(large, key=lambda tensor: tensor.size) if large and not self.adapter else None
 
     def read(self, port: Hashable, tensor: Tensor) -> None:
         self.ports.append(port)
@@ -278,6 +273,7 @@ def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
 
 def _connect(vertex: Vertex) -> None:
     exact = shapes = int(vertex.adapter)  # sums, so that the order of swappable operands does not count
+    largest = _TELLING_SIZE
     for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
         root = tensor.root
         for source in (tensor,) if root is tensor or vertex.adapter else (tensor, root):
@@ -288,7 +284,8 @@ def _connect(vertex: Vertex) -> None:
         if root.fixed:
             exact += hash((port, root.value, root.handle))
             shapes += 0 if operators.is_parameter(port) else hash((port, root.shape))
+            if root.size >= largest and not vertex.adapter:
+                vertex.main_weight, largest = root, root.size + 1
     family = hash((operators.family(vertex.op) or vertex.role, vertex.adapter))
-    weight = vertex.main_weight
-    form = hash((family, weight and weight.shape))
+    form = hash((family, vertex.main_weight and vertex.main_weight.shape))
     vertex.keys = hash((vertex.setting, exact)), hash((vertex.setting, shapes)), form, family

@@ -55,7 +55,8 @@ def _pair(kind: str, a: list[str], b: list[str], by_position: bool = True) -> It
 
 def rows(a: Model, b: Model, ports: list[Port], rewired: set[Port]) -> list[dict[str, Any]]:
     """`rewired` are the outputs that come from another place."""
-    sides = _describe(a), _describe(b)
+    paired = [port for port in ports if None not in port]
+    sides = _describe(a, {port[:2] for port in paired}), _describe(b, {port[::2] for port in paired})
     return [_row(port, sides[0].get(port[:2]), sides[1].get(port[::2]), port in rewired) for port in ports]
 
 
@@ -64,14 +65,16 @@ class _Declared(NamedTuple):
     types: list[TypeProto]
 
 
-def _describe(model: Model) -> dict[tuple[Any, ...], _Declared]:
+def _describe(model: Model, paired: set[tuple[Any, ...]]) -> dict[tuple[Any, ...], _Declared]:
+    """Positions count the paired ones only, so that one removal does not move all the rest."""
     found: dict[tuple[Any, ...], _Declared] = {}
     for kind, values in (("input", model.proto.graph.input), ("output", model.proto.graph.output)):
-        listed = set(_listed(model, kind))
-        for position, value in enumerate(value for value in values if value.name in listed):
+        position = 0
+        for value in values:
             entry = found.setdefault((kind, value.name), _Declared([], []))
             entry.positions.append(position)
             entry.types.append(value.type)
+            position += (kind, value.name) in paired
     return found
 
 

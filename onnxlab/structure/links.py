@@ -39,7 +39,9 @@ class Links:
         """The computed tensors of the main graphs that compare as they are, one of A's for each of B's."""
         seen: dict[Tensor, set[Tensor]] = {}
         for x, y in self._read:
-            seen.setdefault(y, set()).add(x)
+            for form in _before_cast(y):
+                if form is y or form not in self._made:
+                    seen.setdefault(form, set()).add(x)
         ports = {_tensor(pair.b): _tensor(pair.a) for pair in reversed(self._listed) if pair.a.is_port}
         main_a, main_b = (set(flow.tensors.values()) for flow in self._flows)
         computed = (y for vertex in self._flows[1].vertices for y in vertex.results if y in main_b)
@@ -59,15 +61,15 @@ class Links:
 
     def _read_alike(self, reader: Pair) -> Iterator[Tensor]:
         """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
-        for operands in reader.operands if reader.a.op not in operators.SHAPE_ONLY else ():
-            x, y, _ = operands
-            if operands.direct and x.root is not x:
-                yield x
-            if x.root.maker and x.root.identity == y.root.identity:
-                maker = self._pairs[x.root.maker]
-                # Two altered nodes in a row may be one change, such as a transposition moved into a MatMul.
-                if not (maker.a.op in operators.LAYOUT and skews.altered(maker) and skews.altered(reader)):
-                    yield x.root
+        for a, b, _ in () if reader.is_any(operators.SHAPE_ONLY) else reader.operands:
+            for x, y in {(a, b), (a.root, b.root)}:
+                if x.maker and x.identity == y.identity:
+                    maker = self._pairs[x.maker]
+                    # Two altered nodes in a row may be one change, such as a transposition moved on.
+                    if not (
+                        maker.is_any(operators.LAYOUT) and skews.altered(maker) and skews.altered(reader)
+                    ):
+                        yield x
 
     def _computes_alike(self, pair: Pair) -> bool:
         """Whether the results agree by how they are made, when no reader confirms it."""
@@ -97,15 +99,12 @@ class Links:
     def _operand_links(self, reader: Pair) -> Iterator[Link]:
         for operands in reader.operands:
             x, y, _ = operands
-            if x.root.maker is None or y.root.maker is None:
-                continue
-            if self._agree(operands):
+            if (
+                x.root.maker
+                and y.root.maker
+                and (self._agree(operands) or self._expects_alike(reader, operands))
+            ):
                 yield x, y
-            elif self._expects_alike(reader, operands):
-                yield x, y
-                while y.maker and y.maker.op == "Cast" and y.maker.adapter and not y.maker.pair:
-                    if (y := y.maker.operands[0]) not in self._made and y.maker and not y.maker.pair:
-                        yield x, y
 
     def _expects_alike(self, reader: Pair, operands: Operands) -> bool:
         """Whether two operands end a change, as opposed to being part of one that the reader completes."""
@@ -113,29 +112,38 @@ class Links:
             return False
         if reader.a.role:
             return True
-        sound = reader.a.main_weight or any(tensor in self._made for tensor in reader.a.results)
-        if not sound or reader.a.op in operators.SHAPE_ONLY:
+        sound = (reader.a.main_weight and reader.b.main_weight) or any(
+            tensor in self._made for tensor in reader.a.results
+        )
+        if not sound or reader.is_any(operators.SHAPE_ONLY):
             return False
         makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
         if not makers.isdisjoint(operators.FRAMING) and (
             skews.altered(reader)
-            or reader.a.op in ("Reshape", "Flatten")
-            or (reader.a.op in operators.ELEMENTWISE and not self._unclaimed(operands))
+            or reader.is_any(("Reshape", "Flatten"))
+            or (reader.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands))
         ):
             return False
         return not reader.differs or self._unclaimed(operands) or self._clamp_dropped(operands)
 
     def _clamp_dropped(self, operands: Operands) -> bool:
         """Quantisers drop a Relu or Clip, since quantising clamps as well."""
-        for x, y in ((operands.a, operands.b), (operands.b, operands.a)):
-            clamp = x.root.maker
-            if clamp and clamp.op in ("Relu", "Clip") and clamp.operands and y is not y.root:
-                return self._made.get(clamp.operands[0].root) is y.root
-        return False
+        return any(
+            self._made.get(clamp.operands[0].root) is y.root
+            for clamp, y in ((operands.a.root.maker, operands.b), (operands.b.root.maker, operands.a))
+            if clamp and clamp.op in ("Relu", "Clip") and clamp.operands and y is not y.root
+        )
 
 
 def _tensor(port: Vertex) -> Tensor:
     return (port.results or port.operands)[0]
+
+
+def _before_cast(tensor: Tensor) -> Iterator[Tensor]:
+    """A tensor, and what it was before an inserted Cast."""
+    yield tensor
+    if (cast := tensor.maker) and cast.op == "Cast" and cast.adapter and not cast.pair:
+        yield cast.operands[0]
 
 
 def _may_have_absorbed(pair: Pair) -> bool:

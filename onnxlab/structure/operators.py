@@ -26,7 +26,8 @@ LINEAR = SELECTING | ADAPTERS | {"MatMul", "Conv", "Mul", "Neg", "LeakyRelu", "R
 LINEAR |= {"AveragePool", "GlobalAveragePool"}
 
 _VARIANTS = {
-    "MatMul": "Gemm QGemm FusedGemm FusedMatMul MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul",
+    "MatMul": "Gemm QGemm FusedGemm FusedMatMul MatMulInteger MatMulIntegerToFloat MatMulNBits "
+    "DynamicQuantizeMatMul",
     "Conv": "FusedConv ConvInteger NhwcConv NhwcFusedConv",
     "MaxPool": "NhwcMaxPool",
 }

@@ -2,19 +2,21 @@
 
 from bisect import bisect_left
 from collections import Counter
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from onnxlab.structure.alignment import Alignment
 from onnxlab.structure.flow import UP, Vertex
 from onnxlab.structure.pictures import Picture
 from onnxlab.structure.regions import Region
 
+if TYPE_CHECKING:
+    import networkx as nx
+
 _MOST_REGIONS = 12  # past this, neighbouring regions share a box
 _MOST_PORTS = 5
 
 
-def overview(alignment: Alignment) -> nx.DiGraph:
+def overview(alignment: Alignment) -> "nx.DiGraph":
     picture, depths = Picture(alignment), _depths(alignment)
     regions = alignment.regions
     ends = [max(depths[vertex] for vertex in region.a + region.b) for region in regions]
@@ -35,7 +37,10 @@ def overview(alignment: Alignment) -> nx.DiGraph:
         members.setdefault(box, {}).setdefault(picture.key(vertex), vertex)
     graph = picture.graph
     for number, group in enumerate(groups):
-        graph.add_node(f"changes {number}", **_changes(alignment, group))
+        unchanged = sum(
+            vertex.node not in alignment.region for vertex in members[f"changes {number}"].values()
+        )
+        graph.add_node(f"changes {number}", **_changes(alignment, group, unchanged))
     for box, inner in members.items():
         if box not in graph:
             graph.add_node(box, **_stretch(picture, list(inner.values())))
@@ -66,26 +71,20 @@ def _ports(alignment: Alignment, picture: Picture) -> dict[Vertex, str]:
     return {v: picture.key(v) if counts[v.role[0]] <= _MOST_PORTS else f"{v.role[0]}s" for v in ports}
 
 
-def _changes(alignment: Alignment, numbers: list[int]) -> dict[str, object]:
-    regions = [alignment.regions[number] for number in numbers]
-    (kind, count), *others = Counter(region.kind for region in regions).most_common()
-    statuses = {region.status for region in regions}
-    note = f"region {numbers[0]}"
-    if len(numbers) > 1:
-        kind += f" ×{count}" * (count > 1)
-        rest = len(numbers) - count
-        note = f"and {rest:,} other region{'s' * (rest > 1)}" if others else f"{count:,} regions"
-    status = statuses.pop() if len(statuses) == 1 else "changed"
-    first = next(number for number in numbers if kind.startswith(alignment.regions[number].kind))
+def _changes(alignment: Alignment, numbers: list[int], unchanged: int) -> dict[str, object]:
+    """A box is named after its commonest kind of region."""
+    regions = {number: alignment.regions[number] for number in numbers}
+    kind, count = Counter(region.kind for region in regions.values()).most_common(1)[0]
+    first = next(number for number in numbers if regions[number].kind == kind)
+    statuses = {region.status for region in regions.values()}
+    rest = {"other region": len(numbers) - count, "unchanged node": unchanged}
+    also = ", ".join(f"{total:,} {what}{'s' * (total > 1)}" for what, total in rest.items() if total)
     return {
-        "op": kind,
-        "name": "",
-        "kind": "node",
-        "side": "both",
-        "status": status,
+        "op": kind + f" ×{count:,}" * (count > 1),
+        "note": f"and {also}" if also else f"region {first}" * (count == 1),
+        "status": statuses.pop() if len(statuses) == 1 else "changed",
         "region": first,
-        "note": note,
-    }
+    } | {"name": "", "kind": "node", "side": "both"}
 
 
 def _stretch(picture: Picture, vertices: list[Vertex]) -> dict[str, object]:
@@ -99,8 +98,10 @@ def _stretch(picture: Picture, vertices: list[Vertex]) -> dict[str, object]:
     return {"op": label, "name": "", "kind": "collapsed", "side": "both", "status": "same", "note": note}
 
 
-def _connect(graph: nx.DiGraph, box_of: dict[Vertex, str], depths: dict[str, float]) -> None:
+def _connect(graph: "nx.DiGraph", box_of: dict[Vertex, str], depths: dict[str, float]) -> None:
     """Only edges that lead downward, and that no longer path implies."""
+    import networkx as nx
+
     rank = {box: (_tier(graph.nodes[box]["kind"], box), depth, box) for box, depth in depths.items()}
     found: nx.DiGraph = nx.DiGraph()
     for vertex, box in box_of.items():

@@ -271,7 +271,7 @@ def _free(vertex: Vertex, way: int) -> Side:
 def _body(vertex: Vertex) -> Hashable:
     """Equal for vertices in corresponding bodies, and None while the body's owner is unpaired."""
     if vertex.owner is None:
-        return vertex.scope.path if vertex.scope.owner is None else ""
+        return vertex.scope.path
     return (vertex.owner.pair, vertex.scope.path.rpartition("/")[2]) if vertex.owner.pair else None
 
 

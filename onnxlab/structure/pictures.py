@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any
 
 from onnxlab.errors import OptionError
 from onnxlab.structure import attributes, edits, operators
@@ -12,12 +10,15 @@ from onnxlab.structure.alignment import Alignment
 from onnxlab.structure.flow import UP, Tensor, Vertex
 from onnxlab.structure.weight_pairs import EQUAL
 
+if TYPE_CHECKING:
+    import networkx as nx
+
 _MOST_NODES = 100  # of a region, on each side; more cannot be read
 _MOST_READERS = 4  # shown as context for one tensor
 _ONE_SIDED = ("removed", "added")
 
 
-def merged(alignment: Alignment) -> nx.DiGraph:
+def merged(alignment: Alignment) -> "nx.DiGraph":
     """Every node, input, output and weight of both models; a pair is one node."""
     picture = Picture(alignment)
     picture.add(vertices := [vertex for flow in alignment.flows for vertex in flow.vertices])
@@ -25,7 +26,7 @@ def merged(alignment: Alignment) -> nx.DiGraph:
     return picture.graph
 
 
-def region(alignment: Alignment, number: int) -> nx.DiGraph:
+def region(alignment: Alignment, number: int) -> "nx.DiGraph":
     """A region, and the nodes next to it."""
     members = alignment.regions[number]
     graph = _with_context(alignment, members.a[:_MOST_NODES] + members.b[:_MOST_NODES])
@@ -36,7 +37,7 @@ def region(alignment: Alignment, number: int) -> nx.DiGraph:
     return graph
 
 
-def around(alignment: Alignment, name_a: str) -> nx.DiGraph:
+def around(alignment: Alignment, name_a: str) -> "nx.DiGraph":
     """The main-graph node of A that makes a tensor, with its region if it has one, and their neighbours."""
     tensor = alignment.flows[0].tensors.get(name_a)
     if tensor is None or tensor.maker is None:
@@ -45,7 +46,7 @@ def around(alignment: Alignment, name_a: str) -> nx.DiGraph:
     return _with_context(alignment, [tensor.maker]) if number is None else region(alignment, number)
 
 
-def _with_context(alignment: Alignment, core: list[Vertex]) -> nx.DiGraph:
+def _with_context(alignment: Alignment, core: list[Vertex]) -> "nx.DiGraph":
     picture = Picture(alignment)
     core = _with_partners(core)
     inside = set(core)
@@ -67,6 +68,8 @@ class Picture:
     """Builds a graph in which paired vertices share a node."""
 
     def __init__(self, alignment: Alignment) -> None:
+        import networkx as nx  # slow to import, and a printed diff needs none of it
+
         self.graph: nx.DiGraph = nx.DiGraph()
         self._alignment = alignment
 
@@ -114,22 +117,25 @@ class Picture:
         return found
 
     def add_weights(self, vertices: Iterable[Vertex], every: bool) -> None:
-        """Short of `every` one, equal weights and new scales and zero points are left out."""
+        """Short of `every` one, equal weights are left out, and so are small ones that only one side has."""
         rows = {tensor: (index, row) for index, row in enumerate(self._alignment.weights) for tensor in row}
         for vertex in vertices:
             for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
-                if tensor.weight is None:
-                    continue
-                index, row = rows[tensor]
-                minor = operators.is_parameter(port) or (vertex.adapter and port != 0) or not tensor.shape
-                if every or not (row.status in EQUAL or (minor and row.status in _ONE_SIDED)):
-                    side = self.side(vertex)
-                    # Two changed weights are two boxes, since each has its own type and values.
-                    key = f"w{index}" if row.status in EQUAL else f"w{index}{'ab'[side]}"
-                    look = {"kind": "constant", "side": "both" if row.status in EQUAL else "ab"[side]}
-                    name, note = tensor.name, attributes.weight_text(tensor.weight)
-                    self.graph.add_node(key, op=name, name=name, note=note, status=row.status, **look)
-                    self._edge(key, vertex, tensor)
+                if tensor in rows:
+                    index, row = rows[tensor]
+                    minor = operators.is_parameter(port) or (vertex.adapter and port != 0) or not tensor.shape
+                    if every or not (row.status in EQUAL or (minor and row.status in _ONE_SIDED)):
+                        self._add_weight(f"w{index}", row.status, tensor, vertex)
+
+    def _add_weight(self, key: str, status: str, tensor: Tensor, reader: Vertex) -> None:
+        assert tensor.weight is not None
+        side = "both" if status in EQUAL else "ab"[self.side(reader)]
+        key += side  # two changed weights are two boxes, since each has its own type and values
+        name, note = tensor.name, attributes.weight_text(tensor.weight)
+        self.graph.add_node(key, op=name, name=name, note=note, status=status, kind="constant", side=side)
+        self._edge(key, reader, tensor)
+        if status == "changed":
+            self.graph.edges[key, self.key(reader)]["status"] = status
 
     def _edge(self, source: str, reader: Vertex, tensor: Tensor | None) -> None:
         side, ends = self.side(reader), (source, self.key(reader))

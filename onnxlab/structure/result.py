@@ -191,6 +191,9 @@ class Diff:
         found = metadata.differences(alignment.a, alignment.b, alignment.values)
         if any(row["status"] != "same" for row in self._ports):
             found.append("inputs or outputs differ")
+        ends = (v for flow in alignment.flows for v in flow.vertices if v.role and v.owner is None)
+        if any(v.scope.path and v.operands and v.pair and alignment.pairs[v].differs for v in ends):
+            found.append("a function returns something else")
         unequal = {t for both in alignment.weights if both.status not in EQUAL for t in both if t}
         if unread := sum(tensor.value < 0 for tensor in unequal):
             found.append(f"{unread:,} weight{'s' * (unread > 1)} unread")

@@ -72,7 +72,7 @@ def _between(
     if not (before or after):
         return set()
     absorbers = [pair.a for pair in listed if pair.a.node and absorbs(pair)]
-    passable = {*absorbers, *(pair.a for pair in listed if pair.a.op in carriers)}
+    passable = {*absorbers, *(pair.a for pair in listed if pair.is_any(carriers))}
 
     def reach(vertices: Iterable[Vertex], way: int) -> set[Vertex]:
         found = passable.intersection(vertices)

@@ -6,10 +6,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import helper
 
 from onnxlab.graph import Model, types, weights
-from onnxlab.metrics import Distance
+from onnxlab.metrics import CHUNK, Distance
 from onnxlab.structure.alignment import Alignment
 from onnxlab.structure.flow import Tensor
 from onnxlab.structure.quantization import quantization
@@ -21,6 +21,8 @@ COLUMNS = {
     **dict.fromkeys(("max_abs", "rel_l2", "cosine"), "float64"),
     "detail": "string",
 }
+
+_CONVERTER_RANGE = 1e-7, 1e4  # to which the usual float16 converters clamp magnitudes
 
 
 def row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
@@ -46,7 +48,7 @@ def row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
     elif "string" in (found["dtype_a"], found["dtype_b"]):
         notes.append("values differ")
     elif _squeezed(a) == _squeezed(b):
-        distance, words = _measure(_Numbers(alignment.a, a, b), _Numbers(alignment.b, b, a))
+        distance, words = _measure(_Numbers(alignment.a, a), _Numbers(alignment.b, b))
         found |= {"max_abs": distance.max_abs, "rel_l2": distance.rel_l2, "cosine": distance.cosine}
         notes.append(words)
     return found | {"detail": "; ".join(notes)}
@@ -59,79 +61,85 @@ def _squeezed(tensor: Tensor) -> list[int]:
 class _Numbers:
     """A weight as the real numbers that it stands for, and what its format can hold."""
 
-    def __init__(self, model: Model, tensor: Tensor, other: Tensor) -> None:
+    def __init__(self, model: Model, tensor: Tensor) -> None:
         assert tensor.weight is not None
         self.weight, self.shape = tensor.weight, tensor.shape or ()
         self.dtype = helper.tensor_dtype_to_np_dtype(weights.element_type(tensor.weight))
         self.is_float = "float" in self.dtype.name
-        scope = tensor.readers[0].scope if tensor.readers else tensor.scope
-        plain = weights.element_type(tensor.weight) in (TensorProto.FLOAT, TensorProto.DOUBLE)
-        coding = None if plain else quantization(model, tensor.name, scope)
-        self.coding = coding if coding and coding.fits(self.shape) else None
-        self.bits = (weights.byte_size(tensor.weight) or 0) - bool(self.coding) / 2
+        coding = quantization(model, tensor.name, tensor.readers[0].scope if tensor.readers else tensor.scope)
+        narrow = self.dtype.itemsize == 1 or "int" in self.dtype.name
+        self.coding = coding if coding and narrow and coding.fits(self.shape) else None
+
+    @property
+    def precision(self) -> tuple[bool, float]:
+        """Lower for the coarser of two formats."""
+        if self.is_float:
+            return not self.coding, ml_dtypes.finfo(self.dtype).nmant
+        return False, ml_dtypes.iinfo(self.dtype).max
 
     def real(self, stored: np.ndarray, start: int) -> np.ndarray:
         return self.coding.dequantize(stored, self.shape, start) if self.coding else stored
 
-    def faults(self, stored: np.ndarray, start: int, exact: np.ndarray) -> dict[str, np.ndarray]:
-        """Which elements are not merely `exact` rounded to this format, and why."""
-        exact, real = exact.astype(np.float64), self.real(stored, start).astype(np.float64)
-        raw = stored.astype(np.float64)
-        if self.is_float:
-            info = ml_dtypes.finfo(self.dtype)
-            step = np.maximum(np.abs(raw) * float(info.eps), float(info.smallest_subnormal))
-            low, high = float(info.min), float(info.max)
-        else:
-            limits = ml_dtypes.iinfo(self.dtype)
-            step, low, high = np.ones(1), limits.min + (limits.min < 0), limits.max
-        step = np.abs(self.real(raw + step, start) - real)
+    def faults(self, stored: np.ndarray, start: int, exact: np.ndarray) -> Counter[str]:
+        """How many elements are not merely `exact` rounded to this format, and why."""
+        stored, exact = stored.astype(np.float64), exact.astype(np.float64)
+        real = self.real(stored, start)
+        step = np.abs(self.real(stored + self._spacing(stored), start) - real)
+        off = ~((np.abs(real - exact) <= step) | (real == exact) | (np.isnan(real) & np.isnan(exact)))
+        flushed = 0 if self.coding else np.count_nonzero((real == 0) & (exact != 0) & ~off)
+        stored, real, exact = stored[off], real[off], exact[off]
         broken = np.isfinite(exact) & ~np.isfinite(real)
-        flushed = (real == 0) & (exact != 0) & (not self.coding and self.is_float)
-        off = ~(
-            (np.abs(real - exact) <= step) | (real == exact) | (np.isnan(real) & np.isnan(exact)) | broken
+        clamped = ~broken & (real * exact > 0) & self._at_limit(stored, np.abs(exact) > np.abs(real))
+        return Counter(
+            {
+                "made non-finite": int(broken.sum()),
+                "flushed to zero": int(flushed),
+                "clamped": int(clamped.sum()),
+                "differ by more than rounding": int((~broken & ~clamped).sum()),
+            }
         )
-        peak = np.abs(real[np.isfinite(real)]).max(initial=0)
-        # Converters clamp to the type's range, or to a round bound inside it, such as 1e4 and 1e-7.
-        capped = ((raw <= low) | (raw >= high) | ((np.abs(real) == peak) & (peak >= 1e4))) & (
-            np.abs(exact) > np.abs(real)
-        )
-        clamped = (
-            off & (capped | ((np.abs(exact) < np.abs(real)) & (np.abs(real) < 2e-7))) & (real * exact > 0)
-        )
-        return {
-            "made non-finite": broken,
-            "flushed to zero": flushed & ~off,
-            "clamped": clamped,
-            "differ by more than rounding": off & ~clamped,
-        }
+
+    def _spacing(self, stored: np.ndarray) -> np.ndarray | int:
+        if not self.is_float:
+            return 1
+        info = ml_dtypes.finfo(self.dtype)
+        return np.maximum(np.abs(stored) * float(info.eps), float(info.smallest_subnormal))
+
+    def _at_limit(self, stored: np.ndarray, shrunk: np.ndarray) -> np.ndarray:
+        if not self.is_float:
+            limits = ml_dtypes.iinfo(self.dtype)
+            return shrunk & ((stored <= limits.min + (limits.min < 0)) | (stored >= limits.max))
+        top = np.isin(np.abs(stored), [float(ml_dtypes.finfo(self.dtype).max), _CONVERTER_RANGE[1]])
+        return np.where(shrunk, top, np.abs(stored) < 2 * _CONVERTER_RANGE[0])
 
 
 def _measure(a: _Numbers, b: _Numbers) -> tuple[Distance, str]:
     distance, faults, differing = Distance(), Counter[str](), 0
-    converted = a.dtype != b.dtype and all(_is_real(side) for side in (a, b))
-    for start, x, y in _chunks(a, b):
-        real_x, real_y = a.real(x, start), b.real(y, start)
-        distance.add(real_x, real_y)
-        if converted:
-            with np.errstate(all="ignore"):
-                found = a.faults(x, start, real_y) if a.bits < b.bits else b.faults(y, start, real_x)
-            faults.update({why: int(np.count_nonzero(where)) for why, where in found.items()})
-        else:
-            differing += int(np.count_nonzero((real_x != real_y) & ((real_x == real_x) | (real_y == real_y))))
-    prefix = "dequantised, " if a.coding or b.coding else ""
-    if converted:
-        words = ", ".join(f"{count:,} {why}" for why, count in faults.items() if count)
-        return distance, prefix + (words or ("rounding only" if distance.max_abs else "equal values"))
-    if differing:
-        return distance, f"{prefix}{differing:,} of {distance.size:,} values differ"
-    same_form = a.dtype == b.dtype and a.shape == b.shape and not prefix
-    return distance, "only signs of zeros or NaN payloads differ" if same_form else f"{prefix}equal values"
+    converted = a.dtype != b.dtype and all(side.is_float or side.coding for side in (a, b))
+    for start, x, y in _pieces(a, b):
+        with np.errstate(all="ignore"):
+            real_x, real_y = a.real(x, start), b.real(y, start)
+            distance.add(real_x, real_y)
+            if converted:
+                faults += (
+                    a.faults(x, start, real_y) if a.precision < b.precision else b.faults(y, start, real_x)
+                )
+            else:
+                both_nan = (real_x != real_x) & (real_y != real_y)
+                differing += int(np.count_nonzero((real_x != real_y) & ~both_nan))
+    if faults:
+        words = ", ".join(f"{count:,} {why}" for why, count in faults.items())
+    elif differing:
+        words = f"{differing:,} of {distance.size:,} values differ"
+    elif a.dtype == b.dtype and a.shape == b.shape and not (a.coding or b.coding):
+        words = "only signs of zeros or NaN payloads differ"
+    else:
+        words = "rounding only" if distance.max_abs else "equal values"
+    return distance, f"dequantised, {words}" if a.coding or b.coding else words
 
 
-def _is_real(side: _Numbers) -> bool:
-    return side.is_float or side.coding is not None
-
-
-def _chunks(a: _Numbers, b: _Numbers) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def _pieces(a: _Numbers, b: _Numbers) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Both weights in step, with the position of each piece."""
     for index, (x, y) in enumerate(zip(weights.chunks(a.weight), weights.chunks(b.weight), strict=True)):
-        yield index * weights.CHUNK, x, y
+        for at in range(0, x.size, CHUNK):
+            yield index * weights.CHUNK + at, x[at : at + CHUNK], y[at : at + CHUNK]
