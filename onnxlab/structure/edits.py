@@ -60,6 +60,11 @@ class Pair:
         return self.a.setting != self.b.setting or bool(self.extra or self.rewired or self.rewired_bodies)
 
     @property
+    def reshaped(self) -> bool:
+        """Whether a weight has another shape."""
+        return any(x.root.shape != y.root.shape for x, y, _ in self.reweighted)
+
+    @property
     def differs(self) -> bool:
         return bool(self.reweighted) or self.changed
 

@@ -149,7 +149,7 @@ def _before_cast(tensor: Tensor) -> Iterator[Tensor]:
 def _may_have_absorbed(pair: Pair) -> bool:
     """Whether other weights may stand for a following node that only one side has."""
     readers = (other for each in (pair.a, pair.b) for _, other in each.edges[DOWN] if not other.pair)
-    return any(x.root.shape != y.root.shape for x, y, _ in pair.reweighted) or any(
+    return pair.reshaped or any(
         reader.op in operators.LAYOUT or (reader.op in operators.AFFINE and reader.has_constants)
         for reader in readers
     )

@@ -289,14 +289,11 @@ def _computation(vertex: Vertex) -> Hashable:
 
 
 def _place(vertex: Vertex) -> Hashable:
-    """The pairs before and after a node, when it has no other neighbours before and some after."""
+    """The pairs before and after a node, when it has no other neighbours but adapters."""
     if vertex.role or any(len(edges) > CROWD for edges in vertex.edges):
         return None
-    before, after = (
-        frozenset(other.pair for _, other in edges if other.pair or not other.adapter)
-        for edges in vertex.edges
-    )
-    return None if 0 in before or after == {0} or (vertex.adapter and not after) else (before, after - {0})
+    before, after = (frozenset(v.pair for _, v in edges if v.pair or not v.adapter) for edges in vertex.edges)
+    return None if 0 in before | after or (vertex.adapter and not after) else (before, after)
 
 
 def _name(vertex: Vertex) -> Hashable:

@@ -22,9 +22,11 @@ class _Detour(NamedTuple):
 
 def find(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tensor]) -> set[Vertex]:
     """A's vertex of each skewed pair."""
-    turns = list(_detours(listed, pairs, lambda vertex: vertex.op in operators.LAYOUT))
+    turns = _detours(listed, pairs, lambda vertex: vertex.op in operators.LAYOUT)
+    moved = [pair for pair in listed if pair.rewired and pair.is_any(operators.LAYOUT)]
     entered = [turn.after for turn in turns if turn.start in agreeing]  # any other turn leads back
-    turned = _between(listed, [turn.before for turn in turns], entered, altered, operators.ELEMENTWISE)
+    left = [pair for pair in listed if _is_rearranged(pair.a) or _is_rearranged(pair.b)]
+    turned = _between(listed, left + moved, entered + moved, _may_turn, operators.ELEMENTWISE)
 
     factors = _detours(listed, pairs, lambda vertex: vertex.op in operators.SCALING and vertex.has_constants)
     far = [each for each in factors if not (each.before.differs or each.after.differs)]
@@ -39,6 +41,16 @@ def altered(pair: Pair) -> bool:
         return False
     variants = a.op != b.op and operators.family(a.op) == operators.family(b.op)
     return not (variants and any(map(operators.quantized_operands, (a, b))))
+
+
+def _may_turn(pair: Pair) -> bool:
+    return altered(pair) or pair.reshaped or bool(pair.rewired)
+
+
+def _is_rearranged(vertex: Vertex) -> bool:
+    """Whether a result is rearranged where the partner's is not."""
+    readers = [other for _, other in vertex.edges[DOWN] if other.op in operators.LAYOUT]
+    return bool(readers) and not set(_neighbours(vertex, DOWN)).issuperset(readers)
 
 
 def _detours(

@@ -76,6 +76,16 @@ CASES = {
         "q = Sin(x) r = Relu(q) t = Transpose(r) y = Softmax(t)",
         "r=t",
     ),
+    "transposition folded into axes and weights": (
+        "t = Transpose(x) m = Softmax<axis=1>(t) r = Relu(m) s2 = Mul(r, bias) u = Transpose(s2) y = Erf(u)",
+        "m = Softmax<axis=0>(x) r = Relu(m) c = Constant<value = float[2,1] {1,2}>() u = Mul(r, c) y = Gelu(u)",
+        "",
+    ),
+    "transposition moved to the other operand": (
+        "p = Exp(x) q = Sin(x) t = Transpose(p) m = Mul(t, q) u = Transpose(m) y = Softmax(u)",
+        "p = Exp(x) q = Sin(x) t = Transpose(q) m = Mul(p, t) y = Softmax(m)",
+        "p=p q=q u=m",
+    ),
     "reshaped before a Reshape": (
         "p = Exp(x) r = Reshape(p, tall) y = Abs(r)",
         "p = Exp(x) f = Reshape(p, flat) r = Reshape(f, tall) y = Abs(r)",
