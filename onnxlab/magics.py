@@ -21,10 +21,12 @@ from onnxlab.widgets.panel import Panel
 
 _MODEL = "a path, or $variable for a variable that holds any kind of model"
 _MATCH_HELP = f"usage: %%onnxmatch MODEL\n\nMODEL is {_MODEL}. The cell's body is a pattern or a rule."
-# A backslash is a Windows separator, except before a space, where tab completion puts one.
-_WORD = re.compile(r"""\s*(?:#.*|((?:"[^"]*"|'[^']*'|\\ |[^\s"']|(?<=\w)')+)|(\S))""")
-_PIECE = re.compile(r""""([^"]*)"|'([^']*)'|\\( )""")
-_VARIABLE = re.compile(r"\$(?:(\w+(?:\.\w+)*)|\{(\w+(?:\.\w+)*)\})")
+# A backslash is a Windows separator, except before a space, where tab completion puts one. A single quote
+# after a letter is an apostrophe.
+_WORD = re.compile(r"""\s*(?:#.*|((?:"[^"]*"|(?<!\w)'[^']*'|\\ |[^\s"']|(?<=\w)')+)|(\S))""")
+_PIECE = re.compile(r""""([^"]*)"|(?<!\w)'([^']*)'|\\( )""")
+_VARIABLE = re.compile(r"\$(\w+(?:\.\w+)*)|\$?\{(\w+(?:\.\w+)*)\}")
+_TEXTUAL = (str, os.PathLike, Number)
 
 
 @magics_class
@@ -112,17 +114,22 @@ class _Arguments:
 
     def _substitute(self, found: re.Match[str]) -> str:
         name, *attributes = (found[1] or found[2]).split(".")
+        alone = found.string.rpartition("=")[2] == found[0]
         if name not in self._variables:
-            if found.start() and found.string[found.start() - 1] != "=":
-                return found[0]  # such as the Windows share \\host\c$d
-            raise OptionError(f"There is no variable {name!r}. Define it, or put a path in single quotes.")
+            if found[0].startswith("$") and (alone or not found.start()):
+                raise OptionError(
+                    f"There is no variable {name!r}. Define it, or put the path in single quotes."
+                )
+            return found[0]  # part of a file's name
         value = self._variables[name]
-        while attributes and not isinstance(value, str | os.PathLike | Number):
+        while attributes and not isinstance(value, _TEXTUAL):
             if not hasattr(value, attributes[0]):
-                raise OptionError(f"{found[0]} does not exist: there is no attribute {attributes[0]!r}.")
+                raise OptionError(f"Cannot read {found[0]}: there is no attribute {attributes[0]!r}.")
             value = getattr(value, attributes.pop(0))
-        if isinstance(value, str | os.PathLike | Number):
+        if isinstance(value, _TEXTUAL):
             return ".".join([str(value), *attributes])  # such as $stem.onnx
+        if not alone:
+            raise OptionError(f"{found.string} is no plain variable. Assign it to one, and write $name.")
         self._objects[found[0]] = value
         return found[0]
 

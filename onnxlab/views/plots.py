@@ -52,7 +52,7 @@ def error_by_depth(layers: pd.DataFrame, culprits: pd.DataFrame) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _legend(axes)
     heights = np.nan_to_num(scale.place(np.where(made, own, total)), nan=scale.ceiling)
-    _number_points(axes, [(row, heights[row]) for row in marked])
+    _number_points(axes, [(row, heights[row]) for row in marked], scale.ceiling)
     for place, row in enumerate(marked):
         y = (key_height - 0.19 * place - 0.04) / height
         figure.text(0.09, y, str(place + 1), **_badge())
@@ -121,17 +121,18 @@ def _describe(layer: pd.Series) -> str:
     return f"{shorten(drawable(layer.op), 26)}  ·  {shorten(drawable(name), 66)}  ·  {finding}"
 
 
-def _number_points(axes: Axes, points: list[tuple[int, float]]) -> None:
-    """A numbered badge above each point, moved sideways where it would cover another."""
+def _number_points(axes: Axes, points: list[tuple[int, float]], ceiling: float) -> None:
+    """A numbered badge for each point, clear of the data, and moved sideways where it would cover another."""
     to_points = 72 / axes.figure.dpi
     taken: list[np.ndarray] = []
     for place, point in enumerate(points):
         anchor = axes.transData.transform(point) * to_points
         inwards = -1 if point[0] > np.mean(axes.get_xlim()) else 1
-        offsets = (np.array([inwards * 8 * step, 15]) for step in range(6 * len(points)))
+        rise = axes.transData.transform((0, ceiling))[1] * to_points - anchor[1]
+        offsets = (np.array([inwards * 8 * step, max(rise + 4, 12)]) for step in range(6 * len(points)))
         offset = next(o for o in offsets if all(np.abs(anchor + o - other).max() >= 14 for other in taken))
         taken.append(anchor + offset)
-        line = {"arrowstyle": "-", "color": RED, "linewidth": 0.8, "shrinkA": 0}
+        line = {"arrowstyle": "-", "color": RED, "linewidth": 0.6, "shrinkA": 0}
         axes.annotate(
             str(place + 1), point, tuple(offset), textcoords="offset points", arrowprops=line, **_badge()
         )

@@ -24,7 +24,15 @@ function render({ model, el }) {
 
   model.on("change:revision", schedule);
   schedule();
-  return () => clearTimeout(timer);
+
+  // A lab that opens inside an explorer may be below the window's edge.
+  const arrival = new ResizeObserver(() => {
+    if (!el.isConnected) return;
+    el.closest(".onnxlab .onnxlab")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
+    arrival.disconnect();
+  });
+  arrival.observe(el);
+  return () => (clearTimeout(timer), arrival.disconnect());
 }
 
 export default { render };

@@ -17,10 +17,12 @@ from onnxlab.runtime import progress
 from onnxlab.runtime.ports import pair_ports
 from onnxlab.runtime.sizes import CHOICES, Dimensions
 from onnxlab.views import html
+from onnxlab.views.cells import shorten
 from onnxlab.widgets import snapshot
 from onnxlab.widgets.controls import Controls
 from onnxlab.widgets.elements import Text, mark
 
+_LONGEST_REASON = 2_000
 _OPTIONS = list(signature(compare).parameters)[2:]
 _TOLERANCES = [field.name for field in fields(Tolerances)]
 
@@ -31,7 +33,7 @@ class Check:
     def __init__(self, options: Mapping[str, Any], request: Callable[[bool], None]) -> None:
         inputs = options.get("inputs")
         self._replay = map(deepcopy, inputs) if isinstance(inputs, Iterator) else None
-        self._request = request
+        self._given, self._request = options, request
         self.controls, self.verdict, self.outputs = Controls(options, self._changed), Text(), Text()
         self.comparison: Comparison | None = None
         self.error: OnnxLabError | None = None
@@ -40,15 +42,14 @@ class Check:
 
     def update(self, a: Model, b: Model) -> None:
         chosen = self.controls.chosen
+        options = {**self._given, **chosen}
         wanted = a, b, {name: value for name, value in chosen.items() if name not in _TOLERANCES}
-        if wanted != self._ran:
-            self._run(a, b)
-            self._ran = wanted
-        options = self.controls.options
         tolerances = {name: options.get(name) for name in _TOLERANCES}
-        if self.comparison is not None and any(self._options.get(n) != tolerances[n] for n in tolerances):
+        if wanted != self._ran:
+            self._run(a, b, options)
+        elif self.comparison is not None and any(self._options.get(n) != tolerances[n] for n in tolerances):
             self.comparison = self.comparison.rejudge(**tolerances)
-        self._options |= tolerances
+        self._ran, self._options = wanted, options
         self._show()
         self.fade(self.controls.chosen is not chosen)
 
@@ -71,12 +72,12 @@ class Check:
         for text in (self.verdict, self.outputs):
             mark(text, "onnxlab-stale", stale)
 
-    def _run(self, a: Model, b: Model) -> None:
-        options = self._options = self.controls.options
+    def _run(self, a: Model, b: Model, options: dict[str, Any]) -> None:
         if self._replay:
             self._replay, fresh = tee(self._replay)  # type: ignore[assignment]
             options = options | {"inputs": fresh}
         self.comparison = self.error = self._ran = None
+        self.fade(True)
         progress.report("Loading both models")
         try:
             self.comparison = compare(a, b, **options)
@@ -84,18 +85,15 @@ class Check:
             if isinstance(error, OptionError) and not self.controls.chosen:
                 raise  # the caller's mistake; one made with the controls is shown, to be mended there
             self.error = error.with_traceback(None)
-        except Exception as error:  # from the caller's own metrics or inputs
-            self.verdict.value, self.outputs.value = html.verdict("Not compared", repr(error), "bad"), ""
-            raise
         found = self.comparison is not None and self.comparison._case.evidence.dimensions
         self.controls.show_sizes(found or _usual_sizes(a, b))
 
     def _show(self) -> None:
         if (comparison := self.comparison) is None:
-            self.verdict.value, self.outputs.value = html.verdict("Not compared", str(self.error), "bad"), ""
+            self.verdict.value, self.outputs.value = _banner("Not compared", str(self.error), "bad"), ""
             return
         word = comparison.verdict
-        self.verdict.value = html.verdict(word.capitalize(), comparison.reason, report.TONES[word])
+        self.verdict.value = _banner(word.capitalize(), comparison.reason, report.TONES[word])
         self.outputs.value = html.table(report.brief_outputs(comparison), 6)
         if (worst := comparison._judge.worst) and worst.reading.gap.bits:
             rtol = comparison._tolerances.of("rtol", worst.port[:2])
@@ -108,6 +106,11 @@ def known_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
         if name not in _OPTIONS:
             raise OptionError(f"{name!r} is no option of compare.{suggestion(name, _OPTIONS)}")
     return options
+
+
+def _banner(word: str, text: str, tone: str) -> html.Html:
+    """However long the names in it, the verdict has room in a snapshot."""
+    return html.verdict(word, shorten(text, _LONGEST_REASON), tone)
 
 
 def _usual_sizes(a: Model, b: Model) -> dict[str, int]:

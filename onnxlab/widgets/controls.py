@@ -56,13 +56,13 @@ class Controls(w.Box):
         self._dim()
 
     @property
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         return {**self._given, **self.chosen}
 
     def show_defaults(self, tolerances: Mapping[str, float]) -> None:
         """Put the sliders that decide nothing where the defaults are."""
         for name, value in tolerances.items():
-            if self.options.get(name) is None:
+            if self._options.get(name) is None:
                 self._rest(self._sliders[name], min(max(value, 10.0**_LOWEST), 10.0**_HIGHEST))
 
     def show_sizes(self, sizes: Mapping[str, int]) -> None:
@@ -79,7 +79,7 @@ class Controls(w.Box):
         label = plain(name)
         control = w.BoundedIntText(size, min=0, max=2**31, description=label, tooltip=_FREE_SIZE)
         self._sizes = self._sizes | {name: control}
-        self._watch(control, lambda size: {"dims": {**(self.options.get("dims") or {}), name: size}})
+        self._watch(control, lambda size: {"dims": {**(self._options.get("dims") or {}), name: size}})
 
     def _watch_tolerance(self, name: str) -> None:
         # max_rel_l2 replaces the element test, so the slider that moved last decides which test applies.
@@ -109,7 +109,7 @@ class Controls(w.Box):
 
     def _dim(self) -> None:
         """Fade the controls whose value is not in force."""
-        options = self.options
+        options = self._options
         whole = options.get("max_rel_l2") is not None
         for name, slider in self._sliders.items():
             mark(slider, "onnxlab-idle", whole != (name == "max_rel_l2"))

@@ -61,7 +61,9 @@ class Explorer(Panel):
         self._title.value = markup.heading([("A", a.name, snapshot.size(a)), ("B", b.name, snapshot.size(b))])
         self._check = Check(options, self._request) if run else None
         self._viewer = Viewer(self._diff, self._action)
-        self._tabs = Tabs(self._diff, self._viewer, self._action, self._request, run)
+        self._tabs = Tabs(
+            self._diff, self._viewer, self._action, self._request, run, "Culprits" if layers else "Changes"
+        )
         self._structure, self._summary = Text(), Text("onnxlab-summary")
         self._structure.value = html.verdict(
             *headline(self._diff), "good" if self._diff.same_graph else "warn"
@@ -72,10 +74,7 @@ class Explorer(Panel):
         changes = self._diff.changes
         self._viewer.show_region(changes.regions[0][0] if len(changes) else None)
         self._start()
-        if layers:
-            self._tabs.open("Culprits")
-            self._wait()
-            self._tabs.show_first_culprit()
+        self._tabs.show_first_culprit()
 
     @property
     def diff(self) -> Diff:

@@ -31,14 +31,11 @@ class Jobs:
             if self._thread:
                 return
             if not self.synchronous:
-                self._thread = threading.Thread(target=self._drain, name="onnxlab", daemon=True)
+                self._thread = threading.Thread(target=self._serve, name="onnxlab", daemon=True)
                 self._thread.start()
                 return
             self._thread = threading.current_thread()
-        try:
-            self._drain()
-        finally:  # after an interrupt too
-            self._thread = None
+        self._serve()
 
     @property
     def pending(self) -> bool:
@@ -55,6 +52,13 @@ class Jobs:
             self._closed, self._due = True, None
             self._cancel.set()
         self.wait()
+
+    def _serve(self) -> None:
+        try:
+            self._drain()
+        except BaseException:  # an interrupt too: the next request must find the place free
+            self._thread = None
+            raise
 
     def _drain(self) -> None:
         while True:

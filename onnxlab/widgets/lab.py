@@ -1,6 +1,7 @@
 """The pattern lab."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class PatternLab(Panel):
         self._search: Search | None = None  # the last good one
         self._searched: tuple[Model, str] | None = None
         self._row = 0
+        self._painting = threading.Lock()  # a click and a new result may both want the pictures
         self._editor = w.Textarea(text, description="pattern", placeholder=_PLACEHOLDER, rows=_rows(text))
         self._editor.observe(self._edited, "value")
         self._mistake, self._report, self._outlook, self._news = Text(), Text(), Text(), Text()
@@ -160,6 +162,7 @@ class PatternLab(Panel):
         if (model, text) != self._searched:
             self._name(model)
             self._match(model, text)
+            self._paint()
             self._searched = model, text
         self._verify(model)
 
@@ -184,10 +187,12 @@ class PatternLab(Panel):
         self._report.value = search.report if search else markup.muted(_INVITATION)
         self._table.fill(search.table if search else pd.DataFrame(), chosen=0)
         show(self._table, search is not None and len(search.table) > 0)
-        self._paint()
 
     def _paint(self) -> None:
-        search, row = None if self._picker.selection else self._search, self._row
+        with self._painting:
+            self._paint_pictures(None if self._picker.selection else self._search, self._row)
+
+    def _paint_pictures(self, search: Search | None, row: int) -> None:
         self._before.show(*((search and search.picture(row)) or self._picker.picture()))
         show(self._picking, bool(self._picker.selection))
         if preview := search and search.preview:

@@ -15,7 +15,7 @@ from IPython.display import display
 
 from onnxlab.errors import OnnxLabError
 from onnxlab.views import html
-from onnxlab.views.cells import plain, shorten
+from onnxlab.views.cells import shorten
 from onnxlab.widgets import snapshot
 from onnxlab.widgets.elements import Text, box, close_all, show
 from onnxlab.widgets.jobs import Jobs
@@ -43,7 +43,8 @@ class Panel(w.VBox):
             self._work, self._progress, _lacks_threads() if synchronous is None else synchronous
         )
         self._beacon = _Beacon(key=f"onnxlab-{uuid.uuid4().hex}")
-        self._title, self._trouble, self._step = Text("onnxlab-title"), Text(), Text("onnxlab-step")
+        self._title, self._step = Text(), Text()
+        self._trouble, self._failure = Text(), Text()  # of the last click, and of the last refresh
         self._bar = w.FloatProgress(max=1)
         self._status = box("onnxlab-status", self._step, self._bar)
         show(self._status, False)
@@ -70,7 +71,8 @@ class Panel(w.VBox):
         raise NotImplementedError
 
     def _frame(self, *body: w.Widget) -> None:
-        self.children = [box("onnxlab-head", self._title, self._status), self._beacon, self._trouble, *body]
+        head = box("onnxlab-head", self._title, self._status)
+        self.children = [head, self._beacon, self._trouble, self._failure, *body]
 
     def _start(self) -> None:
         """The first result is computed here and now, or a notebook run without a browser would save none."""
@@ -92,8 +94,7 @@ class Panel(w.VBox):
         """A handler for a click. What it changes, or its error, reaches the snapshot as well."""
 
         def handle(*arguments: object) -> None:
-            self._trouble.value = ""
-            with self._reporting():
+            with _reporting(self._trouble):
                 act(*arguments)
             self._request()
 
@@ -104,24 +105,14 @@ class Panel(w.VBox):
         button.on_click(self._action(lambda _: act()))
         return button
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """An error in a handler or a thread would show nowhere."""
-        try:
-            yield
-        except Exception as error:
-            word = "Error" if isinstance(error, OnnxLabError) else type(error).__name__
-            self._trouble.value = html.verdict(word, str(error), "bad")
-
     def _work(self) -> None:
         try:
-            with self._reporting():
+            with _reporting(self._failure):
                 self._refresh()
         finally:
             show(self._status, False)
-        if self._jobs and not self._jobs.pending:
-            with self._reporting():
-                self._publish()
+        if self._jobs and not self._jobs.pending:  # drawing the snapshot must not hold up a newer request
+            self._publish()
 
     def _progress(self, label: str, done: int, total: int) -> None:
         self._step.value, self._bar.value = html.join(label), (done + 0.5) / total if total else 0.1
@@ -129,7 +120,7 @@ class Panel(w.VBox):
 
     def _content(self) -> html.Html:
         parts, source = self._parts()
-        return snapshot.fitted([self._title.html, self._trouble.html, *parts], source)
+        return snapshot.fitted([self._title.html, self._trouble.html, self._failure.html, *parts], source)
 
     def _publish(self) -> None:
         self._on_settled()
@@ -147,10 +138,10 @@ class Panel(w.VBox):
         """Two outputs, since a widget's own fallback is lost on reopening and cannot be updated in peace."""
         if self._shown_in is not None and self._shown_in is _running_cell():
             return
-        if self.comm is not None:
-            self._wait()
-            self._saved = self._content()
-            display({**self._repr_mimebundle_(), "text/html": "", "text/plain": ""}, raw=True)
+        self._wait()
+        self._saved = self._content()
+        live = {} if self.comm is None else self._repr_mimebundle_()
+        display({**live, "text/html": "", "text/plain": ""}, raw=True)
         self._send_snapshot(update=False)
 
     def _show_now(self) -> None:
@@ -159,10 +150,21 @@ class Panel(w.VBox):
         self._shown_in = _running_cell()
 
     def __repr__(self) -> str:
-        return plain(f"<{type(self).__name__}, closed>") if self.comm is None else self._as_text()
+        return f"<{type(self).__name__}, closed>" if self.comm is None else self._as_text()
 
     def _as_text(self) -> str:
         raise NotImplementedError
+
+
+@contextmanager
+def _reporting(place: Text) -> Iterator[None]:
+    """An error in a handler or a thread would show nowhere."""
+    place.value = ""
+    try:
+        yield
+    except Exception as error:
+        word = "Error" if isinstance(error, OnnxLabError) else type(error).__name__
+        place.value = html.verdict(word, str(error), "bad")
 
 
 def _running_cell() -> Any:

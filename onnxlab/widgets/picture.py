@@ -9,7 +9,7 @@ import networkx as nx
 import traitlets
 
 from onnxlab.views import html
-from onnxlab.views.cells import plain
+from onnxlab.views.cells import plain, shorten
 from onnxlab.views.svg import svg
 
 
@@ -31,7 +31,11 @@ class Picture(anywidget.AnyWidget):
     def show(self, graph: nx.DiGraph, caption: str, sides: tuple[str, str] | None = None) -> None:
         self.graph, self._sides = graph, sides
         with self.hold_sync():
-            self.value, self.caption, self.selected = svg(graph, sides) if graph else "", plain(caption), None
+            self.value, self.caption, self.selected = (
+                svg(graph, sides) if graph else "",
+                shorten(plain(caption), 200),
+                None,
+            )
 
     def clear(self) -> None:
         self.show(nx.DiGraph(), "")

@@ -13,11 +13,12 @@ from onnxlab.structure import Diff
 from onnxlab.structure.weight_pairs import EQUAL
 from onnxlab.views import html
 from onnxlab.widgets import markup
-from onnxlab.widgets.elements import Text, box, show
+from onnxlab.widgets.elements import Text, box, close_all, show
 from onnxlab.widgets.table import Table, without_blanks
 from onnxlab.widgets.viewer import Viewer
 
-_NODES = ["status", "op_a", "op_b", "output_a", "output_b", "name_a", "name_b", "scope", "region", "detail"]
+_NEED_A_RUN = ("Culprits", "Layers", "Outputs", "Inputs")
+_NODES = ["status", "region", "op_a", "op_b", "detail", "output_a", "output_b", "name_a", "name_b", "scope"]
 _WEIGHTS = ["status", "name_a", "name_b", "rel_l2", "max_abs", "cosine", "shape_a", "shape_b", "detail"]
 
 
@@ -29,6 +30,7 @@ class Tabs:
         action: Callable[[Callable[..., object]], Callable[..., None]],
         request: Callable[[], None],
         run: bool,
+        first: str,
     ) -> None:
         self._diff, self._viewer = diff, viewer
         self._changes = Table(action(self._choose_change), request, rows=6)
@@ -36,23 +38,24 @@ class Tabs:
         self._weights = Table(action(self._choose_weight), request)
         self._culprits = Table(action(lambda row: self._choose_layer("culprits", row)), request, rows=5)
         self._layers = Table(action(lambda row: self._choose_layer("layers", row)), request)
-        self._inputs = Table(lambda _: None, request)
+        self._outputs, self._inputs = Table(lambda _: None, request), Table(lambda _: None, request)
         self._plot, self._notes, self._fields = Text("onnxlab-plot"), Text(), Text()
-        self._blame_tables = box("onnxlab-stack", self._culprits)
         self._pages = {
             "Changes": box("onnxlab-stack", self._changes),
-            "Culprits": box("onnxlab-stack", self._plot, self._blame_tables),
+            "Culprits": box("onnxlab-stack", self._plot, self._culprits),
             "Layers": self._layers.with_filter("name, operator or status"),
             "Nodes": self._nodes.with_filter("name, operator or status"),
             "Weights": self._weights.with_filter("name or status"),
+            "Outputs": self._outputs.with_filter("name or status"),
             "Inputs": box("onnxlab-stack", self._inputs, self._notes),
             "Fields": self._fields,
         }
-        titles = [title for title in self._pages if run or title not in ("Culprits", "Layers", "Inputs")]
+        titles = [title for title in self._pages if run or title not in _NEED_A_RUN]
         self.widget = w.Tab([self._pages[title] for title in titles], titles=titles)
+        self.widget.selected_index = titles.index(first)
         self.widget.observe(lambda _: request(), "selected_index")
         self._filled: set[str] = set()
-        self._case: object = None
+        self._comparison: Comparison | None = None
         self._blame: dict[str, pd.DataFrame] | None = None  # empty if the layers could not be compared
         self._changes.fill(diff.changes[["count", "kind", "nodes_a", "nodes_b"]], chosen=0)
         if diff.changes.empty:
@@ -62,13 +65,12 @@ class Tabs:
     def current(self) -> str:
         return self.widget.titles[self.widget.selected_index or 0]
 
-    def open(self, title: str) -> None:
-        self.widget.selected_index = self.widget.titles.index(title)
-
     def update(self, comparison: Comparison | None) -> None:
-        if (case := None if comparison is None else comparison._case) is not self._case:
-            self._case = case
-            self._forget_blame()
+        if comparison is not self._comparison:
+            if _runs(comparison) is not _runs(self._comparison):
+                self._forget_blame()
+            self._comparison = comparison
+            self._filled -= {"Outputs"}
             self._inputs.fill(pd.DataFrame() if comparison is None else comparison.inputs)
         wanted = self.current in ("Culprits", "Layers") or "scope" in (self._viewer.node or ())
         if wanted and self._blame is None and comparison is not None:
@@ -79,7 +81,8 @@ class Tabs:
             self._filled.add(title)
 
     def close(self) -> None:
-        self._case = None
+        self._comparison = None
+        close_all(self._pages.values())
 
     def parts(self) -> Iterator[html.Html]:
         """For the snapshot: every tab that was filled, with the open one unfolded."""
@@ -90,12 +93,13 @@ class Tabs:
             "Layers": self._layers,
             "Nodes": self._nodes,
             "Weights": self._weights,
+            "Outputs": self._outputs,
             "Fields": self._fields,
         }
         for title, page in pages.items():
             if title in self._filled:
                 yield html.section(title, page.html, open=title == self.current)
-        if self._case:
+        if self._comparison is not None:
             body = html.join(self._inputs.html, self._notes.html)
             yield html.section("Inputs and notes", body, open=self.current == "Inputs")
 
@@ -111,6 +115,8 @@ class Tabs:
             progress.report("Comparing weights")
             worst = diff.weights[_WEIGHTS].sort_values("rel_l2", ascending=False, kind="stable")
             self._weights.fill(_differing_first(worst))
+        elif title == "Outputs":
+            self._outputs.fill(pd.DataFrame() if self._comparison is None else self._comparison.samples)
         elif title == "Fields":
             tables = {"Inputs and outputs": diff.interface, "Fields": diff.metadata}
             parts = [html.section(name, html.table(_differing_first(t), 12)) for name, t in tables.items()]
@@ -118,7 +124,7 @@ class Tabs:
 
     def _forget_blame(self) -> None:
         self._blame, self._plot.value = None, ""
-        show(self._blame_tables, False)
+        show(self._culprits, False)
         self._layers.fill(pd.DataFrame())
         self._viewer.show_errors(None)
 
@@ -130,12 +136,13 @@ class Tabs:
             layers, culprits = comparison.layers, comparison.culprits
         except OnnxLabError as error:
             self._blame, self._plot.value = {}, html.verdict("No layers", str(error), "warn")
+            self._layers.value = self._plot.value
             return
         self._blame = {"layers": layers, "culprits": culprits}
         self._viewer.show_errors(layers)
         self._layers.fill(report.brief_layers(layers))
         self._culprits.fill(report.brief_layers(culprits))
-        show(self._blame_tables, len(culprits) > 0)
+        show(self._culprits, len(culprits) > 0)
         clean = markup.muted("No layer adds error of its own.") if culprits.empty else ""
         self._plot.value = html.join(html.image(png(comparison.plot()), "Error by depth"), clean)
 
@@ -169,6 +176,11 @@ class Tabs:
         if self._blame:
             layer: Any = self._blame[table].loc[row]
             self._viewer.show_node(layer.region, "", layer.name_a, layer.name_b)
+
+
+def _runs(comparison: Comparison | None) -> object:
+    """What a comparison shares with those rejudged from it."""
+    return None if comparison is None else comparison._case
 
 
 def _differing_first(table: pd.DataFrame) -> pd.DataFrame:
