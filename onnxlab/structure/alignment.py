@@ -46,7 +46,7 @@ class Alignment:
     @cached_property
     def tensors(self) -> list[tuple[str, str]]:
         """The main-graph tensors that are meant to hold the same value, in B's order, each of B's once."""
-        return self._links.comparable()
+        return self._links.comparable(self.a, self.b)
 
     @cached_property
     def weights(self) -> list[weight_pairs.WeightPair]:

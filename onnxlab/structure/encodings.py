@@ -32,15 +32,15 @@ def find(flow: Flow) -> dict[Tensor, Encoding]:
 
 
 def _of_results(vertex: Vertex, node: Node, found: dict[Tensor, Encoding]) -> Encoding | None:
-    given = found.get(vertex.operands[0])
+    given = list(map(found.get, vertex.operands))
     if vertex.op != "ReorderOutput" and not operators.is_nchw(node):
         return Encoding.REORDERED
-    if given is Encoding.REORDERED and vertex.op not in operators.LAYOUT:
-        return given
+    if Encoding.REORDERED in given:
+        return None if vertex.op in operators.LAYOUT else Encoding.REORDERED
     if vertex.op in operators.ACCUMULATORS:
         return Encoding.ACCUMULATED
     if vertex.op == "DynamicQuantizeLinear" or operators.result_scale(node) is not None:
         return Encoding.QUANTISED
-    if vertex.op in ("Cast", "Add") and Encoding.ACCUMULATED in map(found.get, vertex.operands):
+    if vertex.op in ("Cast", "Add") and Encoding.ACCUMULATED in given:
         return Encoding.ACCUMULATED
-    return given if given is not Encoding.REORDERED and vertex.op in operators.SELECTING else None
+    return given[0] if vertex.op in operators.SELECTING else None

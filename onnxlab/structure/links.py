@@ -6,11 +6,16 @@ another result. A wrong link makes a false culprit and a missing one only a larg
 
 from collections.abc import Iterator
 
+from onnx import TypeProto
+
+from onnxlab.graph import Model, types
 from onnxlab.structure import encodings, operators, skews
 from onnxlab.structure.edits import Operands, Pair
 from onnxlab.structure.flow import DOWN, Flow, Tensor, Vertex
 
 Link = tuple[Tensor, Tensor]
+
+_CLAMPS = ("Relu", "Clip")  # quantisers drop these, since quantising clamps as well
 
 
 class Links:
@@ -28,6 +33,7 @@ class Links:
         self._skewed = skews.find(self._listed, pairs, self._made)
         self._made = {x: y for x, y in self._made.items() if self._skewed.isdisjoint((x.maker, y.maker))}
         self._read = [link for pair in self._listed for link in self._operand_links(pair)]
+        self._read += _normalised(flow_a, flow_b) + [(x, y) for y, x in _normalised(flow_b, flow_a)]
 
     def __iter__(self) -> Iterator[Link]:
         """Every link, those between a float tensor and its quantised form included."""
@@ -35,13 +41,12 @@ class Links:
             yield from ((x, self._made[x]) for x in pair.a.results if x in self._made)
         yield from self._read
 
-    def comparable(self) -> list[tuple[str, str]]:
+    def comparable(self, a: Model, b: Model) -> list[tuple[str, str]]:
         """The computed tensors of the main graphs that compare as they are, one of A's for each of B's."""
         seen: dict[Tensor, set[Tensor]] = {}
         for x, y in self._read:
-            for form in _before_cast(y):
-                if form is y or form not in self._made:
-                    seen.setdefault(form, set()).add(x)
+            if self._made.get(x) is y or not _clash(a.type_of(x.name), b.type_of(y.name)):
+                seen.setdefault(y, set()).add(x)
         ports = {_tensor(pair.b): _tensor(pair.a) for pair in reversed(self._listed) if pair.a.is_port}
         main_a, main_b = (set(flow.tensors.values()) for flow in self._flows)
         computed = (y for vertex in self._flows[1].vertices for y in vertex.results if y in main_b)
@@ -99,12 +104,15 @@ class Links:
     def _operand_links(self, reader: Pair) -> Iterator[Link]:
         for operands in reader.operands:
             x, y, _ = operands
-            if (
-                x.root.maker
-                and y.root.maker
-                and (self._agree(operands) or self._expects_alike(reader, operands))
-            ):
+            if not (x.root.maker and y.root.maker):
+                continue
+            if self._agree(operands):
                 yield x, y
+            elif self._expects_alike(reader, operands):
+                yield x, y
+                clamps = [tensor.maker.op in _CLAMPS for tensor in (x.root, y.root) if tensor.maker]
+                if self._unclaimed(operands) and clamps[0] == clamps[1]:
+                    yield x.root, y.root
 
     def _expects_alike(self, reader: Pair, operands: Operands) -> bool:
         """Whether two operands end a change, as opposed to being part of one that the reader completes."""
@@ -127,11 +135,10 @@ class Links:
         return not reader.differs or self._unclaimed(operands) or self._clamp_dropped(operands)
 
     def _clamp_dropped(self, operands: Operands) -> bool:
-        """Quantisers drop a Relu or Clip, since quantising clamps as well."""
         return any(
             self._made.get(clamp.operands[0].root) is y.root
             for clamp, y in ((operands.a.root.maker, operands.b), (operands.b.root.maker, operands.a))
-            if clamp and clamp.op in ("Relu", "Clip") and clamp.operands and y is not y.root
+            if clamp and clamp.op in _CLAMPS and clamp.operands and y is not y.root
         )
 
 
@@ -139,11 +146,36 @@ def _tensor(port: Vertex) -> Tensor:
     return (port.results or port.operands)[0]
 
 
-def _before_cast(tensor: Tensor) -> Iterator[Tensor]:
-    """A tensor, and what it was before an inserted Cast."""
-    yield tensor
-    if (cast := tensor.maker) and cast.op == "Cast" and cast.adapter and not cast.pair:
-        yield cast.operands[0]
+def _clash(a: TypeProto | None, b: TypeProto | None) -> bool:
+    """Whether inferred types rule out that two tensors hold the same value."""
+    dtypes = [types.dtype_name(element) for element in map(types.element_type, (a, b)) if element]
+    if len({"float" in dtype for dtype in dtypes}) > 1:
+        return True
+    left, right = types.shape(a), types.shape(b)
+    if left is None or right is None:
+        return False
+    known = ((x, y) for x, y in zip(left, right, strict=False) if isinstance(x, int) and isinstance(y, int))
+    return len(left) != len(right) or any(x != y for x, y in known)
+
+
+def _normalised(spelled_out: Flow, fused: Flow) -> list[Link]:
+    """A fused layer normalisation ends where the other model last reads its weights."""
+    readers: dict[int, list[Vertex]] = {}
+    for vertex in spelled_out.vertices:
+        for value in () if vertex.pair else _large_weights(vertex):
+            readers.setdefault(value, []).append(vertex)
+    found: list[Link] = []
+    for vertex in fused.vertices:
+        if not vertex.pair and vertex.op.endswith(("LayerNormalization", "RMSNormalization")):
+            theirs = [readers.get(value, []) for value in _large_weights(vertex)]
+            if theirs and all(len(each) == 1 for each in theirs):
+                last = max((each[0] for each in theirs), key=lambda other: other.index)
+                found += zip(last.results[:1], vertex.results[:1], strict=False)
+    return found
+
+
+def _large_weights(vertex: Vertex) -> set[int]:
+    return {tensor.value for tensor in vertex.operands if tensor.size > 1}
 
 
 def _may_have_absorbed(pair: Pair) -> bool:

@@ -9,6 +9,7 @@ from onnxlab.structure.flow import DOWN, Flow, Vertex
 from onnxlab.structure.links import Link
 
 _MOST_OPERATORS = 8
+_MOST_READERS = 4  # a tensor with more, such as a mask, would tie all layers into one region
 
 
 class Region(NamedTuple):
@@ -43,12 +44,16 @@ def _joints(
             yield vertex, vertex.partner
         if vertex.owner and not vertex.owner.pair:
             yield vertex, vertex.owner
-        yield from ((vertex, t.maker) for t in vertex.operands if t.maker in inside and t not in linked)
+        for tensor in vertex.operands:
+            if tensor.maker in inside and tensor not in linked and len(tensor.readers) <= _MOST_READERS:
+                yield vertex, tensor.maker
     ends = [(x.maker, y.maker) for x, y in links]
     for pair in pairs.values():  # what replaces a node, whether or not the results are known to agree
         makers = ((x.maker, y.maker) for x, y, _ in pair.operands)
         ends += [(x, y) for x, y in makers if x and y and not (x.pair or y.pair)]
-    yield from ((x, y) for x, y in ends if x in differing and y in differing)
+    for x, y in ends:  # a dynamic quantiser belongs with what reads it
+        if x in differing and y in differing and [x.op, y.op].count("DynamicQuantizeLinear") != 1:
+            yield x, y
 
 
 def _components(joints: Iterable[tuple[Vertex, Vertex]]) -> dict[Vertex, Vertex]:

@@ -119,3 +119,15 @@ def test_piper_voices_differ_only_in_weights(piper):
     result = diff(piper("ljspeech"), piper("john"))
     assert set(result.nodes.status) == {"same", "reweighted"}
     assert result.summary.loc["initializers"].pipe(lambda row: row.total_a - row.matched) == 350
+
+
+@pytest.mark.parametrize("make", [examples.yolo, lambda: examples.transformer(layers=1)])
+def test_any_one_operator_replaced_pairs_in_place(make):
+    a = make()
+    tensors = [name for name, _ in diff(a, a)._alignment.tensors]
+    for index, node in enumerate(a.graph.node):
+        if node.op_type != "Constant":
+            (b := deepcopy(a)).graph.node[index].op_type = "Other"
+            result = diff(a, examples.scrambled(b, index))
+            assert reported(result) == {("changed", node.output[0]): 1}
+            assert sorted(name for name, _ in result._alignment.tensors) == sorted(tensors), node.name

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_dynamic, quantize_static
+from onnxruntime.transformers.optimizer import optimize_model
 from support import parse
 from support.real_models import MINILM_FORMS
 
@@ -12,7 +13,7 @@ from onnxlab import diff, examples
 
 CONSTANTS = """<float s = {0.1}, uint8 z = {128}, float k = {2}, float[2] bias = {1,2},
     float[2,2] w = {1,2,3,4}, float[2,2] v = {2,4,6,8}, int8[2,2] wq = {10,20,30,40},
-    int64[1] flat = {-1}, int64[2] tall = {4,1}>"""
+    float[2,1] column = {1,2}, int64[1] flat = {-1}, int64[2] tall = {4,1}>"""
 
 
 def model(body):
@@ -78,13 +79,18 @@ CASES = {
     ),
     "transposition folded into axes and weights": (
         "t = Transpose(x) m = Softmax<axis=1>(t) r = Relu(m) s2 = Mul(r, bias) u = Transpose(s2) y = Erf(u)",
-        "m = Softmax<axis=0>(x) r = Relu(m) c = Constant<value = float[2,1] {1,2}>() u = Mul(r, c) y = Gelu(u)",
+        "m = Softmax<axis=0>(x) r = Relu(m) u = Mul(r, column) y = Gelu(u)",
         "",
     ),
     "transposition moved to the other operand": (
         "p = Exp(x) q = Sin(x) t = Transpose(p) m = Mul(t, q) u = Transpose(m) y = Softmax(u)",
         "p = Exp(x) q = Sin(x) t = Transpose(q) m = Mul(p, t) y = Softmax(m)",
         "p=p q=q u=m",
+    ),
+    "condition cast to numbers": (
+        "c = Less(x, k) m = Where(c, s, k) y = Relu(m)",
+        "c = Greater(k, x) n = Not(c) m = Cast<to=1>(n) y = Relu(m)",
+        "m=m",
     ),
     "reshaped before a Reshape": (
         "p = Exp(x) r = Reshape(p, tall) y = Abs(r)",
@@ -165,6 +171,13 @@ def test_minilm_pairs_agree(minilm, form):
     assert len(result._alignment.tensors) >= {"optimized": 170, "slim": 465}.get(form, 490)
 
 
+def test_fused_attention_does_not_melt_into_one_region(minilm):
+    fused = optimize_model(str(minilm().resolve()), "bert", num_heads=12, hidden_size=384, opt_level=0).model
+    result = check_pairs(onnx.load(minilm()), fused, tokens("attention_mask", "token_type_ids"), 1e-4)
+    assert result.regions.kind.str.endswith("→ Attention").sum() == 6
+    assert result.regions.kind.str.endswith("→ SkipLayerNormalization").sum() == 12
+
+
 IMAGES = {"images": np.random.default_rng(0).normal(size=(2, 3, 64, 64)).astype(np.float32)}
 
 
@@ -229,3 +242,14 @@ def test_pairs_agree_after_quantising(name, form, tmp_path):
     assert len(result._alignment.tensors) >= (8 if form == "QOperator" else 60)
     large = result.weights[result.weights.name_a.str.endswith(".weight", na=False)]
     assert (large.rel_l2 < 0.02).all()
+
+
+def test_two_quantised_models_pair_their_integers_but_not_across_layouts(tmp_path):
+    onnx.save(examples.yolo(), source := tmp_path / "a.onnx")
+    unsigned = onnxruntime.quantization.QuantType.QUInt8
+    quantize_static(source, tmp_path / "b.onnx", Samples(IMAGES), activation_type=unsigned)
+    model = onnx.load(tmp_path / "b.onnx")
+    computed = sum(len(node.output) for node in model.graph.node if node.op_type != "Constant")
+    assert len(check_pairs(model, model, IMAGES, 0)._alignment.tensors) == computed + 1
+    session(model, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL, tmp_path / "c.onnx")
+    check_pairs(model, onnx.load(tmp_path / "c.onnx"), IMAGES, 0.35)
