@@ -59,13 +59,14 @@ def run_script(python: str, script: str, *arguments):
 
 @contextmanager
 def peak_memory():
-    """The peak resident bytes of all child processes together, sampled every 5 ms, in `.bytes`."""
+    """The peak resident bytes of all new child processes together, sampled every 5 ms, in `.bytes`."""
     peak, done = SimpleNamespace(bytes=0), threading.Event()
+    earlier = set(psutil.Process().children(recursive=True))  # such as another benchmark's idle worker
 
     def watch():
         while not done.wait(0.005):
             with suppress(psutil.Error):
-                children = psutil.Process().children(recursive=True)
+                children = set(psutil.Process().children(recursive=True)) - earlier
                 peak.bytes = max(peak.bytes, sum(child.memory_info().rss for child in children))
 
     watcher = threading.Thread(target=watch)

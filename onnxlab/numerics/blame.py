@@ -11,8 +11,9 @@ from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
 from onnxlab.numerics import ranking
 from onnxlab.numerics.evidence import Evidence
-from onnxlab.numerics.layers import Layer, Survey, cuts
+from onnxlab.numerics.layer import Layer, cuts
 from onnxlab.numerics.probe import Probe
+from onnxlab.numerics.survey import Survey
 from onnxlab.runtime import progress
 from onnxlab.runtime.ports import listed
 from onnxlab.runtime.values import Gap

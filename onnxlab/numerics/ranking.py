@@ -1,25 +1,24 @@
 """Tell the layers that make error from those that only pass it on."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from onnxlab.graph import types
-from onnxlab.numerics.layers import Layer
+from onnxlab.numerics.layer import Layer
 
 _BREAKING = ("failed", "shape", "type", "nonfinite")  # these come first, in graph order
 
 
 def rank(layers: Sequence[Layer], outputs: Collection[str]) -> list[Layer]:
     """Give every layer its status, and return the culprits, worst first. `outputs` are B's."""
-    undone = _undone(layers, outputs)
+    harmless = _harmless(layers, outputs)
     for layer in layers:
-        layer.status, layer.detail = _status(layer, layer in undone)
+        layer.status, layer.detail = _status(layer, layer in harmless)
     breaking = [layer for layer in layers if layer.status in _BREAKING]
     drifting = [layer for layer in layers if layer.status == "culprit"]
     return breaking + sorted(drifting, key=lambda layer: -layer.own.badness if layer.own else 0)
 
 
-def _status(layer: Layer, undone: bool) -> tuple[str, str]:
+def _status(layer: Layer, harmless: bool) -> tuple[str, str]:
     gap, own = layer.gap, layer.own
     if layer.failure:
         return "failed", layer.failure
@@ -31,7 +30,8 @@ def _status(layer: Layer, undone: bool) -> tuple[str, str]:
             "nonfinite",
             f"{cause}NaN or infinity in {own.unmatched:,} places where the other side has none",
         )
-    if _adds_error(layer) and undone:
+    # A value that B clamps to fit its type, to no effect, is an attention mask or the like.
+    if layer.cancelled or (layer.unfit and harmless and _adds_error(layer)):
         return "cancelled", "B differs here, but the difference cancels out downstream"
     if own and own.problem == "shape":
         return "shape", f"{types.shape_text(own.shape_a)} in A, {types.shape_text(own.shape_b)} in B"
@@ -50,30 +50,19 @@ def _adds_error(layer: Layer) -> bool:
     own = layer.own
     if own is None or own.rounding:
         return False
+    # Equal from equal. The cut run differs only where the CPU had kept float16 values in float32.
+    if all(each.gap and each.gap.equal for each in (layer, *layer.inputs)):
+        return False
     # A value on the edge between two quantisation steps goes either way at the slightest rounding.
     return not (not own.bits and layer.steps <= 1 and own.rel_l2 < 1e-3)
 
 
-def _undone(layers: Sequence[Layer], outputs: Collection[str]) -> set[Layer]:
-    """The layers whose difference B itself takes back, as when a factor moves from one node to the next."""
-    readers = defaultdict(list)
-    for layer in layers:
-        for source in layer.inputs:
-            readers[source].append(layer)
-    harmless, undone = set(), set()
+def _harmless(layers: Sequence[Layer], outputs: Collection[str]) -> set[Layer]:
+    """The layers whose difference dies out on every path to the outputs."""
+    harmless, felt = set(), set()
     for layer in reversed(layers):
-        if layer.gap and layer.gap.rounding:
+        if (layer.gap and layer.gap.rounding) or not (layer.name_b in outputs or layer in felt):
             harmless.add(layer)
-            # It is right on B's values, yet not on A's: so it makes up for a difference before it.
-            if (layer.own is None or _adds_error(layer)) and not all(_agrees(each) for each in layer.inputs):
-                undone.add(layer)
-        elif layer.name_b not in outputs and all(reader in harmless for reader in readers[layer]):
-            harmless.add(layer)
-            # A value that B clamps to fit its type, to no effect, is an attention mask or the like.
-            if layer.unfit or any(reader in undone for reader in readers[layer]):
-                undone.add(layer)
-    return undone
-
-
-def _agrees(layer: Layer) -> bool:
-    return bool(layer.gap and layer.gap.rounding)
+        else:
+            felt.update(layer.inputs)
+    return harmless

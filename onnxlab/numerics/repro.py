@@ -12,7 +12,7 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
 from onnxlab.graph.save import save
 from onnxlab.numerics.blame import Blame
-from onnxlab.numerics.layers import Layer, cuts
+from onnxlab.numerics.layer import Layer, cuts
 from onnxlab.runtime import slices
 from onnxlab.runtime.ports import Port
 

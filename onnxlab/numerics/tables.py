@@ -7,7 +7,7 @@ import pandas as pd
 
 from onnxlab.numerics.evidence import Evidence
 from onnxlab.numerics.judging import Finding
-from onnxlab.numerics.layers import Layer
+from onnxlab.numerics.layer import Layer
 from onnxlab.runtime.ports import Port
 from onnxlab.runtime.values import Gap
 from onnxlab.views.tables import frame

@@ -99,6 +99,9 @@ class Draw:
         array: np.ndarray = np.asarray(self.random.standard_normal(shape, dtype))
         if array.size:  # even a single value takes both signs over the samples
             array.flat[0] = abs(array.flat[0]) * (-1) ** self.sample
+        if any(hints.is_divisor(*side) for side in self.sides):  # a speed near 0 makes hours of speech
+            array += np.copysign(0.5, array)
+            return array, "a divisor: normal, but at least 0.5 from zero"
         if self.sample % 3 == 2 and self.threshold:
             array *= 2 * self.threshold
             return array, f"normal, widened past {self.threshold:g}, a limit that only one model has"

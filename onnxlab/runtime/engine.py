@@ -209,9 +209,8 @@ def explain(error: Exception) -> str:
     """An error without ONNX Runtime's status codes and C++ source positions."""
     text = " ".join(str(error).split()) or type(error).__name__
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(
-        r"\S+\.(?:cc|h|cpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? ", "", text
-    )
+    signature = r"[\w:<>,*& ]*?::[^\s(]+\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])?"
+    text = re.sub(rf"\S*[/\\]\w+\.(?:cc|h|cpp):\d+ {signature} |(?<!\S)\w+\.(?:cc|h|cpp):\d+ \w+ ", "", text)
     text = re.sub(
         r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:",
         lambda found: f"{found[1]} node" + (f" {found[2]!r}:" if found[2] else ":"),

@@ -59,6 +59,12 @@ def is_mask(model: Model, name: str, kind: str) -> bool:
     )
 
 
+def is_divisor(model: Model, name: str) -> bool:
+    return any(
+        (node.op, position) in (("Div", 1), ("Reciprocal", 0)) for node, position, _ in _uses(model, name)
+    )
+
+
 def image_layer(model: Model, name: str) -> tuple[int, int] | None:
     """The rank and channel count that a convolution wants of this input."""
     for node in model.main.consumers.get(name, ()):

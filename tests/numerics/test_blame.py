@@ -159,3 +159,17 @@ def test_a_wrong_quantisation_scale_comes_first(minilm):
     (scale,) = (tensor for tensor in quantized.graph.initializer if tensor.name == f"{weight}_scale")
     scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(1.6), scale.name))
     assert compare(minilm(), examples.scrambled(quantized)).culprits.name_a[0] == layer
+
+
+def test_a_fault_behind_a_moved_factor_is_measured_across_it():
+    moved = """g (float[8] x) => (float[8] y) <float j = {{{}}}, float k = {{{}}}>
+        {{ m = Mul(x, j) r = Relu(m) y = Mul(r, k) }}"""
+    result = compare(parse(moved.format(2, 30)), parse(moved.format(30, 2.02)))
+    assert result.layers.status.tolist() == ["cancelled", "cancelled", "culprit"]
+    assert result.culprits.own_rel_l2[0] == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_float16_model_has_no_culprit_against_itself():
+    model = parse("""g (float16[64] x) => (float16[64] y) <float k = {300}>
+        { h = Cast<to=10>(k) s = Add(x, h) y = Sub(s, h) }""")
+    assert compare(model, model).culprits.empty

@@ -6,7 +6,6 @@ every paired tensor, and each cut is fed with A's value.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +13,7 @@ from onnx import TensorProto, helper
 
 from onnxlab.graph import Model, Node, types
 from onnxlab.numerics.evidence import Run
+from onnxlab.numerics.layer import Layer, cuts
 from onnxlab.numerics.probe import Probe
 from onnxlab.runtime import progress, slices, values
 from onnxlab.runtime.values import Gap
@@ -23,79 +23,59 @@ from onnxlab.structure.quantization import quantization
 
 _NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
 _NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
+_MOST_ROUNDS = 4
+_FAR = 4  # times
 _EPS = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
-
-
-@dataclass(eq=False)
-class Layer:
-    """A paired tensor, and the piece of B that makes it from earlier paired tensors."""
-
-    name_a: str
-    name_b: str
-    op: str
-    region: int | None
-    inputs: list["Layer"] = field(default_factory=list)
-    inner: list[str] = field(default_factory=list)  # the piece's unpaired float16 tensors
-    dtype_b: int = 0  # the element type to feed it in; 0 where B cannot be cut
-    size: int = 0  # bytes
-    eps: float = 0  # of the narrowest float type in either side's piece
-    gap: Gap | None = None  # accumulated
-    own: Gap | None = None
-    steps: float = math.nan
-    failure: str = ""
-    overflow: str = ""  # an inner tensor that is not finite
-    unfit: bool = False  # A's value is too large for B's type
-    status: str = ""
-    detail: str = ""
-
-
-def cuts(layers: Sequence[Layer]) -> dict[str, tuple[str, int]]:
-    """What B's pieces for these layers are fed: A's name and B's element type, by B's name."""
-    return {source.name_b: (source.name_a, source.dtype_b) for layer in layers for source in layer.inputs}
 
 
 class Survey:
     def __init__(self, worker: Worker, a: Run, b: Run, outputs: Sequence[str] | None) -> None:
         self._worker = worker
-        self._a, self._b, self._own = Probe(worker, a, "a"), Probe(worker, b, "b"), Probe(worker, b, "own")
+        self._a, self._b = Probe(worker, a, "a"), Probe(worker, b, "b")
         self.layers = _pair(a.model, b.model, outputs)
         self.disturbed: dict[str, Gap] = {}  # by side: how exposing its tensors changed an output
 
     def run(self, budget: int) -> None:
         progress.report("Sizing tensors")
         self._size()
-        self._find_pieces()
-        batches = list(self._batches(budget))
-        for done, batch in enumerate(batches):
-            progress.report("Comparing layers", done, len(batches))
-            self._accumulated(batch)
-            self._own_errors(batch)
+        pending = self.layers
+        for _ in range(_MOST_ROUNDS):
+            self._find_pieces()
+            batches = list(_batches(pending, budget * 3 // 4))  # the rest is for the tensors in flight
+            for done, batch in enumerate(batches):
+                progress.report("Comparing layers", done, len(batches))
+                self._accumulated(batch)
+                self._own_errors(batch)
+            for layer in self._strangers():
+                layer.cancelled = True
+            pending = [layer for layer in self.layers if any(each.cancelled for each in layer.inputs)]
+            pending = [layer for layer in pending if not layer.cancelled]
+            if not pending:
+                break
         for layer in self.layers:
             if error := self._a.failed.get(layer.name_a):
                 layer.failure = f"A fails here: {error}"
             elif error := self._b.failed.get(layer.name_b):
                 layer.failure = f"B fails here: {error}"
-            elif layer.name_b in self._b.lost and (error := self._own.failed.get(layer.name_b)):
-                layer.failure = f"B fails here on A's values: {error}"
+            elif layer.name_b in self._b.lost and layer.own_failure:
+                layer.failure = f"B fails here on A's values: {layer.own_failure}"
 
     def _size(self) -> None:
-        model = self._a.run.model
-        names = self._a.capture([each.name_a for each in self.layers if _is_tensor(model, each.name_a)], True)
-        shapes = dict(
-            zip(names, self._worker.call("fetch", [self._a.at(name) for name in names]), strict=True)
-        )
-        for layer in self.layers:
-            if layer.name_a in shapes and _is_tensor(self._b.run.model, layer.name_b):
-                known = [_element_type(self._b.run.model, layer.name_b), _element_type(model, layer.name_a)]
-                layer.dtype_b = known[0] or known[1] or TensorProto.FLOAT
-                width = max(
-                    helper.tensor_dtype_to_np_dtype(each or TensorProto.FLOAT).itemsize for each in known
-                )
-                layer.size = math.prod(shapes[layer.name_a].tolist()) * width
+        a, b = self._a.run.model, self._b.run.model
+        tensors = [each for each in self.layers if _is_tensor(a, each.name_a) and _is_tensor(b, each.name_b)]
+        # A probe of its own, since it is no fault of A's when Shape lacks a kernel for some type.
+        probe = Probe(self._worker, self._a.run, "shapes")
+        names = probe.capture([layer.name_a for layer in tensors], shapes_only=True)
+        shapes = dict(zip(names, self._worker.call("fetch", [probe.at(name) for name in names]), strict=True))
+        for layer in (layer for layer in tensors if layer.name_a in shapes):
+            known = [_element_type(b, layer.name_b), _element_type(a, layer.name_a)]
+            layer.dtype_b = known[0] or known[1] or TensorProto.FLOAT
+            width = max(helper.tensor_dtype_to_np_dtype(each or TensorProto.FLOAT).itemsize for each in known)
+            layer.size = math.prod(shapes[layer.name_a].tolist()) * width
 
     def _find_pieces(self) -> None:
         model = self._b.run.model
-        stops = {layer.name_b: layer for layer in self.layers if layer.dtype_b}
+        stops = {layer.name_b: layer for layer in self.layers if layer.dtype_b and not layer.cancelled}
         stops_a = {layer.name_a for layer in stops.values()}
         for layer in self.layers:
             nodes, needs = slices.upstream(model, [layer.name_b], stops)
@@ -107,20 +87,25 @@ class Survey:
             )
             layer.inner = [name for name in made if _element_type(model, name) == TensorProto.FLOAT16]
 
-    def _batches(self, budget: int) -> Iterator[list[Layer]]:
-        """Runs of layers whose tensors, from both sides and with their pieces' inputs, fit in the budget."""
-        batch: list[Layer] = []
-        held: set[Layer] = set()
-        used = 0
+    def _strangers(self) -> set[Layer]:
+        """Tensors that were paired, but are not meant to be equal: a factor or a transpose has moved, say.
+
+        They give themselves away when a later layer does far better on B's values than on A's.
+        """
+        found: set[Layer] = set()
         for layer in self.layers:
-            if batch and used + _cost(layer, held) > budget:
-                yield batch
-                batch, held, used = [], set(), 0
-            used += _cost(layer, held)
-            batch.append(layer)
-            held.update([layer, *layer.inputs])
-        if batch:
-            yield batch
+            if layer.gap is None or layer.cancelled:
+                continue
+            bar = _FAR * layer.gap.badness
+            worse = layer.own and not layer.own.rounding and layer.own.badness > bar
+            pending = list(layer.inputs) if worse or layer.own_failure else []
+            while pending:
+                source = pending.pop()
+                gap = source.gap
+                if source not in found and gap and gap.badness > bar and not (gap.rounding or gap.unmatched):
+                    found.add(source)
+                    pending += source.inputs if source.own and source.own.rounding else []
+        return {layer for layer in found if layer.name_b not in self._b.run.model.main.outputs}
 
     def _accumulated(self, batch: list[Layer]) -> None:
         self._expose("A", self._a, [each.name_a for layer in batch for each in (layer, *layer.inputs)])
@@ -165,24 +150,26 @@ class Survey:
         return peak > float(ml_dtypes.finfo(np.dtype(gap.dtype_b)).max)
 
     def _own_errors(self, batch: list[Layer]) -> None:
-        self._own.feed_from(self._a, cuts(batch))
-        held = set(self._own.capture([name for layer in batch for name in (layer.name_b, *layer.inner)]))
-        for layer, gap in self._measure(batch, self._own):
+        own = Probe(self._worker, self._b.run, "own").feed_from(self._a, cuts(batch))
+        held = set(own.capture([name for layer in batch for name in (layer.name_b, *layer.inner)]))
+        for layer in batch:
+            layer.own, layer.own_failure = None, own.failed.get(layer.name_b, "")
+        for layer, gap in self._measure(batch, own):
             saturated = any(source.unfit for source in layer.inputs)
             plain = layer.gap or gap
             if saturated and not (gap.rounding or plain.unmatched) and (layer.unfit or plain.rounding):
                 continue  # the error comes from squeezing A's values into B's type
-            layer.own, layer.steps = gap, self._steps(layer, gap)
+            layer.own, layer.steps = gap, self._steps(layer, gap, own)
             inner = [name for name in layer.inner if name in held]
             if inner and not any(each.gap and each.gap.nonfinite_a for each in (layer, *layer.inputs)):
-                peaks = self._worker.call("peaks", [self._own.at(name) for name in inner])
+                peaks = self._worker.call("peaks", [own.at(name) for name in inner])
                 layer.overflow = next(
                     (name for name, (_, ok) in zip(inner, peaks, strict=True) if not ok), ""
                 )
-        self._own.drop()
+        own.drop()
         self._a.drop()
 
-    def _steps(self, layer: Layer, own: Gap) -> float:
+    def _steps(self, layer: Layer, own: Gap, probe: Probe) -> float:
         """The own error in quantisation steps, if B's tensor is quantised or has just been dequantised."""
         model = self._b.run.model
         if own.problem or own.shape_b is None:
@@ -193,7 +180,7 @@ class Survey:
         found = quantization(model, node.inputs[0]) if node.op == "DequantizeLinear" else None
         if found is None or not found.fits(own.shape_b):
             return math.nan
-        pair = self._a.at(layer.name_a), self._own.at(layer.name_b)
+        pair = self._a.at(layer.name_a), probe.at(layer.name_b)
         return self._worker.call("steps", *pair, found.scale, found.axis, found.block_size)
 
 
@@ -214,6 +201,22 @@ def _eps(model: Model, piece: list[Node]) -> float:
     """Types below 16 bits are left out: their error is quantisation, which users want to see."""
     used = {_element_type(model, name) for node in piece for name in (*node.reads, *node.outputs)}
     return max((eps for dtype, eps in _EPS.items() if dtype in used), default=0)
+
+
+def _batches(layers: list[Layer], budget: int) -> Iterator[list[Layer]]:
+    """Runs of layers whose tensors, from both sides and with their pieces' inputs, fit in the budget."""
+    batch: list[Layer] = []
+    held: set[Layer] = set()
+    used = 0
+    for layer in layers:
+        if batch and used + _cost(layer, held) > budget:
+            yield batch
+            batch, held, used = [], set(), 0
+        used += _cost(layer, held)
+        batch.append(layer)
+        held.update([layer, *layer.inputs])
+    if batch:
+        yield batch
 
 
 def _cost(layer: Layer, held: set[Layer]) -> int:
