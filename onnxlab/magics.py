@@ -93,7 +93,8 @@ class _Arguments:
     def __init__(self, line: str, variables: Mapping[str, Any]) -> None:
         self._variables = variables
         self._objects: dict[str, Any] = {}
-        self.words = []
+        self._names: dict[str, str] = {}  # of the variables that stand for a whole word
+        self.words: list[str] = []
         for word, stray in _WORD.findall(line):
             if stray:
                 raise OptionError(f"The quote {stray} is never closed.")
@@ -105,12 +106,17 @@ class _Arguments:
 
     def spelled(self, word: str) -> str:
         """As Python code."""
-        return snapshot.spell(self.value(word), word.strip("${}"))
+        return self._names.get(word) or snapshot.spell(word, "model")
 
     def _expand(self, raw: str) -> str:
         """Text and numbers are put in place. Any other object keeps its `$name`, for `value` to find."""
         word = _PIECE.sub(lambda piece: piece[piece.lastindex or 0], raw)
-        return word if raw.startswith("'") else _VARIABLE.sub(self._substitute, word)
+        if raw.startswith("'"):
+            return word
+        expanded = _VARIABLE.sub(self._substitute, word)
+        if _VARIABLE.fullmatch(word) and (expanded in self._objects or word[1:] in self._variables):
+            self._names[expanded] = word.strip("${}")
+        return expanded
 
     def _substitute(self, found: re.Match[str]) -> str:
         name, *attributes = (found[1] or found[2]).split(".")

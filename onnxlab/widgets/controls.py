@@ -1,6 +1,7 @@
 """Sliders and boxes for the options of `compare`."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
@@ -76,7 +77,7 @@ class Controls(w.Box):
         self._dim()
 
     def _add_size(self, name: str, size: int) -> None:
-        label = plain(name)
+        label = re.sub(r"[$\\]", r"\\\g<0>", plain(name))  # MathJax reads descriptions
         control = w.BoundedIntText(size, min=0, max=2**31, description=label, tooltip=_FREE_SIZE)
         self._sizes = self._sizes | {name: control}
         self._watch(control, lambda size: {"dims": {**(self._options.get("dims") or {}), name: size}})

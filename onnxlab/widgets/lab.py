@@ -11,7 +11,7 @@ import pandas as pd
 from onnxlab.errors import OptionError, PatternError
 from onnxlab.graph import Graph, Model, ModelLike, as_model
 from onnxlab.numerics import Comparison
-from onnxlab.patterns import Matches, rewrite
+from onnxlab.patterns import Matches, Pattern, rewrite
 from onnxlab.patterns.matches import counted
 from onnxlab.patterns.starters import STARTERS
 from onnxlab.views import html
@@ -57,6 +57,7 @@ class PatternLab(Panel):
         self._after = Picture(lambda *_: None)
         self._check = Check(options, self._request)
         self._frame(self._bench(), self._rewriting(loaded))
+        Pattern(_PLACEHOLDER)  # builds the parser, so that the first keystroke need not
         self._start()
 
     @property

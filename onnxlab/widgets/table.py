@@ -111,6 +111,8 @@ def as_fields(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _searchable(cell: Any) -> str:
+    if isinstance(cell, tuple):
+        return "×".join(map(str, cell))
     return "" if pd.isna(cell) is True else str(cell)
 
 

@@ -202,7 +202,7 @@ def test_tables_filter_sort_and_page(pair):
     assert weights.name_a[weights.rel_l2.idxmax()] in rows(table)[0]
     send(table, sort=3)
     assert weights.name_a[weights.rel_l2[weights.status == "changed"].idxmin()] in rows(table)[0]
-    control(view, "filter").value = "("
+    control(view, "filter").value = "[*"
     assert "(no rows)" in table.value
     control(view, "filter").value = ""
     for column in range(9):
