@@ -1,12 +1,10 @@
 """One alignment of two models feeds the diff, its pictures and the comparison of layers."""
 
-import gc
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from functools import cached_property
 from weakref import WeakValueDictionary
 
-from onnxlab.graph import Model, Node
+from onnxlab.graph import Model, Node, collector
 from onnxlab.structure import edits, flow, interface, pairing, regions, weight_pairs
 from onnxlab.structure.links import Links
 from onnxlab.structure.values import Values
@@ -15,7 +13,7 @@ from onnxlab.structure.values import Values
 class Alignment:
     def __init__(self, a: Model, b: Model) -> None:
         self.a, self.b, self.values = a, b, Values()
-        with _no_collection():
+        with collector.paused():
             self.interface = interface.pair(a, b)
             roles: list[dict[tuple[str, str], Hashable]] = [{}, {}]
             for kind, *names in self.interface:
@@ -35,7 +33,7 @@ class Alignment:
 
     @cached_property
     def regions(self) -> list[regions.Region]:
-        with _no_collection():
+        with collector.paused():
             return regions.find(*self.flows, self.pairs, self._links)
 
     @cached_property
@@ -66,15 +64,3 @@ def align(a: Model, b: Model) -> Alignment:
     if found is None:
         found = _in_use[key] = Alignment(a, b)
     return found
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Building a large graph makes no garbage, yet the collector would scan it again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnxlab.graph import weights
 from onnxlab.structure import attributes, operators
 from onnxlab.structure.flow import EXACT, UP, Flow, Tensor, Vertex
-from onnxlab.structure.pairing import alike
+from onnxlab.structure.grouping import alike
 from onnxlab.structure.values import Values
 
 Origins = Callable[[Tensor], frozenset[Hashable]]

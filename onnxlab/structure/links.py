@@ -56,7 +56,7 @@ class Links:
     def _choose(self, y: Tensor, seen: set[Tensor]) -> Tensor | None:
         """`seen` is what the counterparts of y's readers read."""
         made = self._made.get(y)
-        if encoding := self._encodings.get(y):
+        if encoding := self._encodings.get(y):  # B reads integers where A reads them dequantised
             seen = {x.maker.operands[0] if x.maker and x.maker.op == "DequantizeLinear" else x for x in seen}
         if len(seen) > 1:
             seen = {x.root for x in seen}
@@ -68,13 +68,8 @@ class Links:
         """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
         for a, b, _ in () if reader.is_any(operators.SHAPE_ONLY) else reader.operands:
             for x, y in {(a, b), (a.root, b.root)}:
-                if x.maker and x.identity == y.identity:
-                    maker = self._pairs[x.maker]
-                    # Two altered nodes in a row may be one change, such as a transposition moved on.
-                    if not (
-                        maker.is_any(operators.LAYOUT) and skews.altered(maker) and skews.altered(reader)
-                    ):
-                        yield x
+                if x.maker and x.identity == y.identity and not _undoes(reader, self._pairs[x.maker]):
+                    yield x
 
     def _computes_alike(self, pair: Pair) -> bool:
         """Whether the results agree by how they are made, when no reader confirms it."""
@@ -140,6 +135,11 @@ class Links:
             for clamp, y in ((operands.a.root.maker, operands.b), (operands.b.root.maker, operands.a))
             if clamp and clamp.op in _CLAMPS and clamp.operands and y is not y.root
         )
+
+
+def _undoes(reader: Pair, maker: Pair) -> bool:
+    """Two altered nodes in a row may be one change, such as a transposition moved into a MatMul."""
+    return maker.is_any(operators.LAYOUT) and skews.altered(maker) and skews.altered(reader)
 
 
 def _tensor(port: Vertex) -> Tensor:

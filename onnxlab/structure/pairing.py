@@ -9,52 +9,31 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import product
-from operator import itemgetter
-from typing import TypeVar
+from itertools import product, zip_longest
+from operator import attrgetter, itemgetter
 
 from onnxlab.structure.flow import BUILD, DOWN, EXACT, FAMILY, FORM, UP, Flow, Vertex
+from onnxlab.structure.grouping import alike
 from onnxlab.structure.resemblance import resembling
 from onnxlab.structure.surroundings import CROWD, Surroundings, held_by, paired_neighbours
 
-Item = TypeVar("Item")
 Key = Callable[[Vertex], Hashable]
 Side = dict[Vertex, int]  # unpaired neighbours, each with the tag of the edges that lead to it
 
 _FAR, _NEAR = (8, 4, 2), (1, 0)  # radii
+_SURE_MOVES = 2  # the first moves, which compare no surroundings
 _SHORT = 6  # steps on both sides together; a longer jump may land in the wrong one of two equal layers
 
 
 def pair(a: Flow, b: Flow) -> None:
     """Set `partner` and `pair` on the vertices. Swapping the flows gives the same pairs."""
-    _Pairing(*sorted((a, b), key=_Spelling)).run()
+    _Pairing(*((a, b) if _sorts_first(a, b) else (b, a))).run()
 
 
-def alike(
-    left: Iterable[Item], right: Iterable[Item], key: Callable[[Item], Hashable]
-) -> Iterator[tuple[list[Item], list[Item]]]:
-    """The items of both sides that share a key, for each key but None that both sides have."""
-    groups: dict[Hashable, tuple[list[Item], list[Item]]] = {}
-    for item in left:
-        groups.setdefault(key(item), ([], []))[0].append(item)
-    groups.pop(None, None)
-    for item in right if groups else ():
-        if group := groups.get(key(item)):
-            group[1].append(item)
-    return (group for group in groups.values() if group[1])
-
-
-class _Spelling:
-    """Orders two flows by their content, so that the order of the arguments decides nothing."""
-
-    def __init__(self, flow: Flow) -> None:
-        self._nodes = [vertex.node.proto for vertex in flow.vertices if vertex.node]
-
-    def __lt__(self, other: "_Spelling") -> bool:
-        for mine, theirs in zip(self._nodes, other._nodes, strict=False):
-            if mine != theirs:
-                return mine.SerializeToString() < theirs.SerializeToString()
-        return len(self._nodes) < len(other._nodes)
+def _sorts_first(a: Flow, b: Flow) -> bool:
+    """By content, so that the order of the arguments decides nothing."""
+    left, right = ((v.node.proto.SerializeToString() for v in flow.vertices if v.node) for flow in (a, b))
+    return next((x < y for x, y in zip_longest(left, right, fillvalue=b"") if x != y), True)
 
 
 class _Pairing:
@@ -103,7 +82,7 @@ class _Pairing:
             vertex, before = self._queues[stage].popleft(), self._count
             if self._stage[vertex] != stage:
                 continue
-            self._stage[vertex] = -1
+            self._stage[vertex] = -1  # in no queue
             waiting = False
             for way, left, right in _frontier(vertex):
                 self._moves[stage](vertex, way, left, right)
@@ -128,7 +107,7 @@ class _Pairing:
         self._enqueue(a, 0)
         for edges in a.edges:  # with one candidate fewer, a waiting neighbour may be sure of the rest
             for _, other in edges:
-                if self._stage.get(other, 0) > 2 and len(other.edges[UP]) + len(other.edges[DOWN]) <= CROWD:
+                if self._stage.get(other, 0) > _SURE_MOVES and _degree(other) <= CROWD:
                     self._enqueue(other, 0)
         if a.node and a.node.bodies:
             self._join_by_role(*([v for _, v in each.edges[UP] if v.owner is each] for each in (a, b)))
@@ -156,7 +135,7 @@ class _Pairing:
     def _trace_back(self, _: Vertex, way: int, left: Side, right: Side) -> None:
         """Equal nodes that are read by the same nodes, and have no rival."""
         for xs, ys in alike(left, right, _at(EXACT)) if way == UP else ():
-            if len(xs) == len(ys) == 1 and None is not held_by(xs[0], DOWN) == held_by(ys[0], DOWN):
+            if len(xs) == len(ys) == 1 and _equal(held_by(xs[0], DOWN), held_by(ys[0], DOWN)):
                 self._join(xs[0], ys[0])
 
     def _step(
@@ -218,7 +197,7 @@ class _Pairing:
         """Choose among neighbours that nothing tells apart, where there are fewest first."""
         self._grow()
         while self._tied:
-            tied, self._tied = sorted(self._tied, key=lambda v: len(v.edges[UP]) + len(v.edges[DOWN])), {}
+            tied, self._tied = sorted(self._tied, key=_degree), {}
             for vertex in tied:
                 for _, left, right in _frontier(vertex):
                     for key in self._tie_keys():
@@ -232,16 +211,21 @@ class _Pairing:
 
     def _break_ties(self, left: Iterable[Vertex], right: Iterable[Vertex], key: Key) -> None:
         """By name, then in the files' order. Each choice is followed up before the next is made."""
-        left, right = ([v for v in side if not v.pair] for side in (left, right))
-        for group in alike(left, right, key) if left and right else ():
+        for group in alike(_still_free(left), _still_free(right), key):
             for hint in (_name, _first_result, _body):
                 for xs, ys in alike(*group, hint):
-                    free = (
-                        (v for v in sorted(side, key=lambda v: v.index) if not v.pair) for side in (xs, ys)
-                    )
-                    for x, y in zip(*free, strict=False):
+                    for x, y in zip(_still_free(xs), _still_free(ys), strict=False):
                         self._join(x, y)
                         self._grow()
+
+
+def _still_free(vertices: Iterable[Vertex]) -> Iterator[Vertex]:
+    """Lazy, so that it passes over what is paired meanwhile."""
+    return (vertex for vertex in sorted(vertices, key=attrgetter("index")) if not vertex.pair)
+
+
+def _degree(vertex: Vertex) -> int:
+    return len(vertex.edges[UP]) + len(vertex.edges[DOWN])
 
 
 def _at(level: int) -> Key:
@@ -276,7 +260,11 @@ def _body(vertex: Vertex) -> Hashable:
 
 
 def _same_body(a: Vertex, b: Vertex) -> bool:
-    return a.role is not None or None is not _body(a) == _body(b)
+    return a.role is not None or _equal(_body(a), _body(b))
+
+
+def _equal(x: Hashable, y: Hashable) -> bool:
+    return x is not None and x == y
 
 
 def _layer(vertex: Vertex) -> Hashable:

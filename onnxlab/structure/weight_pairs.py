@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnxlab.structure.edits import Pair
 from onnxlab.structure.flow import Flow, Tensor, Vertex
-from onnxlab.structure.pairing import alike
+from onnxlab.structure.grouping import alike
 from onnxlab.structure.regions import Region
 
 EQUAL = ("same", "renamed")
