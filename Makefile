@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: lab test
+.PHONY: lab test test-oldest bench
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab notebooks/tour.ipynb
@@ -13,6 +13,17 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# The tests again, with each dependency at the oldest version that pyproject.toml allows.
+test-oldest: VENV = .venv-oldest
+test-oldest:
+	$(PYTHON) -m venv $(VENV)
+	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(VENV)/oldest.txt
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/oldest.txt --editable ".[dev]"
+	$(BIN)/pytest
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/run.py $(AREAS)
 
 # One stamp per extra, so that each command installs only what it needs.
 $(VENV)/.%: pyproject.toml
