@@ -1,7 +1,7 @@
 """The edits that `Graph` offers. Each takes a model and returns a new one."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -22,7 +22,7 @@ def replace(
     if stray := [node.id for node in old if node.scope is not scope]:
         raise OptionError(f"The nodes are in several scopes. Replace {stray[0]!r} in a call of its own.")
     if wrong := [item for item in new if not isinstance(item, NodeProto | TensorProto)]:
-        raise OptionError(f"A {type(wrong[0]).__name__} cannot be put in. Pass NodeProtos and TensorProtos.")
+        raise OptionError(f"Only NodeProtos and TensorProtos can be put in, not {type(wrong[0]).__name__}.")
     proto = model.copy_proto()
     bodies = edit.bodies(model, proto)
     body, nodes = bodies[scope], [item for item in new if isinstance(item, NodeProto)]
@@ -65,13 +65,10 @@ def _tensor(name: str, value: Any, element_type: int) -> TensorProto:
     """The tensor keeps its type, since its readers depend on that."""
     try:
         given = np.asarray(value)
-        array = given.astype(helper.tensor_dtype_to_np_dtype(element_type)) if element_type else given
-        if "int" in array.dtype.name and not np.array_equal(array, given):
-            raise ValueError("the values would change")
-        return numpy_helper.from_array(array, name)
+        return numpy_helper.from_array(types.converted(given, element_type) if element_type else given, name)
     except (ValueError, TypeError, NotImplementedError) as error:
         raise OptionError(
-            f"The value does not fit {name!r}, a {types.dtype_name(element_type)}: {error}."
+            f"The value does not fit {name!r}, of type {types.dtype_name(element_type)}: {error}."
         ) from error
 
 
@@ -88,6 +85,8 @@ def sort(model: Model) -> Model:
 
 
 def add_function(model: Model, function: FunctionProto) -> Model:
+    if not isinstance(function, FunctionProto):
+        raise OptionError(f"Pass a FunctionProto, not {type(function).__name__}.")
     domain = schemas.domain(function.domain)
     if (domain, function.name, function.overload) in model.functions:
         raise ModelError(
@@ -103,21 +102,20 @@ def add_function(model: Model, function: FunctionProto) -> Model:
     return edit.settle(model, proto, [])
 
 
-def extract(model: Model, inputs: Iterable[str], outputs: Iterable[str]) -> Model:
-    inputs, outputs = list(dict.fromkeys(inputs)), list(dict.fromkeys(outputs))
+def extract(model: Model, inputs: list[str], outputs: list[str]) -> Model:
     if not outputs:
         raise OptionError("There is nothing to extract. Name at least one output.")
-    fed, given = [_typed(model, name) for name in inputs], [_typed(model, name) for name in outputs]
+    fed, given = ({name: _typed(model, name) for name in names} for names in (inputs, outputs))
     proto, fresh = model.copy_proto(), FreshNames()
     graph = proto.graph
-    for name in inputs:
+    for name in fed:
         if node := model.main.producers.get(name):
             graph.node[node.index].output[node.outputs.index(name)] = fresh(model, name)
-    edit.forget(graph, set(inputs))
-    edit.assign(graph.value_info, (info for info in graph.value_info if info.name not in outputs))
+    edit.forget(graph, fed)
+    edit.assign(graph.value_info, (info for info in graph.value_info if info.name not in given))
     others = list(graph.input)
-    edit.assign(graph.input, fed)
-    edit.assign(graph.output, given)
+    edit.assign(graph.input, fed.values())
+    edit.assign(graph.output, given.values())
     proto.ClearField("training_info")
     edit.prune(model.derive(proto))
     part = model.derive(proto).main

@@ -13,10 +13,13 @@ from onnxlab.errors import ModelError
 from onnxlab.graph import checks, schemas, types, weights
 from onnxlab.graph.model import Model
 from onnxlab.graph.scope import Node, Scope
+from onnxlab.graph.upgrade import upgrade
 
 LIMIT = 1 << 28  # elements in any tensor on the way to a computed value
 SMALL = 4096  # elements; the same for `small_value`
 _SHORT = 32  # nodes that `small_value` will run
+# The reference implementation lacks the early versions of these, or gives them their later meaning.
+_REDEFINED = {"BatchNormalization", "DequantizeLinear", "Hardmax", "LogSoftmax", "Softmax"}
 
 _computed: WeakKeyDictionary[Scope, set[str]] = WeakKeyDictionary()
 _small: WeakKeyDictionary[Scope, dict[str, np.ndarray | None]] = WeakKeyDictionary()
@@ -122,6 +125,8 @@ def _run(model: Model, node: Node, feeds: dict[str, Any], limit: int) -> dict[st
     for info in inferred.value_info:
         sizes = types.shape(info.type) or ()
         _check_size(info.name, math.prod(size for size in sizes if isinstance(size, int)), limit)
+    if node.label in _REDEFINED and (node.version or 0) < schemas.DEFAULT_OPSET:
+        alone = upgrade(alone, schemas.DEFAULT_OPSET)
     try:
         with warnings.catch_warnings(action="ignore"):
             results: Any = ReferenceEvaluator(alone.to_proto()).run(outputs, feeds)

@@ -63,7 +63,16 @@ def raise_ir_version(proto: ModelProto, version: int) -> None:
 
 
 def prune(draft: Model, suspects: Collection[str] | None = None) -> None:
-    """Sort the nodes and remove what no output needs: all of it, or `suspects` and what only they need."""
+    """Sort the nodes and remove what is `unused`."""
+    dead, gone = unused(draft, suspects)
+    for scope in reversed(draft.scopes):
+        if (kept := [node for node in scope.order if node not in dead]) != scope.nodes:
+            assign(scope.proto.node, (node.proto for node in kept))
+        forget(scope.proto, gone[scope])
+
+
+def unused(draft: Model, suspects: Collection[str] | None = None) -> tuple[set[Node], dict[Scope, set[str]]]:
+    """The nodes and tensors that no output needs: all of them, or `suspects` and what only they need."""
     uses = Counter(use for scope in draft.scopes for use in _uses(scope, scope.nodes, scope.outputs))
     pending: list[tuple[Scope | None, str]] = [
         (scope, name)
@@ -91,10 +100,7 @@ def prune(draft: Model, suspects: Collection[str] | None = None) -> None:
             gone[scope].update(node.outputs)
             uses.subtract(freed)
             pending += freed
-    for scope in reversed(draft.scopes):
-        if (kept := [node for node in scope.order if node not in dead]) != scope.nodes:
-            assign(scope.proto.node, (node.proto for node in kept))
-        forget(scope.proto, gone[scope])
+    return dead, gone
 
 
 def _uses(scope: Scope, nodes: list[Node], outputs: list[str]) -> Iterator[tuple[Scope | None, str]]:

@@ -24,6 +24,7 @@ from onnxlab.graph.names import (
     find_nodes,
     find_scope,
     find_tensor,
+    listed,
 )
 from onnxlab.graph.save import save
 from onnxlab.graph.scope import Node
@@ -146,7 +147,7 @@ class Graph:
     def replace(
         self,
         old: NodeLike | Iterable[NodeLike],
-        new: NodeProto | Iterable[NodeProto | TensorProto],
+        new: NodeProto | TensorProto | Iterable[NodeProto | TensorProto],
         *,
         opsets: Mapping[str, int] | None = None,
         scope: str | None = None,
@@ -154,9 +155,7 @@ class Graph:
         """Take the `old` nodes out, and put the `new` nodes and weights in. Either may be empty."""
         nodes = find_nodes(self._model, old, scope)
         home = nodes[0].scope if nodes else find_scope(self._model, scope or "")
-        self._edit(
-            changes.replace, home, nodes, [new] if isinstance(new, NodeProto) else list(new), opsets or {}
-        )
+        self._edit(changes.replace, home, nodes, listed(new), opsets or {})
 
     def remove_unused(self) -> None:
         """Remove the nodes and initializers that no output needs, in all scopes."""
@@ -175,8 +174,7 @@ class Graph:
 
     def extract(self, inputs: str | Iterable[str], outputs: str | Iterable[str]) -> "Graph":
         """A new, runnable model that computes the tensors `outputs` from the tensors `inputs`."""
-        inputs, outputs = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
-        return Graph(changes.extract(self._model, inputs, outputs))
+        return Graph(changes.extract(self._model, listed(inputs), listed(outputs)))
 
     def _edit(self, change: Callable[..., Model], *arguments: Any) -> None:
         try:

@@ -104,7 +104,7 @@ class Model:
         shape = types.shape(self.type_of(name, scope))
         if shape is None or name in self.main.inputs:
             return shape
-        return tuple(None if str(size).startswith("unk__") else size for size in shape)
+        return tuple(None if types.is_nameless(size) else size for size in shape)
 
     @cached_property
     def _inferred(self) -> dict[str, dict[str, TypeProto]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 from onnx import ModelProto, NodeProto
 
@@ -30,6 +31,11 @@ class FreshNames:
         return name
 
 
+def listed(items: Any) -> list[Any]:
+    """An argument that may be one item or several."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     spellings = {name.lower(): name for name in known}
@@ -44,28 +50,34 @@ def find_scope(model: Model, path: str) -> Scope:
     raise OptionError(f"There is no scope {path!r}.{suggestion(path, (s.path for s in model.scopes))}")
 
 
+def _searched(model: Model, path: str | None) -> list[Scope]:
+    return model.scopes if path is None else [find_scope(model, path)]
+
+
 def find_tensor(model: Model, name: str, path: str | None = None) -> Scope:
     """The scope that defines a tensor: as seen from `path`, or else the first one that does."""
-    for scope in model.scopes if path is None else [find_scope(model, path)]:
+    if not isinstance(name, str):
+        raise OptionError(f"A tensor is given by its name, not as {type(name).__name__}.")
+    for scope in _searched(model, path):
         if home := scope.home(name):
             return home
+    if inner := next((scope for scope in model.scopes if name in scope.defined), None):
+        raise OptionError(f"{name!r} is in {inner.path}, and cannot be seen from {path or 'the main graph'}.")
     known = (known for scope in model.scopes for known in scope.defined)
-    raise OptionError(f"There is no tensor {name!r}.{suggestion(str(name), known)}")
+    raise OptionError(f"There is no tensor {name!r}.{suggestion(name, known)}")
 
 
 def find_nodes(model: Model, nodes: NodeLike | Iterable[NodeLike], path: str | None = None) -> list[Node]:
     """The nodes, once each. Names repeat between scopes, so one scope that has them all is preferred."""
-    wanted = [nodes] if isinstance(nodes, NodeProto | str) else list(nodes)
-    scopes = model.scopes if path is None else [find_scope(model, path)]
-    options = [_candidates(model, node, scopes) for node in wanted]
+    scopes = _searched(model, path)
+    options = [_candidates(model, node, scopes) for node in listed(nodes)]
     shared = next((scope for scope in scopes if all(scope in found for found in options)), None)
     return list(dict.fromkeys(found[shared or next(iter(found))] for found in options))
 
 
 def find_named(model: Model, name: str, path: str | None = None) -> Node:
     """Unlike `find_nodes`, this prefers a node's name to another node's output."""
-    scopes = model.scopes if path is None else [find_scope(model, path)]
-    named = (_named(scope, name) for scope in scopes if name)
+    named = (_named(scope, name) for scope in _searched(model, path) if name and isinstance(name, str))
     return next(filter(None, named), None) or find_nodes(model, [name], path)[0]
 
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import onnx
 from onnx import ModelProto, TensorProto
 
-from onnxlab.errors import ModelError
+from onnxlab.errors import ModelError, OptionError
 from onnxlab.graph import encoding, walk, weights
 from onnxlab.graph.load import load
 from onnxlab.graph.model import Model
@@ -25,6 +25,8 @@ _ALIGNMENT = 4096  # so that a runtime can map each weight
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Save in one file, in the format that the suffix names. Past 2 GB the weights go beside it."""
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"A model is saved to a path, not to {type(path).__name__}. See also to_onnx().")
     target = Path(path).expanduser().absolute()
     for tensor, _ in walk.tensors(model.proto):
         if weights.is_external(tensor) and (why := weights.entries(tensor).get("unread")):

@@ -102,6 +102,16 @@ class Scope:
         return {*self.inputs, *self.initializers, *self.producers}
 
     @cached_property
+    def returned(self) -> set[str]:
+        """The outputs, for quick tests."""
+        return set(self.outputs)
+
+    @cached_property
+    def defined_inside(self) -> set[str]:
+        """The tensors that nested bodies define."""
+        return {name for body in self.walk() if body is not self for name in body.defined}
+
+    @cached_property
     def captures(self) -> list[str]:
         """Tensors that are read here and defined elsewhere, or nowhere."""
         used = dict.fromkeys([*self.consumers, *self.outputs])

@@ -85,18 +85,17 @@ def _bypass(scope: Scope) -> None:
     marked = [node for node in scope.nodes if node.op == "Identity" and node.proto.doc_string == BYPASS]
     if not marked:
         return
-    inner = {name for body in list(scope.walk())[1:] for name in body.defined}  # these could be shadowed
-    outputs, sources, renamed = set(scope.outputs), dict[str, str](), dict[str, str]()
+    sources, renamed = dict[str, str](), dict[str, str]()
     dropped: set[Node] = set()
     for node in marked:
         node.proto.ClearField("doc_string")
         source, name = sources.get(node.inputs[0], node.inputs[0]), node.id
-        if source in inner or name in inner:
+        if _both_stay(scope, source, name):
             continue
-        if name not in outputs:
+        if name not in scope.returned:
             sources[name] = source
             dropped.add(node)
-        elif source in scope.producers and source not in outputs and source not in renamed:
+        elif source not in renamed:
             renamed[source] = name
             dropped.add(node)
     renamed |= {name: renamed.get(source, source) for name, source in sources.items()}
@@ -104,6 +103,25 @@ def _bypass(scope: Scope) -> None:
     edit.forget(scope.proto, renamed)
     for proto in scope.proto.node:
         rename(proto, renamed)
+
+
+def _both_stay(scope: Scope, source: str, name: str) -> bool:
+    """Whether neither tensor can take the other's name: both are fixed, or a body would shadow one."""
+    fixed = name in scope.returned and (source not in scope.producers or source in scope.returned)
+    return fixed or source in scope.defined_inside or name in scope.defined_inside
+
+
+def futility(change: Splice) -> str:
+    """Why the splice would achieve nothing, if so. An old node may live on for another output's sake."""
+    scope = change.scope
+    if not any(name in scope.consumers or name in scope.returned for name in change.redefined):
+        return "nothing reads what it would redefine"
+    for node in change.nodes:
+        old = scope.producers.get(node.output[0]) if node.doc_string == BYPASS else None
+        same = old and (old.op, *old.inputs) == ("Identity", *node.input)
+        if not same or not _both_stay(scope, node.input[0], node.output[0]):
+            return ""
+    return "the Identity stays, since neither name can change"
 
 
 def rename(node: NodeProto, names: dict[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 from onnx import TensorProto, TensorShapeProto, TypeProto, helper
 
 Shape = tuple[int | str | None, ...]  # a size, a dynamic dimension's name, or None for one without a name
@@ -23,6 +24,18 @@ def dtypes() -> dict[str, int]:
     """Element types by name: NumPy's names, and those of ONNX's text format, such as float."""
     known = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
     return known | {dtype_name(number): number for number in known.values()}
+
+
+def converted(array: np.ndarray, element_type: int) -> np.ndarray:
+    """Floats are rounded. Raises `ValueError` where text, an integer or a boolean would change."""
+    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+    if (array.dtype.kind in "OSU") != (dtype.kind == "O"):
+        raise ValueError(f"expected {'text' if dtype.kind == 'O' else 'numbers'}")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    if (dtype.kind == "b" or "int" in dtype.name) and not np.array_equal(result, array):
+        raise ValueError("the values would change")
+    return result
 
 
 def element_type(type_: TypeProto | None) -> int:
@@ -49,6 +62,11 @@ def _dimension(dim: TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return None if dim.dim_param in ("", "?", "-1") else dim.dim_param
+
+
+def is_nameless(size: int | str | None) -> bool:
+    """Whether a size is unknown and has no name, or only one that inference made up."""
+    return size is None or str(size).startswith("unk__")
 
 
 def shape_text(dims: Shape | None) -> str:

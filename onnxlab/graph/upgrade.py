@@ -1,11 +1,15 @@
 """Move a model to a later opset, with onnx's version converter."""
 
+from copy import deepcopy
+
 from onnx import ModelProto, defs, helper, inliner, version_converter
 
 from onnxlab.errors import ModelError, OptionError
 from onnxlab.graph import checks, edit, schemas, walk, weights
 from onnxlab.graph.model import Model
 from onnxlab.graph.scope import Scope
+
+_ASIDE = "onnxlab.aside"
 
 
 def upgrade(model: Model, version: int) -> Model:
@@ -34,7 +38,8 @@ def _affected(scope: Scope, version: int) -> bool:
 
 def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
     """The converter drops what it does not know, so only its nodes and its new weights are taken."""
-    if message := checks.checker_message(_typed_enough(model)):
+    _set_aside(model.derive(proto))
+    if message := checks.checker_message(_typed_enough(proto)):
         raise ModelError(f"Only a valid model can be upgraded: {message}")
     try:
         if any(_affected(scope, version) for scope in model.scopes if scope.top is not model.main):
@@ -46,15 +51,26 @@ def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
     known = {tensor.name for tensor in proto.graph.initializer}
     proto.graph.initializer.extend(t for t in converted.graph.initializer if t.name not in known)
     edit.assign(proto.graph.node, converted.graph.node)
+    edit.assign(proto.opset_import, (entry for entry in proto.opset_import if entry.domain != _ASIDE))
+    for node in (node for body in walk.bodies(proto) for node in body.node if node.domain == _ASIDE):
+        node.ClearField("domain")
     for tensor, _ in walk.tensors(proto):
         if weights.is_external(tensor):
             tensor.ClearField("raw_data")
     return proto
 
 
-def _typed_enough(model: Model) -> ModelProto:
+def _set_aside(draft: Model) -> None:
+    """Hide the operators that a runtime added to the default domain, such as an early LayerNormalization."""
+    for node in (node for scope in draft.scopes if scope.top is draft.main for node in scope.nodes):
+        if not node.domain and not schemas.schema("", node.op, node.version):
+            node.proto.domain = _ASIDE
+            edit.import_opsets(draft.proto, {_ASIDE: 1})
+
+
+def _typed_enough(proto: ModelProto) -> ModelProto:
     """The model without its outputs, whose missing types the checker minds and the converter does not."""
-    proto = model.sorted_proto()
+    proto = deepcopy(proto)
     del proto.graph.output[:]
     for info in proto.graph.input:
         info.type.CopyFrom(helper.make_tensor_type_proto(1, []))
@@ -63,8 +79,7 @@ def _typed_enough(model: Model) -> ModelProto:
 
 def _dense(proto: ModelProto) -> ModelProto:
     """A copy with inputs in place of the sparse initializers, which the converter cannot see."""
-    copy = ModelProto()
-    copy.CopyFrom(proto)
+    copy = deepcopy(proto)
     listed = {info.name for info in proto.graph.input}
     for tensor in proto.graph.sparse_initializer:
         if (name := tensor.values.name) not in listed:

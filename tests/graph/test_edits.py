@@ -184,3 +184,39 @@ def test_extracting_at_one_output_of_a_split():
     graph = Graph(parse("g (float[4] x) => (float[2] y) { a, b = Split<num_outputs = 2>(x) y = Sub(a, b) }"))
     part = graph.extract(["x", "a"], "y")
     assert run(part, x=np.float32([0, 0, 1, 2]), a=np.float32([5, 5]))[0].tolist() == [4, 3]
+
+
+def test_upgrading_keeps_the_operators_that_a_runtime_added():
+    graph = Graph(
+        parse("""<ir_version: 8, opset_import: ["": 11]> g (float[2] x) => (float[1,2] y)
+        <float[2] w = {1,2}> {
+        n = LayerNormalization<epsilon = 0.0>(x, w) y = Unsqueeze<axes = [0]>(n) }""")
+    )
+    graph.upgrade_opset(17)
+    assert (graph.opsets, y(graph)) == ({"": 17}, [[-1, 2]])
+
+
+def test_a_node_may_give_way_to_a_single_tensor():
+    graph = Graph(parse(CHAIN))
+    graph.replace("a", numpy_helper.from_array(np.float32([3, 4]), "a"))
+    assert y(graph) == [3, 8]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda graph: graph.set_value("w", None),
+        lambda graph: graph.set_value("w", "1"),
+        lambda graph: graph.replace("a", None),
+        lambda graph: graph.replace(None, []),
+        lambda graph: graph.add_function("twice"),
+        lambda graph: graph.extract(None, "y"),
+        lambda graph: graph.producer(graph.node("a")),
+        lambda graph: graph.save(None),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_refused(call):
+    graph = Graph(parse(CHAIN))
+    with pytest.raises(OptionError):
+        call(graph)
+    assert graph.to_onnx() == parse(CHAIN)

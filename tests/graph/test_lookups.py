@@ -135,3 +135,24 @@ def test_pictures_and_reprs():
     model = examples.yolo()
     model.graph.input.append(helper.make_tensor_value_info("<b>bold</b>", TensorProto.FLOAT, []))
     assert "&lt;b&gt;bold" in Graph(model)._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "expected"),
+    [
+        (11, "Softmax(ones)", [0.25] * 4),
+        (11, "Hardmax(ones)", [1, 0, 0, 0]),
+        (13, "DequantizeLinear(q, s)", [0.5, 1]),
+    ],
+)
+def test_computed_values_follow_the_models_own_opset(opset, node, expected):
+    graph = Graph(
+        parse(f"""<ir_version: 8, opset_import: ["": {opset}]> g () => (float[?] y)
+        <float[1,2,2] ones = {{1,1,1,1}}, int8[2] q = {{1,2}}, float s = {{0.5}}> {{ y = {node} }}""")
+    )
+    assert graph.value("y").ravel().tolist() == expected
+
+
+def test_a_tensor_out_of_sight_is_located():
+    with pytest.raises(OptionError, match="'p' is in y/then_branch, and cannot be seen from the main graph"):
+        Graph(parse(MODEL)).extract("x", "p")
