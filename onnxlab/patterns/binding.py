@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from onnxlab.errors import PatternError
-from onnxlab.graph import Model, Node, constants, schemas, types
+from onnxlab.graph import Model, Node, constants, schemas
 from onnxlab.patterns import values
 from onnxlab.patterns.plan import Step
 from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Capture, Line, Literal, Operand
@@ -19,9 +17,9 @@ _NO_CONSTANT = "is not a constant"
 class Binder:
     """Where a node does not fit, the methods give the reason, as text, in place of a binding."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, rules: int) -> None:
         self.model = model
-        self.limit = BASE_STEPS + STEPS_PER_NODE * sum(len(scope.nodes) for scope in model.scopes)
+        self.limit = BASE_STEPS + STEPS_PER_NODE * rules * sum(len(scope.nodes) for scope in model.scopes)
         self.spent = 0
 
     def bind(self, step: Step, node: Node, taken: tuple[Node, ...], bound: Bound) -> Iterator[Bound | str]:
@@ -32,14 +30,8 @@ class Binder:
             yield "two lines need two nodes, and another line has this one"
         elif line.chain:
             yield from self._bind_link(step, node, bound)
-        elif reason := _bind_outputs(line, node, bound := bound.copy()) or _bind_attributes(
-            line, node, bound
-        ):
+        elif reason := _bind_outline(line, node, bound := bound.copy()):
             yield reason
-        elif (
-            not len(line.inputs) <= len(node.inputs) <= len(node.inputs if line.more_inputs else line.inputs)
-        ):
-            yield _miscount(len(node.inputs), "input", len(line.inputs), line.more_inputs)
         elif step.order_matters and node.op in schemas.COMMUTATIVE and not node.domain:
             yield from self._bind_commutative(step, node, bound)
         else:
@@ -74,7 +66,7 @@ class Binder:
             yield bound
 
     def _bind_input(self, operand: Operand, node: Node, position: int, bound: Bound) -> str | None:
-        name, subject = node.inputs[position], f"input {position + 1}"
+        name, subject = node.inputs[position] if position < len(node.inputs) else "", f"input {position + 1}"
         if operand == ANY or (operand == ABSENT and not name):
             return None
         if operand == ABSENT or not name:
@@ -131,6 +123,16 @@ class Binder:
             )
 
 
+def _bind_outline(line: Line, node: Node, bound: Bound) -> str | None:
+    """Everything but what the inputs are."""
+    if reason := _bind_outputs(line, node, bound) or _bind_attributes(line, node, bound):
+        return reason
+    count = len(node.inputs)
+    if count < line.fewest_inputs or (count > len(line.inputs) and not line.more_inputs):
+        return _miscount(count, "input", line.fewest_inputs, line.more_inputs)
+    return None
+
+
 def _bind_outputs(line: Line, node: Node, bound: Bound) -> str | None:
     """One name is the first output. Several are all the outputs, unless `...` follows."""
     named, open_ended = len(line.outputs), line.more_outputs or len(line.outputs) == 1
@@ -157,25 +159,14 @@ def _bind_value(wanted: Operand, subject: str, value: Any, bound: Bound) -> str 
     if isinstance(wanted, Capture):
         if (known := bound.setdefault(wanted.name, value)) is value or values.same(known, value):
             return None
-        expected = f"{wanted.name} ({_brief(subject, known)})"
+        expected = f"{wanted.name} ({values.brief(subject, known)})"
     elif isinstance(wanted, Literal):
         if values.equals(wanted.value, value):
             return None
-        expected = _brief(subject, wanted.value, own_type=False)
+        expected = values.brief(subject, wanted.value, own_type=False)
     else:
         return f"{subject} is absent" if value is None else None
-    return f"{subject} is {_brief(subject, value)}, not {expected}"
-
-
-def _brief(subject: str, value: Any, own_type: bool = True) -> str:
-    if value is None:
-        return "absent"
-    if subject in ("to", "dtype") and isinstance(value, int):
-        return types.dtype_name(value)
-    array = values.as_array(value) if own_type else None
-    if isinstance(array, np.ndarray) and array.size > 8:
-        return f"a tensor of shape {list(array.shape)}"
-    return values.spell(value if array is None else array)
+    return f"{subject} is {values.brief(subject, value)}, not {expected}"
 
 
 def _miscount(count: int, what: str, expected: int, at_least: bool) -> str:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from onnxlab.graph import Model, Node
 from onnxlab.graph.names import suggestion
-from onnxlab.patterns import values
+from onnxlab.patterns import conditions
 from onnxlab.patterns.plan import Step, plan
-from onnxlab.patterns.search import Partial, Search, with_aliases
+from onnxlab.patterns.search import Partial, Search, distinct, with_aliases
 from onnxlab.patterns.syntax import Call, Line, Rule, Variant
 
 COLUMNS = {"line": "int64", "node": "string", "reason": "string"}
@@ -47,7 +47,7 @@ class _Attempt:
 
 def explain(model: Model, rules: list[Rule], node: Node | None) -> Iterator[Row]:
     """For each rule: the near misses, closest first, then how many candidates survive each line."""
-    search = Search(model)
+    search = Search(model, rules)
     for rule in rules:
         found = (found for found in search.matches(rule) if node in found.nodes) if node else iter(())
         if node and (match := next(found, None)):
@@ -78,7 +78,7 @@ def _attempt(search: Search, variant: Variant, first: Line, node: Node | None) -
                 [seed] for seed in search.candidates(step, partials[0]) if step.line.accepts(seed)
             ] or groups
         tried = [_extend(search, step, partial, group) for partial in partials for group in groups]
-        partials = [partial for result in tried if isinstance(result, list) for partial in result]
+        partials = distinct(step, [way for result in tried if isinstance(result, list) for way in result])
         attempt.record(step.line.number, partials, [result for result in tried if isinstance(result, Row)])
         if not partials:
             return attempt
@@ -86,7 +86,7 @@ def _attempt(search: Search, variant: Variant, first: Line, node: Node | None) -
         survivors, misses = [], []
         for partial in partials:
             bound, scope = with_aliases(variant, partial.bound), partial.nodes[0].scope
-            if reason := values.unmet(condition, bound, search.model, scope):
+            if reason := conditions.unmet(condition, bound, search.model, scope):
                 tensors = {bound[term.variable] for term in condition.terms if isinstance(term, Call)}
                 near = (n for n in partial.nodes if tensors.intersection(n.inputs + n.outputs))
                 misses.append(Row(condition.number, next(near, partial.nodes[0]).id, reason))

@@ -197,7 +197,8 @@ def _plain(item: Any) -> Any:
 
 def _value(token: Token) -> Any:
     if token.type == "NUMBER":
-        return int(token) if token.lstrip("+-").isdigit() and len(token) <= 21 else float(token)
+        whole = token.lstrip("+-").isdigit() and len(token) <= 21 and -(2**63) <= int(token) < 2**64
+        return int(token) if whole else float(token)
     try:
         return token[1:-1] if token[0] == "'" else json.loads(token, strict=False)
     except ValueError:

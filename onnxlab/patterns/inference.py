@@ -2,15 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
 
-import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, shape_inference
 
 from onnxlab.graph import Model, constants, schemas, types, walk, weights
 from onnxlab.graph.splice import Splice
-
-_Parameter = defs.OpSchema.FormalParameter
 
 
 class Unfit(Exception):
@@ -30,6 +26,10 @@ class Inference:
                 raise Unfit(f"the replacement reads {name!r}, which nothing produces")
             self.types[name] = self.model.type_of(name, self.scope)
         return self.types[name]
+
+    def element_type(self, name: str) -> int:
+        """As far as it is known by now; 0 if it is not."""
+        return types.element_type(self.types.get(name) or self.model.type_of(name, self.scope))
 
     def schema(self, node: NodeProto) -> defs.OpSchema | None:
         """The node's schema, if ONNX has one. Its domain's opset joins the splice."""
@@ -89,36 +89,10 @@ class Inference:
         opsets = [helper.make_opsetid(*entry) for entry in self.change.opsets.items()]
         return shape_inference.infer_node_outputs(schema, node, known, data, opset_imports=opsets)
 
-    def literal_type(self, node: NodeProto, position: int, value: np.ndarray) -> int | str:
-        """The element type for a literal input, or the name of a tensor whose unknown type it must share."""
-        text, whole = value.dtype.kind in "OU", value.dtype.kind in "iub" or not value.size
-        natural = [TensorProto.STRING] if text else [TensorProto.INT64] * whole + [TensorProto.FLOAT]
-        known = {name: types.element_type(self.type_of(name)) for name in node.input if name}
-        floats = [number for number in known.values() if "float" in types.dtype_name(number) and not text]
-        if (schema := self.schema(node)) is None or not schema.inputs:
-            return natural[0] if whole else [*floats, *natural][0]
-        formal = _formal(schema.inputs, position)
-        alike = [
-            x for i, x in enumerate(node.input) if x and _formal(schema.inputs, i).type_str == formal.type_str
-        ]
-        outputs = [
-            x for i, x in enumerate(node.output) if _formal(schema.outputs, i).type_str == formal.type_str
-        ]
-        tied = [known[name] for name in alike]
-        tied += [types.element_type(self.model.type_of(name, self.scope)) for name in outputs]
-        allowed = [types.dtypes().get(name.removeprefix("tensor(")[:-1], 0) for name in sorted(formal.types)]
-        if len(allowed) > 1 and formal.is_homogeneous and (any(tied) or alike):
-            return next(filter(None, tied), None) or alike[0]
-        return next(filter(None, (n for n in (*floats, *natural, *allowed) if n in allowed)), natural[0])
-
 
 def _brief(error: Exception) -> str:
     """onnx's message without its tag, and without the name of a node that will not exist."""
     return re.sub(r"\[\w+Error\] | in node \w+ \(.*| ==> Context.*", "", " ".join(str(error).split()))
-
-
-def _formal(parameters: Sequence[_Parameter], position: int) -> _Parameter:
-    return parameters[min(position, len(parameters) - 1)]  # the last one may be variadic
 
 
 def _differ(old: TypeProto | None, new: TypeProto | None) -> bool:

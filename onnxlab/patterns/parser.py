@@ -135,6 +135,8 @@ class _Parser:
             raise self.error(line.number, "", "after '=>' expected the graph form, outputs = Op(inputs).")
         if line.optional or ANY in (*line.ops, *values) or any(None in items for items in lists):
             raise self.error(line.number, ANY, "after '=>' expected a name or a value in place of '?'.")
+        if any(len({isinstance(item, str) for item in items}) > 1 for items in lists):
+            raise self.error(line.number, "[", "after '=>' expected a list of numbers or of strings.")
         if len(line.ops) > 1:
             raise self.error(line.number, "/", "after '=>' expected one operator.")
         if line.more_outputs or (not line.ops and len(line.outputs) > 1):
@@ -146,7 +148,7 @@ class _Parser:
 
     def check_names(self, rule: Rule) -> None:
         made = {name for line in rule.lines for name in line.defines}
-        known = made | {name for line in rule.lines for name in (*line.reads, *line.captures)}
+        known = {name for line in rule.lines for name in line.names}
         new = self.definers(rule.right)
         for name, number in new.items():
             if name in known - made:

@@ -1,21 +1,20 @@
 """One pass of a rewrite: choose the replacements that can go together, and apply them in one edit."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from onnxlab.errors import ModelError, RewriteError
-from onnxlab.graph import Model, Node, Scope, checks, collector
+from onnxlab.graph import Model, checks, collector
 from onnxlab.graph.names import FreshNames
-from onnxlab.graph.splice import Splice, splice
+from onnxlab.graph.splice import Splice, futility, splice
 from onnxlab.patterns import replacement, search
+from onnxlab.patterns.cycles import Cycles, Tensor
 from onnxlab.patterns.inference import Unfit
 from onnxlab.patterns.matches import Match
 from onnxlab.patterns.syntax import Rule
 
 Replacement = Callable[[Match], Any]
-Tensor = tuple[Scope, str]
 
 
 @dataclass
@@ -29,13 +28,19 @@ class Outcome:
 
 
 @collector.paused()
-def run(model: Model, rules: list[Rule], function: Replacement | None) -> tuple[Model, list[Outcome]]:
+def run(
+    model: Model, rules: list[Rule], function: Replacement | None, again: bool = False
+) -> tuple[Model, list[Outcome]]:
+    """`again` skips the replacements that would achieve nothing, so that repeating ends."""
     fresh = FreshNames()
     found = search.find(model, rules)
     for scope in dict.fromkeys(match.nodes[0].scope for match in found):
         for fault, names in checks.wiring_faults(scope).items():
             raise RewriteError(f"{model.name} is broken ({fault}: {names[0]!r}). Repair it before rewriting.")
     outcomes = [_prepare(model, match, function, fresh) for match in found]
+    for outcome in outcomes if again else ():
+        if outcome.change and (reason := futility(outcome.change)):
+            outcome.change, outcome.reason = None, reason
     failure, tried = None, None
     # Cycles and clashing types are rare and costly to foresee, so look for them only after a failure.
     for avoid_cycles, keep_types in ((False, False), (True, False), (True, True)):
@@ -67,7 +72,7 @@ def _choose(outcomes: list[Outcome], avoid_cycles: bool, keep_types: bool) -> It
     """Two matches conflict if one redefines a value that the other's nodes produce. The first one wins."""
     producing: dict[Tensor, int] = {}
     redefining: dict[Tensor, int] = {}
-    needs: dict[Tensor, tuple[str, ...]] = {}  # what each tensor of the chosen splices is computed from
+    cycles = Cycles([outcome.change for outcome in outcomes if outcome.change]) if avoid_cycles else None
     for index, outcome in enumerate(outcomes):
         if (change := outcome.change) is None:
             continue
@@ -75,39 +80,16 @@ def _choose(outcomes: list[Outcome], avoid_cycles: bool, keep_types: bool) -> It
         redefined = [(change.scope, name) for name in change.redefined]
         rivals = [producing[t] for t in redefined if t in producing]
         rivals += [redefining[t] for t in produced if t in redefining]
-        new_needs = _needs(change) if avoid_cycles else {}
         if rivals:
             outcome.reason = f"it overlaps match {min(rivals)}, which was replaced"
-        elif avoid_cycles and (name := _circular(change, new_needs, needs)):
+        elif cycles and (name := cycles.through(change)):
             outcome.reason = f"the replacement would make a cycle through {name!r}"
         elif keep_types and outcome.retyped:
-            outcome.reason = "the replacement changes a type or a shape, which would make the model invalid"
+            outcome.reason = "the replacement changes a type or a shape, and such changes break the model"
         else:
             outcome.reason = ""
             producing |= dict.fromkeys(produced, index)
             redefining |= dict.fromkeys(redefined, index)
-            needs |= new_needs
+            if cycles:
+                cycles.accept(change)
             yield change
-
-
-def _needs(change: Splice) -> dict[Tensor, tuple[str, ...]]:
-    nodes = (Node(proto, change.scope, -1) for proto in change.nodes)
-    return {(change.scope, name): node.reads for node in nodes for name in node.outputs}
-
-
-def _circular(
-    change: Splice, new: dict[Tensor, tuple[str, ...]], chosen: dict[Tensor, tuple[str, ...]]
-) -> str:
-    """A redefined tensor that would be computed from itself, if there is one."""
-    scope = change.scope
-    for start in change.redefined:
-        pending, seen = deque([start]), set[str]()
-        while pending:
-            key = scope, pending.popleft()
-            old = scope.producers.get(key[1])
-            reads = new.get(key, chosen.get(key, old.reads if old else ()))
-            if start in reads:
-                return start
-            pending += (name for name in reads if name not in seen)
-            seen.update(reads)
-    return ""

@@ -21,7 +21,7 @@ class Pattern:
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
-            raise PatternError(f"A pattern is text, not a {type(text).__name__}. Try 'y = Relu(x)'.")
+            raise PatternError(f"A pattern is text, not {type(text).__name__}. Try 'y = Relu(x)'.")
         self._text, self._rules = text, parser.parse(text)
         self._warnings = tuple(parser.unknown_operators(self._rules))
         for message in self._warnings:

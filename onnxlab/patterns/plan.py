@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnxlab.patterns.syntax import ANY, Line, Variant
+from onnxlab.patterns.syntax import ABSENT, ANY, Line, Variant
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,12 @@ class Step:
     read: tuple[str, ...]  # otherwise bound inputs: the candidates are among their consumers
     operands: tuple[tuple[int, bool], ...]  # input positions, narrowest first, and whether any input will do
     last: bool
+    needed: tuple[str, ...]  # the names bound by now that later lines or conditions use
 
     @cached_property
     def order_matters(self) -> bool:
-        """Whether swapping a commutative node's inputs could change what else matches."""
-        return not all(free for _, free in self.operands)
+        """Whether swapping a commutative node's inputs could change what else matches. None is omitted."""
+        return ABSENT not in self.line.inputs and not all(free for _, free in self.operands)
 
 
 def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:
@@ -44,16 +45,18 @@ def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:
 def plan(variant: Variant, first: Line) -> list[Step]:
     """A chain is always matched from its top, since its names bind in that order."""
     lines = variant.lines
-    mentions = Counter(name for line in lines for name in (*line.reads, *line.defines))
+    mentions = Counter(name for line in lines for name in line.names)
     mentions.update(variant.aliases.get(name, name) for c in variant.conditions for name in c.names)
-    steps, bound = list[Step](), set[str]()
+    steps, bound, later = list[Step](), set[str](), mentions.copy()
     for line in lines if first.chain else connected(lines, first):
         made = next((name for name in line.defines if name in bound), None)
         read = tuple(name for name in line.reads if name in bound)
         ranks = sorted((_rank(x, bound, mentions), index) for index, x in enumerate(line.inputs))
         operands = tuple((index, rank == _FREE) for rank, index in ranks)
-        steps.append(Step(line, made, read, operands, last=len(steps) + 1 == len(lines)))
-        bound.update(line.reads, line.defines)
+        bound.update(line.names)
+        later.subtract(line.names)
+        needed = tuple(name for name in bound if later[name])
+        steps.append(Step(line, made, read, operands, len(steps) + 1 == len(lines), needed))
     return steps
 
 

@@ -2,31 +2,21 @@
 
 from collections.abc import Iterable
 from copy import deepcopy
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, TensorProto, defs, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import RewriteError
 from onnxlab.graph import Model, schemas
 from onnxlab.graph.names import FreshNames
 from onnxlab.graph.splice import BYPASS, Splice, rename
-from onnxlab.patterns import values
+from onnxlab.patterns import literals
 from onnxlab.patterns.inference import Inference, Unfit
 from onnxlab.patterns.search import Found
 from onnxlab.patterns.syntax import ANY, MORE, Capture, Line, Literal, Operand
-
-_SCALARS = {
-    AttributeProto.FLOAT: TensorProto.FLOAT,
-    AttributeProto.INT: TensorProto.INT64,
-    AttributeProto.STRING: TensorProto.STRING,
-}
-_LISTS = {
-    AttributeProto.FLOATS: TensorProto.FLOAT,
-    AttributeProto.INTS: TensorProto.INT64,
-    AttributeProto.STRINGS: TensorProto.STRING,
-}
 
 
 def from_protos(model: Model, found: Found, returned: Any, fresh: FreshNames) -> tuple[Splice, bool]:
@@ -43,6 +33,8 @@ def from_protos(model: Model, found: Found, returned: Any, fresh: FreshNames) ->
     defined = [*change.defined, *(tensor.name for tensor in change.tensors)]
     if matched.isdisjoint(defined):
         raise Unfit("the replacement defines no output of the matched nodes")
+    if "" in defined:
+        raise Unfit("the replacement has a tensor without a name")
     if len(set(defined)) < len(defined):
         raise Unfit("the replacement defines a name twice")
     names = {name: fresh(model, name) for name in defined if name not in matched}
@@ -68,7 +60,7 @@ def _flattened(returned: Any) -> Iterable[NodeProto | TensorProto]:
         return [returned]
     if not isinstance(returned, list | tuple):
         raise RewriteError(
-            f"The replacement function returned a {type(returned).__name__}. "
+            f"The replacement function returned a value of type {type(returned).__name__}. "
             "Return a list of NodeProtos and TensorProtos, or None to leave the match alone."
         )
     return [item for part in returned for item in _flattened(part)]
@@ -89,101 +81,109 @@ def _ordered(steps: list[tuple[Any, Iterable[str], Iterable[str]]]) -> list[Any]
 def from_rule(model: Model, found: Found, fresh: FreshNames) -> tuple[Splice, bool]:
     """The splice, and whether it changes a type."""
     builder = _Builder(model, found, fresh)
-    for line in _ordered([(line, line.reads, line.defines) for line in found.rule.right]):
-        builder.add(line)
+    for node in builder.drafts:
+        builder.add(node)
     return builder.change, builder.inference.retyped
 
 
 class _Builder:
+    """All the nodes are drafted first, since a later line may decide the type of an earlier one's literal."""
+
     def __init__(self, model: Model, found: Found, fresh: FreshNames) -> None:
-        self.model, self.bound, self.fresh = model, dict(found.bound), fresh
+        self.model, self.found, self.bound, self.fresh = model, found, dict(found.bound), fresh
         self.change = Splice(found.nodes[0].scope)
         self.inference = Inference(model, self.change)
-        names = [name for line in found.rule.right for name in line.defines]
-        redefined = [self.bound[name] for name in names if name in self.bound]
         made = {name for node in found.nodes for name in node.outputs}
+        self.sources = {name for node in found.nodes for name in node.inputs} - made
+        self.pending: dict[str, np.ndarray] = {}  # the literal inputs that have no type yet
+        lines = found.rule.right
+        redefined = [self.bound[name] for line in lines for name in line.defines if name in self.bound]
         if not redefined or not made.issuperset(redefined) or len(set(redefined)) < len(redefined):
             raise Unfit("the rule redefines the output of an optional node that is not there")
         self.last = self.change.scope.producers[redefined[-1]]
+        self.drafts = [self._draft(line) for line in _ordered([(x, x.reads, x.defines) for x in lines])]
 
-    def add(self, line: Line) -> None:
+    def _draft(self, line: Line) -> NodeProto:
         domain, _, op = (line.ops or ["Identity"])[0].rpartition(".")
-        domain = schemas.domain(domain) if domain else self._home_of(op)
+        domain = schemas.domain(domain) if domain else _home_of(op)
         node = NodeProto(op_type=op, domain=domain or None, doc_string=None if line.ops else BYPASS)
         if self.last.name:
             node.name = self.fresh(self.model, "/".join([*self.last.name.split("/")[:-1], op]))
-        node.output.extend("" if name == ANY else self._tensor(name) for name in line.outputs)
+        node.output.extend("" if name == ANY else self._output(name) for name in line.outputs)
         schema = self.inference.schema(node)
         for name, operand in line.attributes.items():
             if (value := self._value(operand)) is not None:
-                node.attribute.append(_attribute(name, value, schema))
-        node.input.extend(self.bound.get(x, "") if isinstance(x, str) else "" for x in line.inputs)
+                kind = literals.attribute_kind(self.model, node, name, schema)
+                node.attribute.append(literals.attribute(name, value, kind))
+        node.input.extend(map(self._input, line.inputs))
         node.input.extend(self.bound.get(MORE, ()) if line.more_inputs else ())
-        for position, operand in enumerate(line.inputs):
-            if not isinstance(operand, str) and (value := self._value(operand)) is not None:
-                node.input[position] = self._constant(node, position, value)
-        self._append(node)
+        while node.input and not node.input[-1]:
+            node.input.pop()
+        return node
 
-    def _home_of(self, op: str) -> str:
-        """A bare name is a standard operator, in whichever of ONNX's domains has it."""
-        return min((domain for domain, ops in schemas.operators().items() if op in ops), default="")
-
-    def _tensor(self, variable: str) -> str:
+    def _output(self, variable: str) -> str:
         if variable not in self.bound:
             self.bound[variable] = self.fresh(self.model, f"{self.last.id}_{variable}")
         return self.bound[variable]
+
+    def _input(self, operand: Operand) -> str:
+        if isinstance(operand, str):
+            return self.bound.get(operand, "")
+        if (value := self._value(operand)) is None:
+            return ""
+        name = self.fresh(self.model, f"{self.last.id}_constant")
+        self.pending[name] = literals.as_array(value)
+        return name
 
     def _value(self, operand: Operand) -> Any:
         assert isinstance(operand, Capture | Literal)  # the parser allows no `?` on the right
         return self.bound.get(operand.name) if isinstance(operand, Capture) else operand.value
 
-    def _constant(self, node: NodeProto, position: int, value: Any) -> str:
-        array = np.asarray(values.as_array(value) if isinstance(value, TensorProto) else value)
-        wanted = self.inference.literal_type(node, position, array)
-        name = self.fresh(self.model, f"{self.last.id}_constant")
-        tensor = numpy_helper.from_array(
-            array if isinstance(wanted, str) else _converted(array, wanted), name
-        )
-        self.change.tensors.append(tensor)
-        self.inference.add_tensor(tensor)
-        if not isinstance(wanted, str):
-            return name
-        self._append(helper.make_node("CastLike", [name, wanted], [cast := self.fresh(self.model, name)]))
-        return cast
-
-    def _append(self, node: NodeProto) -> None:
-        while node.input and not node.input[-1]:
-            node.input.pop()
+    def add(self, node: NodeProto) -> None:
+        """Fractions go first, so that `Where(c, 1, 0.5)` does not settle on integers."""
+        waiting = [position for position, name in enumerate(node.input) if name in self.pending]
+        for position in sorted(waiting, key=lambda i: literals.is_whole(self.pending[node.input[i]])):
+            self._add_literal(node, position)
         self.inference.add_node(node)
         self.change.nodes.append(node)
 
+    def _add_literal(self, node: NodeProto, position: int) -> None:
+        name = node.input[position]
+        array = self.pending.pop(name)
+        wanted = self._type_for(node, position, array)
+        if isinstance(wanted, str):
+            self._add_tensor(array, stored := self.fresh(self.model, name))
+            self.add(helper.make_node("CastLike", [stored, wanted], [name]))
+        else:
+            self._add_tensor(literals.converted(array, wanted), name)
 
-def _converted(array: np.ndarray, element_type: int) -> np.ndarray:
-    dtype = helper.tensor_dtype_to_np_dtype(element_type)
-    exact = dtype.kind == "b" or "int" in dtype.name
-    if (array.dtype.kind in "OU") == (dtype.kind == "O"):
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        if not exact or converted.tolist() == array.tolist():
-            return converted
-    raise Unfit(f"{values.spell(array)} does not fit the type {dtype.name} that its place needs")
+    def _add_tensor(self, array: np.ndarray, name: str) -> None:
+        self.change.tensors.append(tensor := numpy_helper.from_array(array, name))
+        self.inference.add_tensor(tensor)
+
+    def _type_for(self, node: NodeProto, position: int, array: np.ndarray) -> int | str:
+        """An element type, or the name of a tensor whose unknown type the literal must share."""
+        inference, name = self.inference, node.input[position]
+        allowed = literals.allowed_types(inference.schema(node), position)
+        if len(allowed) > 1 and not literals.is_text(array):
+            if known := next(filter(None, map(inference.element_type, self._ties.of(name))), None):
+                return known
+            ready = {*node.input, *inference.types, *self.sources}.difference(self.pending)
+            if like := next((other for other in self._ties.of(name) if other in ready), None):
+                return like
+        return literals.natural_type(array, allowed, list(map(inference.element_type, node.input)))
+
+    @cached_property
+    def _ties(self) -> literals.Ties:
+        """The matched nodes count too: after a custom operator, only their constants may tell a type."""
+        ties = literals.Ties()
+        for draft in self.drafts:
+            ties.add(draft, self.inference.schema(draft))
+        for node in self.found.nodes:
+            ties.add(node.proto, schemas.schema(node.domain, node.op, node.version))
+        return ties
 
 
-def _attribute(name: str, value: Any, schema: defs.OpSchema | None) -> AttributeProto:
-    """The schema decides between 1, 1.0 and [1]."""
-    if isinstance(value, AttributeProto):  # a reference to a function's attribute
-        return AttributeProto(name=name, type=value.type, ref_attr_name=value.ref_attr_name)
-    declared: Any = schema.attributes.get(name) if schema else None
-    kind: Any = int(declared.type) if declared else None
-    try:
-        if kind == AttributeProto.TENSOR and not isinstance(value, TensorProto):
-            value = numpy_helper.from_array(np.asarray(values.as_array(value)))
-        elif kind in _SCALARS or kind in _LISTS:
-            array = np.asarray(values.as_array(value) if isinstance(value, TensorProto) else value)
-            items = _converted(array, (_SCALARS | _LISTS)[kind]).reshape(-1).tolist()
-            value = items[0] if kind in _SCALARS and len(items) == 1 else items
-        elif isinstance(value, np.ndarray):
-            value = value.tolist()
-        return helper.make_attribute(name, value, attr_type=kind)
-    except (TypeError, ValueError, OverflowError, NotImplementedError, AssertionError) as error:
-        raise Unfit(f"{values.spell(value)} does not fit the attribute {name}") from error
+def _home_of(op: str) -> str:
+    """A bare name is a standard operator, in whichever of ONNX's domains has it."""
+    return min((domain for domain, ops in schemas.operators().items() if op in ops), default="")

@@ -42,13 +42,11 @@ def rewrite(
         raise RewriteError("This is a pattern, not a rule. Add '=>' and a right side, or pass a function.")
     before = as_model(model)
     first, outcomes = after, latest = passes.run(before, pattern._rules, replacement)
-    count, done = _applied(outcomes), 1
+    count, done, largest = _applied(outcomes), 1, _GROWTH * max(_size(before), _SMALL_MODEL)
     while repeat and _applied(latest):
-        after, latest = passes.run(after, pattern._rules, replacement)
+        after, latest = passes.run(after, pattern._rules, replacement, again=True)
         count, done = count + _applied(latest), done + 1
-        if _applied(latest) and (
-            done > max_passes or _size(after) > _GROWTH * max(_size(before), _SMALL_MODEL)
-        ):
+        if _applied(latest) and (done > max_passes or _size(after) > largest):
             raise RewriteError(
                 f"The rules still match after {done - 1} passes, and the model has {_size(after):,} nodes. "
                 "Make sure that a right side does not match again, or raise max_passes."

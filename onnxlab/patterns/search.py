@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxlab.graph import Model, Node, Scope, collector
-from onnxlab.patterns import values
+from onnxlab.patterns import conditions
 from onnxlab.patterns.binding import Binder
 from onnxlab.patterns.plan import Step, plan
 from onnxlab.patterns.syntax import ANY, Line, Rule, Variant
@@ -28,7 +28,7 @@ class Found(NamedTuple):
 @collector.paused()
 def find(model: Model, rules: list[Rule]) -> list[Found]:
     """Rule by rule, and for each in the graph's order."""
-    search = Search(model)
+    search = Search(model, rules)
     order = {scope: index for index, scope in enumerate(model.scopes)}
 
     def place(found: Found) -> tuple[int, list[int]]:
@@ -38,8 +38,8 @@ def find(model: Model, rules: list[Rule]) -> list[Found]:
 
 
 class Search:
-    def __init__(self, model: Model) -> None:
-        self.model, self.binder = model, Binder(model)
+    def __init__(self, model: Model, rules: list[Rule]) -> None:
+        self.model, self.binder = model, Binder(model, len(rules))
 
     def matches(self, rule: Rule) -> Iterator[Found]:
         """The same nodes are one match, and an optional node that is there belongs to it."""
@@ -56,23 +56,23 @@ class Search:
                 yield found
 
     def _variant_matches(self, rule: Rule, variant: Variant) -> Iterator[Found]:
-        steps = plan(
-            variant, variant.lines[0] if variant.lines[0].chain else min(variant.lines, key=self._count)
-        )
+        first = variant.lines[0] if variant.lines[0].chain else min(variant.lines, key=self._count)
+        steps = plan(variant, first)
         partials = [Partial((), {})]
         for step in steps:
             fitting: dict[object, list[Node]] = {}
-            partials = [
+            longer = [
                 Partial((*partial.nodes, node), bound)
                 for partial in partials
                 for node in self._fitting(step, partial, fitting)
                 for bound in self.binder.bind(step, node, *partial)
                 if not isinstance(bound, str)
             ]
+            partials = distinct(step, longer) if len(longer) > len(partials) else longer
         order = sorted(range(len(steps)), key=lambda index: steps[index].line.number)
         for nodes, bound in partials:
             bound = with_aliases(variant, bound)
-            if not any(values.unmet(c, bound, self.model, nodes[0].scope) for c in variant.conditions):
+            if not any(conditions.unmet(c, bound, self.model, nodes[0].scope) for c in variant.conditions):
                 yield Found(rule, variant.lines, tuple(nodes[index] for index in order), bound)
 
     def _count(self, line: Line) -> int:
@@ -104,6 +104,18 @@ class Search:
         if step.made:
             return [node] if (node := scope.producers.get(partial.bound[step.made])) else []
         return scope.consumers.get(_quietest(step, partial), [])
+
+
+def distinct(step: Step, partials: list[Partial]) -> list[Partial]:
+    """One of those that will end the same way. Otherwise twelve like lines would fit in 12! orders."""
+    if not partials or len(partials[0].nodes) == 1:
+        return partials
+    kept: dict[object, Partial] = {}
+    for partial in partials:
+        needed = (partial.bound.get(name) for name in step.needed)
+        key = frozenset(partial.nodes), *(x if isinstance(x, str) else id(x) for x in needed)
+        kept.setdefault(key, partial)
+    return list(kept.values())
 
 
 def with_aliases(variant: Variant, bound: Bound) -> Bound:

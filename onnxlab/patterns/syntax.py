@@ -51,8 +51,17 @@ class Line:
         return list(filter(is_variable, self.outputs))
 
     @cached_property
+    def fewest_inputs(self) -> int:
+        """An omitted input at the end need not be listed."""
+        return max((count for count, x in enumerate(self.inputs, 1) if x != ABSENT), default=0)
+
+    @cached_property
     def captures(self) -> list[str]:
         return [item.name for item in (*self.inputs, *self.attributes.values()) if isinstance(item, Capture)]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [*self.reads, *self.defines, *self.captures]
 
     @cached_property
     def domains(self) -> dict[str, set[str]]:

@@ -2,29 +2,17 @@
 
 import json
 import math
-import operator
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from onnxlab.graph import Model, Node, Scope, constants, schemas, types, weights
-from onnxlab.patterns.syntax import Call, Capture, Condition, Term
+from onnxlab.graph import Model, Node, constants, schemas, types, weights
 
 Bound = dict[str, Any]  # variables to tensor names, and `$captures` to values
 
-_BROADCASTING = schemas.COMMUTATIVE | {
-    "Sub",
-    "Div",
-    "Pow",
-    "Mod",
-    "BitShift",
-    "PRelu",
-    "Where",
-    "StringConcat",
-}
-_BROADCASTING |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_BROADCASTING = schemas.COMMUTATIVE | {"Sub", "Div", "Pow", "Mod", "BitShift", "PRelu", "Where"}
+_BROADCASTING |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "StringConcat"}
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -74,8 +62,10 @@ def raises_rank(model: Model, node: Node, position: int, rank: int) -> bool:
     """Whether an input of that rank may give the node's result more dimensions than a scalar would."""
     if not rank:
         return False
-    if schemas.schema(node.domain, node.op, node.version) and node.op not in _BROADCASTING:
-        return (node.op, position) == ("Gather", 1)
+    if (node.op, position) == ("Gather", 1):
+        return True
+    if rank == 1 and schemas.schema(node.domain, node.op, node.version) and node.op not in _BROADCASTING:
+        return False  # a list of axes, sizes or the like
     others = (name for index, name in enumerate(node.inputs) if index != position)
     return all(len(types.shape(model.type_of(name, node.scope)) or ()) < rank for name in others)
 
@@ -97,90 +87,13 @@ def spell(value: Any) -> str:
     return "?" if value is None else f"a {type(value).__name__}"
 
 
-def unmet(condition: Condition, bound: Bound, model: Model, scope: Scope) -> str | None:
-    """Why a condition fails. What is unknown fails; a name of an absent optional node passes."""
-    if not all(name in bound for name in condition.names):
-        return None
-    terms = condition.terms
-    values = [_evaluate(term, bound, model, scope) for term in terms]
-    known = all(value is not None for value in values)
-    if known and _holds(condition, values) != condition.negated:
-        return None
-    facts = (_fact(term, value, bound) for term, value in zip(terms, values, strict=True))
-    return f"{condition.text} does not hold: {', and '.join(filter(None, facts))}"
-
-
-def _evaluate(term: Term, bound: Bound, model: Model, scope: Scope) -> Any:
-    if not isinstance(term, Call):
-        return bound[term.name] if isinstance(term, Capture) else term.value
-    name = bound[term.variable]
-    if term.function == "const":
-        return constants.is_constant(model, name, scope)
-    if term.function == "single_use":
-        home = scope.home(name) or scope
-        return _readers(home, name) == 1 and name not in home.outputs
-    type_ = model.type_of(name, scope)
-    if term.function == "dtype":
-        return types.element_type(type_) or None
-    shape = types.shape(type_)
-    return len(shape) if term.function == "rank" and shape is not None else shape
-
-
-def _readers(scope: Scope, name: str) -> int:
-    """How many nodes read a tensor, here and in the bodies."""
-    nodes = scope.consumers.get(name, [])
-    inner = [body for node in nodes for body in node.bodies.values() if name in body.captures]
-    direct = sum(name in node.inputs for node in nodes)
-    return direct + sum(_readers(body, name) + (name in body.outputs) for body in inner)
-
-
-def _holds(condition: Condition, values: list[Any]) -> bool:
-    if not condition.comparison:
-        return bool(values[0])
-    if ordering := _ORDERINGS.get(condition.comparison):
-        a, b = map(_number, values)
-        return a is not None and b is not None and ordering(a, b)
-    return _equal_terms(condition.terms, values) == (condition.comparison == "==")
-
-
-def _equal_terms(terms: tuple[Term, ...], values: list[Any]) -> bool:
-    a, b = values
-    if isinstance(a, tuple) or isinstance(b, tuple):  # a shape; `?` in a list is any size, but unknown is not
-        shape, other = (a, b) if isinstance(a, tuple) else (b, a)
-        if not isinstance(other, list | tuple) or len(shape) != len(other):
-            return False
-        pairs = zip(shape, other, strict=True)
-        return all(isinstance(other, list) if y is None else x == y for x, y in pairs)
-    captured = [isinstance(term, Capture) for term in terms]
-    if any(captured):
-        return same(a, b) if all(captured) else equals(b, a) if captured[0] else equals(a, b)
-    return a == b
-
-
-def _number(value: Any) -> float | None:
-    if isinstance(value, int | float):
-        return value
-    array = value if isinstance(value, np.ndarray) else None
-    return (
-        float(array.item())
-        if array is not None and array.size == 1 and array.dtype.kind not in "OUc"
-        else None
-    )
-
-
-def _fact(term: Term, value: Any, bound: Bound) -> str:
-    if not isinstance(term, Call):
-        return (
-            f"{term.name} is {'absent' if value is None else spell(value)}"
-            if isinstance(term, Capture)
-            else ""
-        )
-    name = bound[term.variable]
-    if term.function == "const":
-        return f"{name} is {'' if value else 'not '}constant"
-    if term.function == "single_use":
-        return f"{name} has {'no other use' if value else 'other uses, or is an output'}"
-    text = (
-        "unknown" if value is None else types.dtype_name(value) if term.function == "dtype" else spell(value)
-    )
-    return f"the {term.function} of {name} is {text}"
+def brief(subject: str, value: Any, own_type: bool = True) -> str:
+    """A value as a message would show it."""
+    if value is None:
+        return "absent"
+    if subject in ("to", "dtype") and isinstance(value, int):
+        return types.dtype_name(value)
+    array = as_array(value) if own_type else None
+    if array is not None and array.size > 8:
+        return f"a tensor of shape {list(array.shape)}"
+    return spell(value if array is None else array)

@@ -220,3 +220,47 @@ def test_tables_pictures_and_pages(tmp_path):
     assert repr(none).startswith("0 matches")
     with pytest.raises(OptionError, match="no match 11"):
         matches.draw(11)
+
+
+@pytest.mark.parametrize(("sign", "count"), [("==", 1), ("<=", 1), (">=", 1), ("<", 0), (">", 0), ("!=", 0)])
+def test_a_capture_is_ordered_in_its_own_type(sign, count):
+    pattern = f"y = Elu<alpha=$a>(x)\nwhere $a {sign} 1e-5"
+    assert len(found(pattern, "y = Elu<alpha = 1e-5>(x)")) == count
+
+
+@pytest.mark.parametrize(
+    ("condition", "holds"),
+    [
+        ("shape(x) == [2, 3]", False),
+        ("shape(x) != [2, 3]", False),
+        ("not shape(x) == [2, 3]", False),
+        ("shape(x) != shape(z)", False),
+        ("shape(x) != [2, 4]", True),
+        ("shape(x) == [?, 3]", True),
+    ],
+)
+def test_an_unknown_size_is_neither_equal_nor_unequal(condition, holds):
+    pattern = f"y = Sub(x, z)\nwhere {condition}"
+    assert bool(found(pattern, "y = Sub(x, z)", "float[?,3] x, float[2,3] z")) == holds
+
+
+@pytest.mark.parametrize("node", ["MatMul(x, {})", "Expand({}, x)", "Gather({}, x)", "Gather(x, {})"])
+def test_a_number_never_matches_where_it_would_raise_the_rank(node):
+    pattern, body = f"y = {node.format(1)}", f"y = {node.format('w')}"
+    assert not found(pattern, body, "int64[1] x", "int64[1,1] w = {1}")
+    assert found(pattern, body, "int64[1] x", "int64[1] w = {1}") or node == "Gather(x, {})"
+
+
+def test_an_omitted_input_before_further_ones_need_not_be_listed():
+    body = "a = Clip(x) b = Clip(a, , k) y = Clip(b, k)"
+    assert found("y = Clip(x, , ...)", body, weights="float k = {1}") == ["a", "b"]
+
+
+def test_like_lines_are_not_tried_in_every_order():
+    pattern = "\n".join(f"a{i} = Relu(x)" for i in range(11))
+    assert len(found(pattern, " ".join(f"r{i} = Relu(x)" for i in range(11)) + " y = Relu(x)")) == 12
+
+
+def test_many_rules_each_get_their_share_of_steps(monkeypatch):
+    monkeypatch.setattr("onnxlab.patterns.binding.BASE_STEPS", 0)
+    assert len(found("\n---\n".join(["y = Relu(x)"] * 100), "y = Relu(x)")) == 100

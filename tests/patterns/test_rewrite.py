@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support import parse
 
-from onnxlab import Graph, OptionError, Pattern, RewriteError, examples, rewrite
+from onnxlab import Graph, OptionError, Pattern, PatternError, RewriteError, examples, rewrite
 from onnxlab.patterns.starters import STARTERS
 
 CASES = tomllib.loads(Path(__file__).with_name("rewrite_cases.toml").read_text())
@@ -249,7 +249,7 @@ def test_a_functions_mistakes_are_named():
 
     assert "defines no output" in reason(helper.make_node("Abs", ["x"], ["other"]))
     assert "'ghost', which nothing produces" in reason(helper.make_node("Abs", ["ghost"], ["y"]))
-    with pytest.raises(RewriteError, match="returned a str"):
+    with pytest.raises(RewriteError, match="returned a value of type str"):
         rewrite(model, "y = Relu(x)", lambda match: "y = Abs(x)")
     with pytest.raises(RewriteError, match="not a rule"):
         rewrite(model, "y = Relu(x)")
@@ -272,3 +272,69 @@ def test_a_bypass_shows_where_it_was():
     result = rewrite(model, NO_IDENTITY)
     assert result.new_nodes(0) == []
     assert ("r", "y") in result.to_networkx(0).edges
+
+
+def test_repeating_ends_at_an_identity_that_must_stay():
+    model = """g (float[2] x, bool c) => (float[2] y, float[2] z) { n = Neg(x) y = Neg(n) z = If(c) <
+        then_branch = t () => (float[2] p) { p = Identity(n) },
+        else_branch = e () => (float[2] q) { a = Abs(x) b = Neg(a) q = Neg(b) }> }"""
+    result, after = checked(model, f"{NO_DOUBLE_NEG}\n---\n{NO_IDENTITY}", repeat=True)
+    assert ops(after) == ["Neg", "Identity", "If"]
+    assert result.skipped.node.tolist() == ["y", "p"]
+    assert "Identity stays" in result.skipped.reason[0]
+
+
+@pytest.mark.parametrize(
+    "right",
+    [
+        "half = 0.5\ny = Mul(x, half)",
+        "c = Equal(x, x)\nk = Where(c, 0.5, 1)\ny = Mul(x, k)",
+        "c = Equal(x, x)\nk = Where(c, 1, 0.5)\nh = Cast<to=float16>(k)\nm = Mul(x, h)\ny = Div(m, 2)",
+        "s = Shape(x)\nk = Expand(2, s)\ny = Div(x, k)",
+    ],
+)
+@pytest.mark.parametrize("body", ["y = Div(x, two)", "y = lib.halve(x)"])
+def test_a_later_line_decides_a_literals_type(right, body):
+    function = """<domain: "lib", opset_import: ["": 21]> halve (a) => (b) {
+        c = Constant<value_int = 2>() k = CastLike(c, a) b = Div(a, k) }""" * ("lib" in body)
+    model = f"{WITH_FUNCTION} g (float16[2] x) => (float16[2] y) <float16 two = {{16384}}> {{ {body} }}"
+    assert checked(model + function, f"y = Div(x, ?)\n=>\n{right}")[0].count == 1
+
+
+def test_after_a_custom_operator_a_matched_constant_tells_the_type():
+    model = """<ir_version: 8, opset_import: ["": 13, "com.microsoft": 1]> g (float[2] x) => (float[2] y)
+        <float two = {2}> { g = com.microsoft.Gelu(x) d = Div(g, two) y = Neg(d) }"""
+    assert ops(checked(model, "y = Div(x, 2)\n=>\ny = Mul(x, 0.5)")[1]) == ["Gelu", "Mul", "Neg"]
+
+
+LEAKY = """<ir_version: 10, opset_import: ["": 21, "lib": 1, "com.microsoft": 1]>
+    g (float[2] x) => (float[2] y) { q = com.microsoft.QuickGelu<alpha = 1.0>(x) y = lib.f<k = 1.0>(q) }
+    <domain: "lib", opset_import: ["": 21]> f <k> (a) => (b) { b = LeakyRelu<alpha: float = @k>(a) }"""
+
+
+@pytest.mark.parametrize("line", ["y = lib.f<k=1>(x)", "y = com.microsoft.QuickGelu<alpha=1>(x)"])
+def test_without_a_schema_the_model_tells_an_attributes_type(line):
+    assert checked(LEAKY, f"{line}\n=>\n{line}")[0].count == 1
+
+
+def test_values_that_make_no_tensor():
+    result, _ = checked(LEAKY, "y = LeakyRelu<alpha=$a>(x)\n=>\ny = PRelu(x, $a)")
+    assert result.skipped.reason.tolist() == ["a function's attribute cannot become a tensor"]
+    huge = "y = LeakyRelu(x)\n=>\ny = Min(x, 99999999999999999999)"
+    assert checked(LEAKY, huge)[0].count == 1
+    with pytest.raises(PatternError, match="numbers or of strings"):
+        Pattern('y = Relu(x)\n=>\ny = Add(x, [1, "a"])')
+    nameless = numpy_helper.from_array(np.float32(1))
+    result = rewrite(parse(LEAKY), "y = LeakyRelu(x)", lambda match: [*match.nodes, nameless])
+    assert "without a name" in result.skipped.reason[0]
+
+
+def test_of_two_matches_that_make_a_cycle_together_the_first_is_applied():
+    model = "g (float[2] x) => (float[2] a, float[2] b) { a = Relu(x) b = Relu(x) }"
+
+    def read_the_other(match):
+        name = match.values["y"]
+        return helper.make_node("Abs", [{"a": "b", "b": "a"}[name]], [name])
+
+    result, after = checked(model, "y = Relu(x)", read_the_other)
+    assert (ops(after), result.skipped.node.tolist()) == (["Relu", "Abs"], ["b"])
