@@ -2,15 +2,16 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from onnxlab.errors import ModelError, RewriteError
-from onnxlab.graph import checks, edit
+from onnxlab.errors import ModelError, OptionError, RewriteError
+from onnxlab.graph import checks, constants, edit, walk
 from onnxlab.graph.model import Model, Origin
+from onnxlab.graph.names import listed
 from onnxlab.graph.splice import rename
 from onnxlab.patterns import Pattern, search
 from onnxlab.views.cells import plain
@@ -55,12 +56,15 @@ class Matcher:
 
         A match that lost a node to an earlier one is passed over. On any error the model is restored.
         """
-        matches, backup, count = self.match(model), deepcopy(model), 0
+        if fn is not None and not callable(fn):
+            raise OptionError(f"Pass a function fn(model, i, subgraph), not {type(fn).__name__}.")
+        matches, backup, count, released = self.match(model), deepcopy(model), 0, set[str]()
         try:
             for i, nodes in enumerate(matches):
                 if len(_positions(model.graph, nodes)) == len(nodes):
-                    _exchange(model, nodes, *_call(fn, model, i, nodes))
+                    released |= _exchange(model, nodes, *_call(fn, model, i, nodes))
                     count += 1
+            _remove_weights(model, released)
             _finish(model, backup)
         except BaseException:
             model.CopyFrom(backup)
@@ -99,19 +103,21 @@ def remove_costnode_by_tensor(model: ModelProto, name: str) -> bool:
 
 def remove_node_and_info(model: ModelProto, node: NodeProto) -> None:
     """Remove the weights that only `node` reads. As in onnx_matcher, the node itself is the caller's job."""
-    index = _index(model)
-    _remove_weights(index, _own_weights(index, [node]))
+    _remove_weights(model, set(node.input), [node])
 
 
 def cleanup(model: ModelProto) -> None:
-    """Remove the nodes and initializers that no output needs."""
-    edit.prune(_index(model))
+    """Remove the nodes and initializers that no output needs. The rest stay the objects they were."""
+    dead, gone = edit.unused(_index(model))
+    for scope, names in gone.items():
+        _remove(scope.proto, (node.proto for node in scope.nodes if node in dead))
+        edit.forget(scope.proto, names)
 
 
 def _index(model: ModelProto) -> Model:
     """An index over the caller's own protobuf, good until the next change."""
     if not isinstance(model, ModelProto):
-        raise ModelError(f"onnx_matcher works on a ModelProto, not a {type(model).__name__}. Use onnx.load.")
+        raise ModelError(f"onnx_matcher works on a ModelProto, not {type(model).__name__}. Use onnx.load.")
     return Model(model, Origin())
 
 
@@ -123,30 +129,38 @@ def _call(
     parameters = inspect.signature(fn).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     result = fn(i, list(nodes)) if len(required) == 2 else fn(model, i, list(nodes))
-    if not isinstance(result, tuple | list) or len(result) != 2 or isinstance(result[0], NodeProto):
-        raise RewriteError("The function must return (new_nodes, new_initializers). The model was restored.")
-    return list(result[0]), list(result[1])
+    if isinstance(result, tuple | list) and len(result) == 2:
+        new, tensors = (listed(part or []) for part in result)
+        if all(isinstance(x, NodeProto) for x in new) and all(isinstance(x, TensorProto) for x in tensors):
+            return new, tensors
+    raise RewriteError("The function must return (new_nodes, new_initializers). The model was restored.")
 
 
 def _exchange(
     model: ModelProto, old: list[NodeProto], new: list[NodeProto], tensors: list[TensorProto]
-) -> None:
-    """Nodes that are returned stay the objects they were, since later matches may hold them."""
+) -> set[str]:
+    """Returns what the dropped nodes read. Those that stay remain the objects that later matches hold."""
     graph = model.graph
     dropped, added = [node for node in old if node not in new], [node for node in new if node not in old]
-    index = _index(model)
-    sources = [name for name in old[0].input if name and name not in index.main.weights]
-    superseded = {tensor.name for tensor in tensors} | {name for node in added for name in node.output}
-    still_read = {name for node in added for name in node.input} - superseded
-    unused = _own_weights(index, dropped, still_read)
+    sources = [] if new else _sources(model, old[0])
+    defined = {tensor.name for tensor in tensors} | {name for node in added for name in node.output}
+    made, read = ({x for node in old for x in getattr(node, side)} for side in ("output", "input"))
+    _remove_weights(model, (defined & read) - made, old)  # new ones take their names
     place = min(_positions(graph, dropped or old), default=len(graph.node))
     for node in reversed(added):
         graph.node.insert(place, node)
     _remove(graph, dropped)
-    _remove_weights(index, unused)
     graph.initializer.extend(tensors)
-    for source, result in zip(sources, filter(None, old[-1].output), strict=False) if not new else ():
+    for source, result in zip(sources, filter(None, old[-1].output), strict=False):
         _reconnect(model, source, result)
+    return {name for node in dropped for name in node.input}
+
+
+def _sources(model: ModelProto, node: NodeProto) -> list[str]:
+    """What flows into a node: its inputs but the weights, and computed constants only for want of others."""
+    index = _index(model)
+    names = [name for name in node.input if name and name not in index.main.weights]
+    return sorted(names, key=lambda name: len(names) > 1 and constants.is_constant(index, name, index.main))
 
 
 def _reconnect(model: ModelProto, source: str, result: str) -> None:
@@ -175,28 +189,27 @@ def _finish(model: ModelProto, backup: ModelProto) -> None:
     edit.forget(model.graph, before.main.producers.keys() - after.main.defined)
     edit.prune(after, suspects=())  # only sorts
     if (message := checks.checker_message(model, True)) and not checks.checker_message(backup, True):
-        warnings.warn(f"After the replacement, types or shapes no longer fit: {message}", stacklevel=3)
+        warnings.warn(f"After the replacement, some nodes no longer fit: {message}", stacklevel=3)
 
 
-def _own_weights(index: Model, nodes: list[NodeProto], spared: Iterable[str] = ()) -> set[str]:
-    """The weights that these nodes read, and nothing else needs."""
-    stored = {name for node in nodes for name in node.input if index.constant(name) is not None}
-    shared = {name for name in stored for r in index.main.consumers.get(name, ()) if r.proto not in nodes}
-    return stored.difference(shared, index.main.outputs, spared)
+def _remove_weights(model: ModelProto, names: set[str], readers: Sequence[NodeProto] = ()) -> None:
+    """Remove those of these tensors that are weights, and that nothing needs but `readers`."""
+    if not names:
+        return
+    index = _index(model)
+    main = index.main
+    stored = {name for name in names if index.constant(name) is not None}.difference(main.outputs)
+    own = {name for name in stored if all(node.proto in readers for node in main.consumers.get(name, ()))}
+    _remove(model.graph, [main.producers[name].proto for name in own if name in main.producers])
+    edit.forget(model.graph, own)
 
 
-def _remove_weights(index: Model, names: set[str]) -> None:
-    graph, producers = index.proto.graph, index.main.producers
-    _remove(graph, [producers[name].proto for name in names if name in producers])
-    edit.forget(graph, names)
-
-
-def _positions(graph: GraphProto, nodes: Iterable[NodeProto]) -> list[int]:
+def _positions(graph: walk.Body, nodes: Iterable[NodeProto]) -> list[int]:
     wanted = set(map(id, nodes))
     return [index for index, node in enumerate(graph.node) if id(node) in wanted]
 
 
-def _remove(graph: GraphProto, nodes: Iterable[NodeProto]) -> list[int]:
+def _remove(graph: walk.Body, nodes: Iterable[NodeProto]) -> list[int]:
     for index in reversed(positions := _positions(graph, nodes)):
         del graph.node[index]
     return positions

@@ -154,3 +154,33 @@ def test_helpers():
     assert [len(onnx_matcher.find_initializers(model, name)) for name in ("w", "own")] == [1, 0]
     onnx_matcher.cleanup(model)
     assert (ops(model), [t.name for t in model.graph.initializer]) == (["Constant", "Mul", "Add"], ["w"])
+
+
+def test_deleting_passes_on_the_data_and_not_a_computed_constant():
+    model = parse("""g (float[2] x) => (float[2] y) <double w = {2}> {
+        c = Cast<to = 1>(w) m = Mul(c, x) y = Neg(m) }""")
+    Matcher("Mul(?, ?)").delete(model)
+    assert model.graph.node[-1].input == ["x"]
+
+
+def test_the_function_may_clean_up():
+    model = parse("g (float[2] x) => (float[2] y) { idle = Relu(x) a = Neg(x) y = Neg(a) }")
+
+    def fn(model, i, subgraph):
+        onnx_matcher.cleanup(model)
+        return [helper.make_node("Abs", subgraph[0].input, subgraph[0].output)], []
+
+    assert (Matcher("Neg(?, ?)").replace(model, fn), ops(model)) == (2, ["Abs", "Abs"])
+
+
+def test_a_node_that_stays_may_get_a_new_weight_of_the_same_name():
+    model = parse("g (float x) => (float y) <float w = {2}> { y = Mul(x, w) }")
+    weight = numpy_helper.from_array(np.float32(3), "w")
+    Matcher("Mul(?, ?)").replace(model, lambda i, nodes: (nodes, [weight]))
+    assert list(model.graph.initializer) == [weight]
+
+
+@pytest.mark.parametrize("result", [None, ([],), (["Relu"], []), ([], [1])])
+def test_a_wrong_result_is_named(yolo, result):
+    with pytest.raises(RewriteError, match="must return"):
+        Matcher(SILU).replace(yolo, lambda i, nodes: result)
