@@ -54,11 +54,11 @@ def drawable(text: object) -> str:
 def _encoded(figure: Figure, dpi: float) -> bytes:
     full, small = BytesIO(), BytesIO()
     figure.savefig(full, format="png", dpi=dpi, facecolor=PAPER, pil_kwargs={"compress_level": 0})
-    _paletted(Image.open(full).convert("RGBA")).save(small, "png", dpi=(dpi, dpi))
+    paletted(Image.open(full).convert("RGBA")).save(small, "png", dpi=(dpi, dpi))
     return small.getvalue()
 
 
-def _paletted(image: Image.Image) -> Image.Image:
+def paletted(image: Image.Image) -> Image.Image:
     """The image in few colours. Pillow's own methods shift the large flat areas, and white turns cream."""
     pixels = np.asarray(image).view("<u4")[..., 0] & 0xFFFFFF
     codes, counts = np.unique(pixels, return_counts=True)

@@ -25,9 +25,10 @@ function render({ model, el }) {
   model.on("change:revision", schedule);
   schedule();
 
-  // A lab that opens inside an explorer may be below the window's edge.
   const arrival = new ResizeObserver(() => {
     if (!el.isConnected) return;
+    el.closest(".onnxlab").spellcheck = false;
+    // A lab that opens inside an explorer may be below the window's edge.
     el.closest(".onnxlab .onnxlab")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
     arrival.disconnect();
   });

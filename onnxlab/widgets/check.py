@@ -22,6 +22,7 @@ from onnxlab.widgets import snapshot
 from onnxlab.widgets.controls import Controls
 from onnxlab.widgets.elements import Text, mark
 
+_FEEDING = ("inputs", "seed", "samples", "dims", "ranges", "fill", "timeout", "runtime_a")
 _LONGEST_REASON = 2_000
 _OPTIONS = list(signature(compare).parameters)[2:]
 _TOLERANCES = [field.name for field in fields(Tolerances)]
@@ -32,9 +33,13 @@ class Check:
 
     def __init__(self, options: Mapping[str, Any], request: Callable[[bool], None]) -> None:
         inputs = options.get("inputs")
-        self._replay = map(deepcopy, inputs) if isinstance(inputs, Iterator) else None
+        self._replay: Iterator[Any] | None = map(deepcopy, inputs) if isinstance(inputs, Iterator) else None
         self._given, self._request = options, request
-        self.controls, self.verdict, self.outputs = Controls(options, self._changed), Text(), Text()
+        self.controls, self.verdict, self.outputs = (
+            Controls(options, self._changed),
+            Text(),
+            Text("onnxlab-outputs"),
+        )
         self.comparison: Comparison | None = None
         self.error: OnnxLabError | None = None
         self._options = dict(options)  # those behind the result
@@ -63,6 +68,18 @@ class Check:
     def code(self, a: str, b: str) -> str:
         return "comparison = " + snapshot.call("compare", a, b, **{"seed": 0} | self._options)
 
+    def for_a(self) -> dict[str, Any]:
+        """The options that it took to run A, which a rewrite of A will need too."""
+        options = {name: value for name, value in self._rewound(self._options).items() if name in _FEEDING}
+        return options | {"runtime_b": options["runtime_a"]} if "runtime_a" in options else options
+
+    def _rewound(self, options: dict[str, Any]) -> dict[str, Any]:
+        """An iterator of inputs would be used up by one run."""
+        if self._replay is None:
+            return options
+        self._replay, fresh = tee(self._replay)
+        return options | {"inputs": fresh}
+
     def _changed(self, rerun: bool) -> None:
         self.fade(True)
         self._request(rerun)
@@ -73,20 +90,17 @@ class Check:
             mark(text, "onnxlab-stale", stale)
 
     def _run(self, a: Model, b: Model, options: dict[str, Any]) -> None:
-        if self._replay:
-            self._replay, fresh = tee(self._replay)  # type: ignore[assignment]
-            options = options | {"inputs": fresh}
         self.comparison = self.error = self._ran = None
         self.fade(True)
         progress.report("Loading both models")
         try:
-            self.comparison = compare(a, b, **options)
+            self.comparison = compare(a, b, **self._rewound(options))
         except OnnxLabError as error:
             if isinstance(error, OptionError) and not self.controls.chosen:
                 raise  # the caller's mistake; one made with the controls is shown, to be mended there
             self.error = error.with_traceback(None)
         found = self.comparison is not None and self.comparison._case.evidence.dimensions
-        self.controls.show_sizes(found or _usual_sizes(a, b))
+        self.controls.show_sizes(found or {**_usual_sizes(a, b), **(options.get("dims") or {})})
 
     def _show(self) -> None:
         if (comparison := self.comparison) is None:

@@ -127,7 +127,8 @@ class Explorer(Panel):
         if self.lab:
             self.lab.close()
         assert self._jobs
-        lab = PatternLab(model, text, synchronous=self._jobs.synchronous)
+        options = self._check.for_a() if self._check and model is self._models[0] else {}
+        lab = PatternLab(model, text, synchronous=self._jobs.synchronous, **options)
         lab._spelled = self._spelled[self._models.index(model)]
         lab._on_settled = self._request
         self._annex.children = [lab]

@@ -113,12 +113,15 @@ class PatternLab(Panel):
             self._button("Use as pattern", self._adopt, "Write the pattern for the selected nodes"),
             self._button("Clear selection", self._picker.clear),
         )
-        self._results = box("onnxlab-stack", self._report, self._table)
-        finding = box("onnxlab-boxes", starters, self._picker.search)
-        return box(
+        self._listing = box("onnxlab-listing", self._table)  # an anywidget ignores changes to its classes
+        bench = box(
             "onnxlab-bench",
-            box("onnxlab-writing", finding, self._picker.table, self._editor, self._mistake, self._results),
+            box("onnxlab-stack", self._editor, self._mistake, self._report),
+            self._listing,
             box("onnxlab-pictures", box("onnxlab-canvas", self._before, self._picking), self._after),
+        )
+        return box(
+            "onnxlab-lab", box("onnxlab-boxes", starters, self._picker.search), self._picker.table, bench
         )
 
     def _rewriting(self, model: Model) -> w.Box:
@@ -188,6 +191,7 @@ class PatternLab(Panel):
         self._report.value = search.report if search else markup.muted(_INVITATION)
         self._table.fill(search.table if search else pd.DataFrame(), chosen=0)
         show(self._table, search is not None and len(search.table) > 0)
+        mark(self._listing, "onnxlab-wide", not (search and search.matches))  # near misses are sentences
 
     def _paint(self) -> None:
         with self._painting:
@@ -212,7 +216,7 @@ class PatternLab(Panel):
         self._apply.disabled, self._undo.disabled = not preview or bool(self._mistake.value), not last
         show(self._actions, bool(outlook or self._history.steps or self._news.value))
         show(self._checking, pair is not None)
-        for part in (self._results, self._outlook, self._checking):
+        for part in (self._report, self._listing, self._outlook, self._checking):
             mark(part, "onnxlab-stale", bool(search and self._mistake.value))
         if pair:
             self._check.update(*pair)

@@ -1,19 +1,18 @@
 """Find nodes in the pattern lab, and click a selection together."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import ipywidgets as w
 import networkx as nx
-import pandas as pd
 
-from onnxlab.graph import Graph, Model
+from onnxlab.graph import Model, Node
+from onnxlab.graph.names import find_nodes
+from onnxlab.graph.picture import neighbourhood
 from onnxlab.patterns import Pattern
 from onnxlab.patterns.matches import counted
 from onnxlab.views.tables import frame
 from onnxlab.widgets.elements import show
-from onnxlab.widgets.picture import restyled
 from onnxlab.widgets.table import Table, without_blanks
 
 _COLUMNS = dict.fromkeys(("op", "name", "node", "scope"), "string")
@@ -27,50 +26,47 @@ class Picker:
         self._on_change = on_change
         self.search = w.Text(description="find", placeholder="a node's name or operator")
         self.search.observe(lambda change: self._find(change.new), "value")
-        self.table = Table(self._choose, request, rows=6)
+        self.table = Table(lambda row: self._select([self._listed[row]]), request, rows=6)
         self.reset(model)
 
     def reset(self, model: Model) -> None:
-        self._model, self._scope = model, ""
-        self._nodes: pd.DataFrame | None = None
-        self.selection: list[str] = []
+        self._model = model
+        self._listed: list[Node] = []
+        self.selection: list[Node] = []
         self.search.value = ""
         show(self.table, False)
 
-    def toggle(self, node: dict[str, Any]) -> None:
-        if node["kind"] == "node":
-            name = node["output_a"]
-            kept = self.selection if node["scope"] == self._scope else []
-            self._select(node["scope"], [each for each in kept if each != name] + [name] * (name not in kept))
+    def toggle(self, box: dict[str, Any]) -> None:
+        """Add a picture's node to the selection, or drop it."""
+        if box["kind"] == "node":
+            (node,) = find_nodes(self._model, box["output_a"], box["scope"])
+            others = [each for each in self.selection if each.scope is node.scope and each is not node]
+            self._select(others if node in self.selection else [*others, node])
 
     def clear(self) -> None:
         self.search.value = ""
-        self._select("", [])
+        self._select([])
 
     def pattern(self) -> str:
-        return Pattern.from_nodes(self._model, self.selection, scope=self._scope).text
+        names, scope = [node.id for node in self.selection], self.selection[0].scope.path
+        return Pattern.from_nodes(self._model, names, scope=scope).text
 
     def picture(self) -> tuple[nx.DiGraph, str]:
         """The selection in its neighbourhood, or else the model's first nodes; and a caption."""
-        graph = Graph(self._model)
         if selection := self.selection:
-            picture = restyled(graph.to_networkx(selection, scope=self._scope), "selected")
-            return picture, f"{counted(len(selection), 'node', 'nodes')} selected"
-        first = islice((node.id for node in self._model.main.order if node.op != "Constant"), _FIRST_NODES)
-        return restyled(graph.to_networkx(list(first), scope=""), "same"), "The model's first nodes"
+            caption = f"{counted(len(selection), 'node', 'nodes')} selected"
+            return neighbourhood(self._model, selection, "selected"), caption
+        first = [node for node in self._model.main.order if node.op != "Constant"][:_FIRST_NODES]
+        return neighbourhood(self._model, first, "same"), "The model's first nodes"
 
     def _find(self, query: str) -> None:
-        if self._nodes is None and query:
-            nodes = (node for scope in self._model.scopes for node in scope.nodes if node.op != "Constant")
-            self._nodes = frame(((n.label, n.name, n.id, n.scope.path) for n in nodes), _COLUMNS)
-            self.table.fill(without_blanks(self._nodes))
+        if query and not self._listed:
+            self._listed = [n for scope in self._model.scopes for n in scope.nodes if n.op != "Constant"]
+            rows = ((node.label, node.name, node.id, node.scope.path) for node in self._listed)
+            self.table.fill(without_blanks(frame(rows, _COLUMNS)))
         self.table.filter(query)
         show(self.table, bool(query))
 
-    def _choose(self, row: int) -> None:
-        if self._nodes is not None:
-            self._select(self._nodes.scope[row], [self._nodes.node[row]])
-
-    def _select(self, scope: str, nodes: list[str]) -> None:
-        self._scope, self.selection = scope, nodes
+    def _select(self, nodes: list[Node]) -> None:
+        self.selection = nodes
         self._on_change()

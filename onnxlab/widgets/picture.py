@@ -58,11 +58,3 @@ class Picture(anywidget.AnyWidget):
                 self.selected = message["key"]
                 self._on_click(node, message["side"])
                 return
-
-
-def restyled(graph: nx.DiGraph, status: str) -> nx.DiGraph:
-    """A neighbourhood whose nodes are in focus for another reason than a match."""
-    for part in (*graph.nodes.values(), *graph.edges.values()):
-        if part["status"] == "matched":
-            part["status"] = status
-    return graph

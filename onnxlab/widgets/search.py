@@ -7,11 +7,12 @@ import networkx as nx
 import pandas as pd
 
 from onnxlab.errors import OnnxLabError, PatternError
-from onnxlab.graph import Graph, Model
+from onnxlab.graph import Model
+from onnxlab.graph.names import find_nodes
+from onnxlab.graph.picture import neighbourhood
 from onnxlab.patterns import Pattern, Rewrite, rewrite
 from onnxlab.patterns.matches import counted
 from onnxlab.views import html
-from onnxlab.widgets.picture import restyled
 from onnxlab.widgets.table import without_blanks
 
 
@@ -27,7 +28,9 @@ class Search:
     def table(self) -> pd.DataFrame:
         """The matches or, failing those, the near misses."""
         if self.matches:
-            return without_blanks(self.matches.to_frame().drop(columns="nodes"))
+            table = self.matches.to_frame()
+            alike = len(set(table.ops)) == 1  # the picture shows them
+            return without_blanks(table.drop(columns=["nodes", "ops"] if alike else "nodes"))
         return pd.DataFrame() if self._applied else without_blanks(self._explained[~self._is_count])
 
     @property
@@ -52,8 +55,8 @@ class Search:
             return self.matches.to_networkx(row), f"Match {row}"
         if self._applied:
             return self._applied.to_networkx(), "Where match 0 was"
-        if row < len(self._explained) and pd.notna(node := self._explained.node[row]):
-            graph = restyled(Graph(self.model).to_networkx(node), "near miss")
+        if row < len(self._explained) and pd.notna(node := self._explained.node[row]) and node:
+            graph = neighbourhood(self.model, find_nodes(self.model, node), "near miss")
             return graph, f"Near miss on line {self._explained.line[row]}"
         return None
 

@@ -20,7 +20,10 @@ function render({ model, el }) {
     const [head, ...rows] = page.querySelectorAll("tr");
     [...(head?.cells ?? [])].forEach((cell, sort) => clickable(cell, { sort }));
     rows.forEach((line, row) => clickable(line, { row }));
-    for (const cell of page.querySelectorAll("td")) cell.title = cell.textContent;
+    for (const cell of page.querySelectorAll("td")) {
+      cell.title = cell.textContent;
+      cell.classList.toggle("onnxlab-name", /^\S{25,}$/.test(cell.textContent));
+    }
     if (sorted) head?.cells[sorted[0]]?.setAttribute("aria-sort", sorted[1] ? "ascending" : "descending");
     rows[chosen]?.setAttribute("aria-selected", "true");
     pager.hidden = stop - start === total;

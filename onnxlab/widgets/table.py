@@ -26,6 +26,7 @@ class Table(anywidget.AnyWidget):
         super().__init__()
         self._on_choose, self._on_change, self._rows = on_choose, on_change, rows
         self._all = self._shown = pd.DataFrame()
+        self._lines: list[str] = []  # each row as text, made for the first search
         self._query, self._start = "", 0
         self._order: tuple[str, bool] | None = None  # a column, and whether it ascends
         self._chosen: object = None
@@ -38,7 +39,7 @@ class Table(anywidget.AnyWidget):
 
     def fill(self, table: pd.DataFrame, chosen: object = None) -> None:
         """Show a table whose index holds whole numbers."""
-        self._all, self._chosen = table, chosen
+        self._all, self._chosen, self._lines = table, chosen, []
         self._arrange()
 
     def filter(self, query: str) -> None:
@@ -78,7 +79,8 @@ class Table(anywidget.AnyWidget):
     def _arrange(self) -> None:
         table = self._all
         if words := self._query.lower().split():
-            lines = [" ".join(map(_searchable, row)).lower() for row in table.itertuples(index=False)]
+            rows = table.itertuples(index=False)
+            lines = self._lines = self._lines or [" ".join(map(_searchable, row)).lower() for row in rows]
             table = table.iloc[[n for n, line in enumerate(lines) if all(word in line for word in words)]]
         if self._order and self._order[0] in table:
             table = table.sort_values(self._order[0], ascending=self._order[1], kind="stable", key=_sortable)

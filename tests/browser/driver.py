@@ -16,7 +16,6 @@ from playwright.sync_api import expect, sync_playwright
 PATIENCE = 120_000  # milliseconds; every wait is for a condition, so only a failure takes this long
 _SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
 }
 _NOTEBOOK = "jupyterapp.shell.currentWidget"

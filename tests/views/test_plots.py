@@ -79,3 +79,11 @@ def test_unsigned_differences_do_not_wrap_round():
 
 def test_integers_too_close_for_floats_are_not_called_equal():
     assert "no difference" not in words(distributions(np.int64([2**60]), np.int64([2**60 + 1]), "t"))
+
+
+def test_exact_and_negligible_layers_do_not_flatten_the_trend():
+    table = layers([0.01, 0, 1e-38, 0.2], [0.01, 0, 0, 0])
+    axes = error_by_depth(table, table.head(1)).axes[0]
+    trend = next(line for line in axes.lines if line.get_label() == "accumulated")
+    assert list(trend.get_xdata()) == [0, 3]
+    assert axes.get_ylim()[0] > 1e-3 and axes.get_yticklabels()[0].get_text() == "≈0"

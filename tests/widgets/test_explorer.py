@@ -101,6 +101,9 @@ def test_an_iterator_of_inputs_survives_a_new_run():
     view = explore(ONE, MORE, inputs=batches())
     control(view, "seed").value = 1
     assert view.comparison.samples.max_abs.round(3).tolist() == [0.01, 0.02]
+    control(view, "Open as pattern").click()
+    view.lab.text = "y = Neg(x)\n=>\ny = Relu(x)"
+    assert view.lab.comparison.samples.max_abs.tolist() == [2, 4]
 
 
 @pytest.mark.parametrize(
