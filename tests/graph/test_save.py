@@ -69,9 +69,12 @@ def test_a_failed_save_leaves_model_and_data_as_they_were(path, past_the_limit, 
 
 @pytest.mark.parametrize("suffix", ["onnxtxt", "textproto", "json"])
 def test_text_formats(tmp_path, suffix):
-    Graph(examples.yolo()).save(path := tmp_path / f"model.{suffix}")
-    assert "main_graph" in path.read_text(encoding="utf-8")
-    np.testing.assert_array_equal(Graph(path).value(WEIGHT), Graph(examples.yolo()).value(WEIGHT))
+    graph = Graph(parse("shift (float[2000] x) => (float[2000] y) <float w = {0}> { y = Add(x, w) }"))
+    weight = np.arange(2000, dtype=np.float32) / 4  # older onnx prints only six digits
+    graph.set_value("w", weight)
+    Graph(graph.to_onnx()).save(path := tmp_path / f"model.{suffix}")
+    assert "shift" in path.read_text(encoding="utf-8")
+    np.testing.assert_array_equal(Graph(path).value("w"), weight)
 
 
 def test_names_that_are_not_utf8_come_back(tmp_path):
