@@ -42,6 +42,12 @@ def test_operator_cases_round_trip(cases):
     assert [case.name for case in cases if Graph(case.model).to_onnx() != case.model] == []
 
 
+def test_operator_cases_equal_their_scrambled_copies(cases):
+    assert [
+        case.name for case in cases if not diff(case.model, examples.scrambled(case.model)).same_graph
+    ] == []
+
+
 def test_no_operator_case_mismatches_itself(cases):
     outcomes = {case.name: outcome(case.model, own_inputs(case)) for case in cases}
     counts = Counter(outcomes.values())

@@ -1,5 +1,6 @@
 """Check a finished pairing edge by edge: what differs between the two vertices of each pair."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -84,7 +85,7 @@ def check(flow_a: Flow, flow_b: Flow) -> dict[Vertex, Pair]:
         if a.node and a.node.bodies:
             ends = [[v for _, v in each.edges[UP] if v.role and v.owner is each] for each in (a, pair.b)]
             pair.rewired_bodies = len(ends[0]) != len(ends[1]) or any(
-                end not in pairs or pairs[end].differs for end in ends[0]
+                end not in pairs or pairs[end].differs or pairs[end].b.owner is not pair.b for end in ends[0]
             )
     return pairs | {pair.b: pair for pair in pairs.values()}
 
@@ -130,21 +131,20 @@ def _check(a: Vertex, b: Vertex, origins: Origins) -> Pair:
         pair.operands += _match(left, right, origins)
         pair.extra += left + right
     for operands in pair.operands:
-        x, y, _ = operands
         if operands.direct:
             continue
-        if operands.stored and not (x.maker and x.maker.pair and y.maker and y.maker.pair):
+        x, y, _ = operands
+        makers = [tensor.maker for tensor in (x, y) if tensor.maker]
+        # Only an unpaired node, which is reported itself, can excuse an operand that is not the same.
+        excused = not all(maker.pair for maker in makers)
+        if operands.stored and (excused or not makers):
             if x.root.value != y.root.value:
                 pair.reweighted.append(operands)
             elif x.root.handle and y.root.handle and not operands.through:
                 pair.rewired.append(operands)
-        elif not _has_new_maker(x, y) or _unrelated(x, y, origins):
+        elif not excused or _unrelated(x, y, origins):
             pair.rewired.append(operands)
     return pair
-
-
-def _has_new_maker(*tensors: Tensor) -> bool:
-    return any(tensor.maker and not tensor.maker.pair for tensor in tensors)
 
 
 def _unrelated(x: Tensor, y: Tensor, origins: Origins) -> bool:
@@ -164,13 +164,11 @@ def _by_port(a: Vertex, b: Vertex) -> Iterable[tuple[list[Tensor], list[Tensor]]
 
 def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Operands]:
     """Take pairs out of two lists of operands that share a role."""
-    found = []
+    found: list[Operands] = []
     for key in _LIKENESS if len(left) + len(right) > 2 else ():
-        for xs, ys in list(alike(left, right, key)):
-            for x, y in zip(xs, ys, strict=False):
-                found.append(Operands(x, y))
-                left.remove(x)
-                right.remove(y)
+        new = [Operands(x, y) for xs, ys in alike(left, right, key) for x, y in zip(xs, ys, strict=False)]
+        left[:], right[:] = _without(left, (x for x, _, _ in new)), _without(right, (y for _, y, _ in new))
+        found += new
     guessed = len({*left, *right}) > 2
     if len(left) == len(right) == 2:
         straight, crossed = (
@@ -183,6 +181,11 @@ def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Op
     found += [Operands(x, y, guessed) for x, y in zip(left, right, strict=False)]
     del left[:count], right[:count]
     return found
+
+
+def _without(tensors: list[Tensor], taken: Iterable[Tensor]) -> list[Tensor]:
+    """A node may read one tensor several times."""
+    return list((Counter(tensors) - Counter(taken)).elements())
 
 
 def detail(pair: Pair, values: Values) -> str:

@@ -194,17 +194,23 @@ class Flow:
 
 
 def _adapted(vertex: Vertex) -> Tensor | None:
-    """The operand that a node hands on in another number format. Rescaling integer results is such a step."""
+    """The operand that a node hands on in another number format."""
     if vertex.op in operators.ADAPTERS:
         return next(iter(vertex.operands), None)
-    for tensor in vertex.operands if vertex.op == "Mul" else ():
-        if not (tensor.maker and tensor.root.maker):
-            continue
-        if tensor.maker.op == "Cast" and tensor.root.maker.op in operators.ACCUMULATORS:
-            return tensor
-        if tensor.maker.op == "DynamicQuantizeLinear" and tensor.slot == 1:
-            return tensor
+    if vertex.op in ("Add", "Mul"):
+        return next((tensor for tensor in vertex.operands if _completes(vertex.op, tensor)), None)
     return None
+
+
+def _completes(op: str, tensor: Tensor) -> bool:
+    """Whether `op` on this tensor is part of an integer layer: adding its bias, or rescaling its result."""
+    maker, origin = tensor.maker, tensor.root.maker
+    if not (maker and origin):
+        return False
+    if op == "Add":
+        return maker.op in operators.ACCUMULATORS
+    is_scale = maker.op == "DynamicQuantizeLinear" and tensor.slot == 1
+    return is_scale or (maker.op == "Cast" and origin.op in operators.ACCUMULATORS)
 
 
 def _is_weight(node: Node) -> bool:

@@ -22,7 +22,10 @@ Side = dict[Vertex, int]  # unpaired neighbours, each with the tag of the edges 
 
 _FAR, _NEAR = (8, 4, 2), (1, 0)  # radii
 _SURE_MOVES = 2  # the first moves, which compare no surroundings
-_SHORT = 6  # steps on both sides together; a longer jump may land in the wrong one of two equal layers
+_SHORT, _LONG = (
+    6,
+    16,
+)  # steps on both sides together; a longer jump may land in the wrong one of two equal layers
 
 
 def pair(a: Flow, b: Flow) -> None:
@@ -48,6 +51,7 @@ class _Pairing:
             partial(self._step, [BUILD], _FAR),
             partial(self._step, [EXACT], _NEAR),
             self._substitute,
+            self._jump_to_layer,
             partial(self._jump, _SHORT, [(EXACT, 2), (EXACT, 1), (EXACT, 0), (BUILD, 2), (BUILD, 1)]),
             partial(self._step, [BUILD, FORM, FAMILY], _FAR + _NEAR),
             partial(self._jump, math.inf, list(product((EXACT, BUILD, FORM), (2, 1)))),
@@ -168,7 +172,7 @@ class _Pairing:
             partial(look.whole, level=EXACT),
             lambda vertex: look.around(vertex, EXACT, 2) if vertex.main_weight else None,
             partial(look.whole, level=BUILD),
-            lambda vertex: vertex.keys[EXACT] if vertex.main_weight else None,
+            _exact_layer,
         ]
         self._join_unique(*self._unpaired(), keys)
         for layers in alike(*self._unpaired(), _layer):
@@ -176,16 +180,25 @@ class _Pairing:
                 self._join(x, y)
 
     def _jump(self, reach: float, views: list[tuple[int, int]], start: Vertex, way: int, *_: Side) -> None:
-        """Cross a gap, to the nearest vertices that are alike again at some level and radius."""
+        """To vertices that are alike at some level and radius."""
+        keys = [partial(self._look.ahead, level=level, way=way, radius=radius) for level, radius in views]
+        self._cross(start, way, reach, keys)
+
+    def _jump_to_layer(self, start: Vertex, way: int, *_: Side) -> None:
+        """Layers that share a weight anchor nothing, but the nearest is surer than an Add like any other."""
+        self._cross(start, way, _LONG, [_exact_layer])
+
+    def _cross(self, start: Vertex, way: int, reach: float, keys: Sequence[Key]) -> None:
+        """Cross a gap, to the nearest vertices that share a key."""
         assert start.partner
         left, right = self._look.gap(start, way), self._look.gap(start.partner, way)
         found = []
-        for rank, (level, radius) in enumerate(views):
-            for xs, ys in alike(left, right, partial(self._look.ahead, level=level, way=way, radius=radius)):
-                i, j = left[xs[0]], right[ys[0]]
-                rivals = any(left[x] == i for x in xs[1:]) or any(right[y] == j for y in ys[1:])
-                if i + j <= reach and not rivals and _same_body(xs[0], ys[0]):
-                    found.append(((i + j, max(i, j), rank), xs[0], ys[0]))
+        for rank, key in enumerate(keys):
+            for xs, ys in alike(left, right, key):
+                i, j = left[x := xs[0]], right[y := ys[0]]
+                rivals = any(left[v] == i for v in xs[1:]) or any(right[v] == j for v in ys[1:])
+                if i + j <= reach and not rivals and _same_body(x, y):
+                    found.append(((i + j, max(i, j), rank), x, y))
         if found and self._join(*min(found, key=itemgetter(0))[1:]):
             self._enqueue(start, 0)
 
@@ -260,7 +273,8 @@ def _body(vertex: Vertex) -> Hashable:
 
 
 def _same_body(a: Vertex, b: Vertex) -> bool:
-    return a.role is not None or _equal(_body(a), _body(b))
+    """A tensor that nothing defines belongs to no body."""
+    return (a.role is not None and not (a.owner or b.owner)) or _equal(_body(a), _body(b))
 
 
 def _equal(x: Hashable, y: Hashable) -> bool:
@@ -269,6 +283,10 @@ def _equal(x: Hashable, y: Hashable) -> bool:
 
 def _layer(vertex: Vertex) -> Hashable:
     return vertex.keys[FORM] if vertex.main_weight else None
+
+
+def _exact_layer(vertex: Vertex) -> Hashable:
+    return vertex.keys[EXACT] if vertex.main_weight else None
 
 
 def _computation(vertex: Vertex) -> Hashable:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from onnxlab.structure.edits import Pair
-from onnxlab.structure.flow import DOWN, Flow, Vertex
+from onnxlab.structure.flow import DOWN, Flow, Tensor, Vertex
 from onnxlab.structure.links import Link
 
 _MOST_OPERATORS = 8
@@ -45,7 +45,7 @@ def _joints(
         if vertex.owner and not vertex.owner.pair:
             yield vertex, vertex.owner
         for tensor in vertex.operands:
-            if tensor.maker in inside and tensor not in linked and len(tensor.readers) <= _MOST_READERS:
+            if tensor.maker in inside and _ties(tensor, vertex, linked):
                 yield vertex, tensor.maker
     ends = [(x.maker, y.maker) for x, y in links]
     for pair in pairs.values():  # what replaces a node, whether or not the results are known to agree
@@ -54,6 +54,17 @@ def _joints(
     for x, y in ends:  # a dynamic quantiser belongs with what reads it
         if x in differing and y in differing and [x.op, y.op].count("DynamicQuantizeLinear") != 1:
             yield x, y
+
+
+def _ties(tensor: Tensor, reader: Vertex, linked: set[Tensor]) -> bool:
+    """Whether a tensor keeps its maker and this reader in one region."""
+    if tensor.maker and _is_new_quantiser(tensor.maker):  # layers share these, and the first is given it
+        return tensor.slot == 0 and reader is tensor.readers[0]
+    return tensor not in linked and len(tensor.readers) <= _MOST_READERS
+
+
+def _is_new_quantiser(vertex: Vertex) -> bool:
+    return vertex.op == "DynamicQuantizeLinear" and not vertex.pair
 
 
 def _components(joints: Iterable[tuple[Vertex, Vertex]]) -> dict[Vertex, Vertex]:
@@ -89,6 +100,9 @@ def _region(a: list[Vertex], b: list[Vertex], pairs: dict[Vertex, Pair]) -> Regi
 
 def _operators(vertices: list[Vertex]) -> str:
     """Each operator once, by distance from the region's end, so that the files' order splits no kind."""
+    makers = (tensor.maker for vertex in vertices for tensor in vertex.operands if tensor.maker)
+    # A layer that borrows another's quantiser is the same kind of change.
+    vertices = sorted({*vertices, *filter(_is_new_quantiser, makers)}, key=lambda vertex: vertex.index)
     heights: dict[Vertex, int] = {}
     for vertex in reversed(vertices):
         heights[vertex] = 1 + max((heights.get(other, 0) for _, other in vertex.edges[DOWN]), default=0)

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, wraps
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -37,11 +37,24 @@ def diff(a: ModelLike, b: ModelLike) -> "Diff":
     return Diff(align(as_model(a), as_model(b)))
 
 
+def _kept(build: Callable[["Diff"], pd.DataFrame]) -> Callable[["Diff"], pd.DataFrame]:
+    """Build a table once and hand out copies, so that changing one alters no later answer."""
+
+    @wraps(build)
+    def copy(result: "Diff") -> pd.DataFrame:
+        if build not in result._tables:
+            result._tables[build] = build(result)
+        return result._tables[build].copy()
+
+    return copy
+
+
 class Diff:
-    """The structural difference of two models. Tables are computed on first use."""
+    """The structural difference of two models. Tables are computed on first use, and yours to change."""
 
     def __init__(self, alignment: Alignment) -> None:
         self._alignment = alignment
+        self._tables: dict[object, pd.DataFrame] = {}
 
     @property
     def identical(self) -> bool:
@@ -63,20 +76,23 @@ class Diff:
         # What differs may be in no row, such as an opset version, so one more item stands for that.
         return 2 * sum(matched for matched, _, _ in counts) / (total + 1)
 
-    @cached_property
+    @property
+    @_kept
     def summary(self) -> pd.DataFrame:
         """How many parts of each kind match. Constant nodes count as initializers."""
         table = frame(self._counts.values(), dict.fromkeys(("matched", "total_a", "total_b"), "int64"))
         return table.set_axis(list(self._counts))
 
-    @cached_property
+    @property
+    @_kept
     def validity(self) -> pd.DataFrame:
         """Whether the ONNX checker passes each model, and what it says."""
         models = self._alignment.a, self._alignment.b
         rows = [(model.name, not model.problems, "; ".join(model.problems)) for model in models]
         return frame(rows, {"model": "string", "valid": "bool", "message": "string"}).set_axis(["a", "b"])
 
-    @cached_property
+    @property
+    @_kept
     def nodes(self) -> pd.DataFrame:
         """A row for each pair of nodes and each unpaired node. Constant nodes are in `weights`."""
         flow_a, flow_b = self._alignment.flows
@@ -86,7 +102,8 @@ class Diff:
         ]
         return frame(rows, _NODE_COLUMNS)
 
-    @cached_property
+    @property
+    @_kept
     def weights(self) -> pd.DataFrame:
         """Initializers and Constant nodes, paired through the nodes that read them."""
         return frame(
@@ -94,23 +111,27 @@ class Diff:
             weight_table.COLUMNS,
         )
 
-    @cached_property
+    @property
+    @_kept
     def interface(self) -> pd.DataFrame:
         """The inputs and outputs."""
         return frame(self._ports, interface.COLUMNS)
 
-    @cached_property
+    @property
+    @_kept
     def metadata(self) -> pd.DataFrame:
         """Opsets, producer, properties and the other fields."""
         return frame(self._fields, metadata.COLUMNS)
 
-    @cached_property
+    @property
+    @_kept
     def regions(self) -> pd.DataFrame:
         """A row for each connected change, with how many nodes of each model it holds."""
         rows = [(number, r.kind, len(r.a), len(r.b)) for number, r in enumerate(self._alignment.regions)]
         return frame(rows, {"region": "int64", "kind": "string", "nodes_a": "int64", "nodes_b": "int64"})
 
-    @cached_property
+    @property
+    @_kept
     def changes(self) -> pd.DataFrame:
         """The regions grouped by kind, commonest first."""
         regions, numbers = self._alignment.regions, dict[str, list[int]]()

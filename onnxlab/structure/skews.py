@@ -7,6 +7,9 @@ where only one model has such a node. All that lies between a detour and whateve
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from onnx import TensorProto
+
+from onnxlab.graph import weights
 from onnxlab.structure import operators
 from onnxlab.structure.edits import Pair
 from onnxlab.structure.flow import DOWN, UP, Tensor, Vertex
@@ -44,7 +47,10 @@ def altered(pair: Pair) -> bool:
 
 
 def _may_turn(pair: Pair) -> bool:
-    return altered(pair) or pair.reshaped or bool(pair.rewired)
+    """Axes, pads and shapes are attributes in some operators and int64 weights in others."""
+    stored = (x.root.weight for x, _, _ in pair.reweighted)
+    axes = any(weight is not None and weights.element_type(weight) == TensorProto.INT64 for weight in stored)
+    return axes or altered(pair) or pair.reshaped or bool(pair.rewired)
 
 
 def _is_rearranged(vertex: Vertex) -> bool:

@@ -3,9 +3,11 @@
 import random
 from copy import deepcopy
 
+import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
+from support import parse
 from support.edits import blocks, edit, reported
 from support.real_models import MINILM_FORMS
 
@@ -85,6 +87,43 @@ def test_a_dropped_layer_is_one_region():
     assert len(result.regions) == 1
 
 
+def shared_layers(fused):
+    """Layers that share their weights, of which the second normalisation may be fused with its Add."""
+    lines = ["e = Exp(x) h0 = Neg(e)"]
+    for n in range(4):
+        lines.append(f"m{n} = MatMul(h{n}, w) a{n} = Add(m{n}, h{n}) p{n} = LayerNormalization(a{n}, g1)")
+        if fused:
+            lines.append(f"f{n} = com.microsoft.FastGelu(p{n})")
+            lines.append(f"h{n + 1} = com.microsoft.SkipLayerNormalization(f{n}, p{n}, g2)")
+        else:
+            lines.append(f"t{n} = Tanh(p{n}) u{n} = Mul(t{n}, t{n}) v{n} = Sin(u{n}) f{n} = Cos(v{n})")
+            lines.append(f"b{n} = Add(f{n}, p{n}) h{n + 1} = LayerNormalization(b{n}, g2)")
+    model = parse(f"g (float[8,8] x) => (float[8,8] y) {{ {' '.join(lines)} y = Abs(h4) }}")
+    for seed, (name, shape) in enumerate({"w": (8, 8), "g1": 8, "g2": 8}.items()):
+        values = np.random.default_rng(seed).random(shape, np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(values, name))
+    return model
+
+
+def test_layers_that_share_weights_pair_in_place():
+    result = diff(shared_layers(fused=False), shared_layers(fused=True))
+    names = [name for name, other in result._alignment.tensors if name == other]
+    assert len(names) == len(result._alignment.tensors)
+    assert {f"{kind}{n}" for kind in "maph" for n in range(4)} <= set(names)
+
+
+def test_an_integer_bias_is_not_taken_for_a_residual():
+    ports = "g (float[1,1,2] x) => (float[1,1,2] y)"
+    ports += " <float[1,1,1] w = {2}, uint8[1,1,1] v = {20}, float b = {1}>"
+    a = parse(f"{ports} {{ c = Conv(x, w, b) r = Add(c, x) y = Add(r, x) }}")
+    b = parse(f"""{ports} {{ q, s, z = DynamicQuantizeLinear(x) d = Div(b, s) i = Cast<to = 6>(d)
+        n = ConvInteger(q, v, z) m = Add(n, i) f = Cast<to = 1>(m) c = Mul(f, s)
+        r = Add(c, x) y = Add(r, x) }}""")
+    result = diff(a, b)
+    assert result._alignment.tensors == [(name, name) for name in "xcry"]
+    assert result.regions.nodes_a.tolist() == [1]
+
+
 def test_a_long_chain_needs_no_recursion():
     expected = edit(b := deepcopy(a := blocks(400)), 5)
     assert reported(diff(a, examples.scrambled(b))) == expected
@@ -106,7 +145,7 @@ def test_minilm_conversions_read_as_a_few_lines(minilm):
         return {kind: (count, nodes) for kind, count, nodes in table[["kind", "count", "nodes_a"]].to_numpy()}
 
     assert changes("quantized") == {
-        "MatMul → DynamicQuantizeLinear, MatMulInteger, Cast, Mul": (24, 36),
+        "MatMul → DynamicQuantizeLinear, MatMulInteger, Cast, Mul": (36, 36),
         "Gather → Gather, DequantizeLinear": (3, 3),
     }
     fused = changes("optimized")

@@ -46,7 +46,7 @@ def test_the_overview_stays_small(edits):
 
 @pytest.mark.parametrize("region", [-1, 99, "first", 0.5])
 def test_an_unknown_region_is_refused(quantised, region):
-    with pytest.raises(OptionError, match="Regions count from 0 to 7"):
+    with pytest.raises(OptionError, match="Regions count from 0 to 11"):
         quantised.draw(region)
 
 

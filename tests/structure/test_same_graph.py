@@ -1,13 +1,14 @@
 """`same_graph` overlooks exactly what does not matter, and `identical` only how weights are stored."""
 
+import random
 import struct
-import warnings
-from pathlib import Path
+from itertools import combinations
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 from support import parse
 
 from onnxlab import diff, examples
@@ -89,6 +90,10 @@ DIFFERENT = {
     "which equal default is read": tuple(
         graph(body, f"{W}, float[2] v = {{1,2}}", "float[2] x, float[2] w, float[2] v")
         for body in ("p = Add(x, w) y = Mul(p, v)", "p = Add(x, v) y = Mul(p, w)")
+    ),
+    "a weight or its rounded form": tuple(
+        graph(f"i = Cast<to = 6>(w) c = Cast<to = 1>(i) {body} y = Sub(p, q)", W)
+        for body in ("p = Add(x, c) q = Mul(x, w)", "p = Add(x, w) q = Mul(x, c)")
     ),
     "position of an optional input": (graph("y = Clip(x, w)", W), graph('y = Clip(x, "", w)', W)),
     "number of outputs": (graph("y, z = Split(x)"), graph("y, z, u = Split(x)")),
@@ -214,14 +219,39 @@ def test_training_steps_count():
     assert not diff(a, trained("p = Add(x, v) y = Mul(p, w)", "Neg")).same_graph
 
 
-def test_every_model_that_onnx_ships_equals_its_scrambled_copy():
-    with warnings.catch_warnings(action="ignore"):
-        from onnx.backend.test.case.node import collect_testcases
+def step(choose, names, name):
+    """One node in ONNX text, with a place for each operand. Rounding makes a Cast matter."""
+    branch = "{0} () => (float[2] {1}{0}) {{{{ {1}{0} = {2}({{}}) }}}}".format
+    forms = ["Add({}, {})", "Sub({}, {})", "Mul({}, {})", "Identity({})", "Neg({})"]
+    lines = [f"{name} = {form}" for form in forms]
+    lines += [f"{name}i = Cast<to = 6>({{}}) {name} = Cast<to = 1>({name}i)"] * 2
+    branches = f"then_branch = {branch('t', name, 'Abs')}, else_branch = {branch('e', name, 'Abs')}"
+    line = choose.choice([*lines, f"{name} = If(c) <{branches}>"])
+    return line, choose.choices(names, k=line.count("{}"))
 
-        models = {case.name: case.model for case in collect_testcases(None)}
-    light = Path(onnx.__file__).parent / "backend/test/data/light"
-    models |= {path.name: onnx.load(path) for path in light.glob("*.onnx")}
-    assert len(models) > 1000
-    assert [
-        name for name, model in models.items() if not diff(model, examples.scrambled(model)).same_graph
-    ] == []
+
+def crossed(seed):
+    """A random graph, and the same with two operands exchanged."""
+    choose, names, lines, operands, known = random.Random(seed), ["x", "w", "v"], [], [], []
+    for index in range(5):
+        line, read = step(choose, names, f"t{index}")
+        lines.append(line)
+        operands += read
+        known += [set(names)] * len(read)
+        names.append(f"t{index}")
+    places = combinations(range(len(operands)), 2)
+    i, j = choose.choice([(i, j) for i, j in places if operands[j] in known[i]])
+    body = " ".join(lines) + " y = Concat<axis = 0>(t2, t3, t4)"
+    weights = "float[2] w = {1.5,2.25}, float[2] v = {1.5,2.25}"
+    for _ in "ab":
+        yield parse(graph(body.format(*operands), weights, "float[2] x, bool c", "float[6] y"))
+        operands[i], operands[j] = operands[j], operands[i]
+
+
+def test_the_same_graph_computes_the_same():
+    feed = {"x": np.float32([0.75, -3.5]), "c": np.array(True)}
+    same = [(seed, a, b) for seed in range(1000) for a, b in [crossed(seed)] if diff(a, b).same_graph]
+    assert 100 < len(same) < 900
+    for seed, *models in same:
+        x, y = (ReferenceEvaluator(model).run(None, feed)[0].tolist() for model in models)
+        assert x == y, seed

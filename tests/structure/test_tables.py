@@ -158,6 +158,26 @@ def test_columns_and_dtypes_do_not_depend_on_the_content():
     assert (full.nodes.region.isna() == full.nodes.status.isin(["same", "renamed"])).all()
 
 
+def test_layers_that_share_a_quantiser_are_counted_one_by_one():
+    changes = diff(a := examples.transformer(), b := examples.scrambled(examples.quantized(a))).changes
+    assert changes[["count", "kind", "nodes_a", "nodes_b"]].to_numpy().tolist() == [
+        [12, "MatMul → DynamicQuantizeLinear, MatMulInteger, Cast, Mul", 12, 56]
+    ]
+    assert diff(b, a).changes["count"].tolist() == [12]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_results_are_read_only(name):
+    result = diff(model("y = Mul(x, k)"), model("y = Add(x, k)"))
+    before, table = getattr(result, name).to_csv(), getattr(result, name)
+    table.iloc[0, 0] = table.iloc[0, 0] * 2
+    del table[table.columns[-1]]
+    table.index.name = "mine"
+    assert getattr(result, name).to_csv() == before
+    with pytest.raises(AttributeError):
+        setattr(result, name, table)
+
+
 def test_a_diff_has_no_truth_value():
     with pytest.raises(TypeError, match=r"identical.*same_graph"):
         bool(diff(examples.yolo(), examples.yolo()))

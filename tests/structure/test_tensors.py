@@ -13,7 +13,7 @@ from onnxlab import diff, examples
 
 CONSTANTS = """<float s = {0.1}, uint8 z = {128}, float k = {2}, float[2] bias = {1,2},
     float[2,2] w = {1,2,3,4}, float[2,2] v = {2,4,6,8}, int8[2,2] wq = {10,20,30,40},
-    float[2,1] column = {1,2}, int64[1] flat = {-1}, int64[2] tall = {4,1}>"""
+    float[2,1] column = {1,2}, int64[1] flat = {-1}, int64[2] tall = {4,1}, int64[1] first = {0}>"""
 
 
 def model(body):
@@ -81,6 +81,11 @@ CASES = {
         "t = Transpose(x) m = Softmax<axis=1>(t) r = Relu(m) s2 = Mul(r, bias) u = Transpose(s2) y = Erf(u)",
         "m = Softmax<axis=0>(x) r = Relu(m) u = Mul(r, column) y = Gelu(u)",
         "",
+    ),
+    "transposition folded into axes that are inputs": (
+        "t = Transpose(x) q = Sin(t) m = Mul(q, q) r = ReduceMean(m, flat) y = Softmax(r)",
+        "q = Sin(x) m = Mul(q, q) u = ReduceMean(m, first) r = Transpose(u) y = Softmax(r)",
+        "r=r",
     ),
     "transposition moved to the other operand": (
         "p = Exp(x) q = Sin(x) t = Transpose(p) m = Mul(t, q) u = Transpose(m) y = Softmax(u)",
