@@ -39,7 +39,7 @@ class Alignment:
     @cached_property
     def region(self) -> dict[Node, int]:
         """The number of the region that a node of either side lies in."""
-        return {v.node: number for number, each in enumerate(self.regions) for v in each.a + each.b if v.node}
+        return {v.node: number for number, each in enumerate(self.regions) for v in each.vertices if v.node}
 
     @cached_property
     def tensors(self) -> list[tuple[str, str]]:

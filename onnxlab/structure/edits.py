@@ -5,11 +5,9 @@ from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxlab.graph import weights
-from onnxlab.structure import attributes, operators
+from onnxlab.structure import operators
 from onnxlab.structure.flow import EXACT, UP, Flow, Tensor, Vertex
 from onnxlab.structure.grouping import alike
-from onnxlab.structure.values import Values
 
 Origins = Callable[[Tensor], frozenset[Hashable]]
 
@@ -186,48 +184,3 @@ def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Op
 def _without(tensors: list[Tensor], taken: Iterable[Tensor]) -> list[Tensor]:
     """A node may read one tensor several times."""
     return list((Counter(tensors) - Counter(taken)).elements())
-
-
-def detail(pair: Pair, values: Values) -> str:
-    """What differs, in words."""
-    a, b = pair.a.node, pair.b.node
-    assert a and b
-    if not pair.differs:
-        return ""
-    if (a.domain, a.op, a.proto.overload) != (b.domain, b.op, b.proto.overload):
-        names = [".".join(filter(None, (node.domain, node.op, node.proto.overload))) for node in (a, b)]
-        return f"operator: {names[0]} → {names[1]}"
-    found = attributes.differences(a, b, values) if pair.a.setting != pair.b.setting else []
-    if list(map(bool, a.outputs)) != list(map(bool, b.outputs)):
-        found.append(f"outputs: {list(a.outputs)} → {list(b.outputs)}")
-    if pair.rewired_bodies or a.bodies.keys() != b.bodies.keys():
-        found.append("the inputs or outputs of a body differ")
-    for tensor in pair.extra:
-        vertex, verb = (pair.a, "removed") if tensor in pair.a.operands else (pair.b, "added")
-        found.append(f"input {_position(vertex, tensor)} {verb}")
-    found += _rewiring(pair)
-    found += [f"input {_position(pair.a, x)}: {_reweighting(x.root, y.root)}" for x, y, _ in pair.reweighted]
-    return "; ".join(found)
-
-
-def _position(vertex: Vertex, tensor: Tensor) -> int:
-    assert vertex.node
-    return vertex.node.inputs.index(tensor.name)
-
-
-def _rewiring(pair: Pair) -> list[str]:
-    before, after = (
-        {x.root.identity for x, _, _ in pair.rewired},
-        {y.root.identity for _, y, _ in pair.rewired},
-    )
-    if len(pair.rewired) > 1 and before == after:
-        return ["inputs swapped"]
-    return [f"input {_position(pair.a, x)} rewired: {x.name} → {y.name}" for x, y, _ in pair.rewired]
-
-
-def _reweighting(x: Tensor, y: Tensor) -> str:
-    assert x.weight is not None and y.weight is not None
-    if weights.unread(x.weight) or weights.unread(y.weight):
-        return "unread"
-    before, after = attributes.weight_text(x.weight), attributes.weight_text(y.weight)
-    return f"{before} → {after}" if before != after else "values differ"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from onnxlab.structure.alignment import Alignment
 from onnxlab.structure.flow import UP, Vertex
 from onnxlab.structure.pictures import Picture
-from onnxlab.structure.regions import Region
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -19,13 +18,13 @@ _MOST_PORTS = 5
 def overview(alignment: Alignment) -> "nx.DiGraph":
     picture, depths = Picture(alignment), _depths(alignment)
     regions = alignment.regions
-    ends = [max(depths[vertex] for vertex in region.a + region.b) for region in regions]
+    ends = [max(depths[vertex] for vertex in region.vertices) for region in regions]
     order = sorted(range(len(regions)), key=ends.__getitem__)
     count = min(len(order), _MOST_REGIONS)
     groups = [order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count)]
     # Depths alternate between unchanged stretches and groups. A stretch within a group is part of it.
     bounds = [ends[number] for group in groups for number in (group[0], group[-1])]
-    box_of = {v: f"changes {n}" for n, group in enumerate(groups) for r in group for v in _all(regions[r])}
+    box_of = {v: f"changes {n}" for n, group in enumerate(groups) for r in group for v in regions[r].vertices}
     for vertex, depth in depths.items():
         if vertex.node and vertex not in box_of:
             place, inside = divmod(bisect_left(bounds, depth), 2)
@@ -46,10 +45,6 @@ def overview(alignment: Alignment) -> "nx.DiGraph":
             graph.add_node(box, **_stretch(picture, list(inner.values())))
     _connect(graph, box_of, {box: max(depths[v] for v in inner.values()) for box, inner in members.items()})
     return graph
-
-
-def _all(region: Region) -> list[Vertex]:
-    return region.a + region.b
 
 
 def _depths(alignment: Alignment) -> dict[Vertex, float]:

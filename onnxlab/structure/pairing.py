@@ -43,6 +43,7 @@ class _Pairing:
     def __init__(self, a: Flow, b: Flow) -> None:
         self._a, self._b, self._look = a, b, Surroundings((a, b))
         self._count, self._anchored = 0, False
+        # A step pairs direct neighbours, and a jump crosses a gap of unpaired vertices.
         self._moves: list[Callable[[Vertex, int, Side, Side], None]] = [
             self._follow,
             self._trace_back,

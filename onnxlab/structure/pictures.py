@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from onnxlab.errors import OptionError
-from onnxlab.structure import attributes, edits, operators
+from onnxlab.structure import attributes, details, operators
 from onnxlab.structure.alignment import Alignment
 from onnxlab.structure.flow import UP, Tensor, Vertex
 from onnxlab.structure.weight_pairs import EQUAL
@@ -113,7 +113,7 @@ class Picture:
         if first.node in self._alignment.region:
             found["region"] = self._alignment.region[first.node]
         if pair and pair.changed and pair.a.op == pair.b.op:
-            found["note"] = edits.detail(pair, self._alignment.values)
+            found["note"] = details.difference(pair, self._alignment.values)
         return found
 
     def add_weights(self, vertices: Iterable[Vertex], every: bool) -> None:

@@ -18,6 +18,10 @@ class Region(NamedTuple):
     status: str
     kind: str
 
+    @property
+    def vertices(self) -> list[Vertex]:
+        return self.a + self.b
+
 
 def find(flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair], links: Iterable[Link]) -> list[Region]:
     """In the order of the graphs."""

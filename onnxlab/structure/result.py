@@ -11,9 +11,9 @@ import pandas as pd
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike, as_model
-from onnxlab.structure import edits, interface, metadata, overview, pictures, report, weight_table
+from onnxlab.structure import details, interface, metadata, overview, pictures, report, weight_table
 from onnxlab.structure.alignment import Alignment, align
-from onnxlab.structure.flow import Vertex
+from onnxlab.structure.flow import Tensor, Vertex
 from onnxlab.structure.metadata import Field
 from onnxlab.structure.weight_pairs import EQUAL
 from onnxlab.views import html
@@ -191,10 +191,14 @@ class Diff:
         return interface.rows(alignment.a, alignment.b, alignment.interface, rewired)
 
     @cached_property
+    def _unequal(self) -> set[Tensor]:
+        """The weights of either model that are changed, added or removed."""
+        return {t for both in self._alignment.weights if both.status not in EQUAL for t in both if t}
+
+    @cached_property
     def _counts(self) -> dict[str, tuple[int, int, int]]:
         flows, pairs = self._alignment.flows, self._alignment.pairs
-        unequal = {tensor for both in self._alignment.weights if both.status not in EQUAL for tensor in both}
-        equal = min(sum(tensor not in unequal for tensor in flow.weights) for flow in flows)
+        equal = min(sum(tensor not in self._unequal for tensor in flow.weights) for flow in flows)
         counts = {"initializers": (equal, len(flows[0].weights), len(flows[1].weights))}
         for kind in ("input", "output"):
             counts[f"{kind}s"] = _tally(row["status"] for row in self._ports if row["kind"] == kind)
@@ -215,8 +219,7 @@ class Diff:
         ends = (v for flow in alignment.flows for v in flow.vertices if v.role and v.owner is None)
         if any(v.scope.path and v.operands and v.pair and alignment.pairs[v].differs for v in ends):
             found.append("a function returns something else")
-        unequal = {t for both in alignment.weights if both.status not in EQUAL for t in both if t}
-        if unread := sum(tensor.value < 0 for tensor in unequal):
+        if unread := sum(tensor.value < 0 for tensor in self._unequal):
             found.append(f"{unread:,} weight{'s' * (unread > 1)} unread")
         return found
 
@@ -225,7 +228,7 @@ class Diff:
         flows, pairs = self._alignment.flows, self._alignment.pairs
         return (
             all(vertex.pair and not pairs[vertex].differs for flow in flows for vertex in flow.vertices)
-            and all(both.status in EQUAL for both in self._alignment.weights)
+            and not self._unequal
             and not self._remarks
         )
 
@@ -249,7 +252,7 @@ class Diff:
             *(side and getattr(side, field) for field in ("op", "name", "id") for side in (x, y)),
             node.scope.path,
             self._alignment.region.get(node),
-            edits.detail(pair, self._alignment.values) if pair else "",
+            details.difference(pair, self._alignment.values) if pair else "",
         )
 
 

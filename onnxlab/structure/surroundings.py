@@ -1,5 +1,6 @@
 """Hashes of what lies around a vertex. They suggest pairs; nothing is concluded from them."""
 
+import math
 from collections.abc import Sequence
 
 from onnxlab.structure.flow import DOWN, EXACT, UP, Flow, Vertex
@@ -63,8 +64,12 @@ class Surroundings:
             seen |= dict.fromkeys(ring)
             if not ring or len(seen) > 2 * CROWD:
                 break
-        found = {v: self.depth(v, way) - self.depth(start, way) for v in seen if not (v.pair or v.adapter)}
-        return dict(sorted(found.items(), key=lambda entry: entry[1]))
+        free = {vertex: self.depth(vertex, way) for vertex in seen if not (vertex.pair or vertex.adapter)}
+        # A skip connection leads round a paired layer, to what is better reached from that layer.
+        border = (v for each in free for _, v in each.edges[way][:CROWD] if v.pair and v.main_weight)
+        end = min((self.depth(vertex, way) for vertex in border), default=math.inf)
+        found = sorted((vertex for vertex in free if free[vertex] <= end), key=free.__getitem__)
+        return {vertex: free[vertex] - self.depth(start, way) for vertex in found}
 
 
 def _sweep(hashes: dict[Vertex, int], vertices: list[Vertex], way: int) -> None:

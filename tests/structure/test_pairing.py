@@ -1,6 +1,7 @@
 """Pairing holds up without names: in repeated layers, tangles of equal nodes, and real conversions."""
 
 import random
+import re
 from copy import deepcopy
 
 import numpy as np
@@ -87,29 +88,40 @@ def test_a_dropped_layer_is_one_region():
     assert len(result.regions) == 1
 
 
-def shared_layers(fused):
-    """Layers that share their weights, of which the second normalisation may be fused with its Add."""
-    lines = ["e = Exp(x) h0 = Neg(e)"]
-    for n in range(4):
-        lines.append(f"m{n} = MatMul(h{n}, w) a{n} = Add(m{n}, h{n}) p{n} = LayerNormalization(a{n}, g1)")
-        if fused:
-            lines.append(f"f{n} = com.microsoft.FastGelu(p{n})")
-            lines.append(f"h{n + 1} = com.microsoft.SkipLayerNormalization(f{n}, p{n}, g2)")
-        else:
-            lines.append(f"t{n} = Tanh(p{n}) u{n} = Mul(t{n}, t{n}) v{n} = Sin(u{n}) f{n} = Cos(v{n})")
-            lines.append(f"b{n} = Add(f{n}, p{n}) h{n + 1} = LayerNormalization(b{n}, g2)")
-    model = parse(f"g (float[8,8] x) => (float[8,8] y) {{ {' '.join(lines)} y = Abs(h4) }}")
-    for seed, (name, shape) in enumerate({"w": (8, 8), "g1": 8, "g2": 8}.items()):
-        values = np.random.default_rng(seed).random(shape, np.float32)
+LAYER = """q = MatMul(x, wq); k = MatMul(x, wk); s = MatMul(q, k); m = Add(s, mask); e = Softmax(m);
+    o = MatMul(e, wo); c = Add(o, bo); a = Add(c, x); p = LayerNormalization(a, g1); f = MatMul(p, w1);
+    g = Add(f, b1); u = Mul(g, g); v = Add(u, g); t = Tanh(v); r = Mul(t, g); d = MatMul(r, w2);
+    i = Add(d, b2); j = Add(i, p); y = LayerNormalization(j, g2)"""
+FUSIONS = {  # by the nodes that they replace
+    "qksme": "e = Attention(x, wq, wk, mask)",
+    "ap": "p = SkipLayerNormalization(c, x, g1)",
+    "uvtr": "r = Gelu(g)",
+    "jy": "y = SkipLayerNormalization(i, p, g2)",
+}
+
+
+def shared_layers(fusions):
+    """Layers that all share their weights, each with its own choice of fusions."""
+    body = "y0 = Neg(x)"
+    for number, chosen in enumerate(fusions, 1):
+        kept = [line for line in LAYER.split(";") if line.split()[0] not in "".join(chosen)]
+        text = re.sub(r"\b[a-z]\b", rf"\g<0>{number}_", " ".join(kept + [FUSIONS[name] for name in chosen]))
+        body += " " + text.replace(f"x{number}_", f"y{number - 1}_" if number > 1 else "y0")
+    model = parse(f"g (float[8,8] x, float[8,8] mask) => (float[8,8] y{len(fusions)}_) {{ {body} }}")
+    for seed, name in enumerate(("wq", "wk", "wo", "w1", "w2", "bo", "b1", "b2", "g1", "g2")):
+        values = np.random.default_rng(seed).random((8, 8) if name[0] == "w" else 8, np.float32)
         model.graph.initializer.append(numpy_helper.from_array(values, name))
     return model
 
 
 def test_layers_that_share_weights_pair_in_place():
-    result = diff(shared_layers(fused=False), shared_layers(fused=True))
-    names = [name for name, other in result._alignment.tensors if name == other]
-    assert len(names) == len(result._alignment.tensors)
-    assert {f"{kind}{n}" for kind in "maph" for n in range(4)} <= set(names)
+    plain = shared_layers([()] * 5)
+    for seed in range(80):
+        choose = random.Random(seed)
+        fusions = [choose.sample(list(FUSIONS), choose.randint(0, 4)) for _ in range(5)]
+        tensors = diff(plain, shared_layers(fusions if seed % 2 else fusions[:1] * 5))._alignment.tensors
+        assert [(a, b) for a, b in tensors if a != b] == [], seed
+        assert {f"{name}{number}_" for name in "cgi" for number in range(1, 6)} <= set(dict(tensors)), seed
 
 
 def test_an_integer_bias_is_not_taken_for_a_residual():

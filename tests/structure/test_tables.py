@@ -38,6 +38,8 @@ def differing(a, b):
         ("y = Identity(x)", "y = Mul(x, k)", "changed", "operator: Identity → Mul"),
         ("y = Sub(x, z)", "y = Sub(z, x)", "changed", "inputs swapped"),
         ("y = Relu(x)", "y = Relu(z)", "changed", "input 0 rewired: x → z"),
+        ("y = Sub(x, x)", "y = Sub(x, z)", "changed", "input 1 rewired: x → z"),
+        ("y = Clip(x, k, k)", "y = Clip(x, k)", "changed", "input 2 removed"),
         ("y = Clip(x)", "y = Clip(x, k)", "changed", "input 1 added"),
         (
             "y = Mul(x, k)",
@@ -51,6 +53,12 @@ def differing(a, b):
 )
 def test_one_edit_is_one_row(a, b, status, detail):
     assert differing(model(a), model(b)) == [(status, detail)]
+
+
+def test_a_detail_stays_short():
+    a, b = (model(f"y = Concat<axis = 0>({', '.join(name * 100)})") for name in "xz")
+    ((_, detail),) = differing(a, b)
+    assert detail.startswith("input 0 rewired: x → z; input 1 rewired") and detail.endswith("; and 93 more")
 
 
 def test_a_change_in_a_branch_is_named_with_its_scope():
