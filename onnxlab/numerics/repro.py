@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TypeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
@@ -20,40 +20,43 @@ from onnxlab.runtime.ports import Port
 def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.PathLike[str]) -> Path:
     """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names."""
     a, b = blame.a.model, blame.b.model
-    sources = {name_b: name_a for name_b, (name_a, _) in cuts([layer]).items()}
-    sources |= {port.b: port.a for port in inputs if port.b and port.a}
-    needs_b = [
-        name for name in slices.upstream(b, [layer.name_b], sources)[1] if name in {*sources, *blame.b.feed}
-    ]
-    stops = {sources[name] for name in needs_b if name in sources}
-    starts_there = layer.name_a in stops or layer.name_a in blame.a.feed  # B's piece is a pure insertion
-    needs_a = [layer.name_a] if starts_there else slices.upstream(a, [layer.name_a], stops)[1]
-    names = list(dict.fromkeys([*(n for n in needs_a if n in {*stops, *blame.a.feed}), *sorted(stops)]))
-    feed = dict(zip(names, blame.fetch("a", names), strict=True)) if names else {}
-    for name in (name for name in needs_b if name not in sources):  # an input that only B has
-        sources[name] = slices.fresh(name, set(a.main.defined)) if name in a.main.defined else name
-        feed[sources[name]] = blame.b.feed[name]
+    feed, sources = _shared_inputs(blame, layer, inputs)
     if not all(isinstance(value, np.ndarray) for value in feed.values()):
         raise OptionError(
             f"The layer {layer.name_a!r} reads a sequence or map. Choose one that reads tensors."
         )
-
-    output = slices.fresh(layer.name_a, set(feed)) if starts_there else layer.name_a
+    output = slices.fresh(layer.name_a, set(feed)) if layer.name_a in feed else layer.name_a
     types_b = {name: dtype for name, (_, dtype) in cuts([layer]).items()}
     fed_a = {name: (name, _element_type(value)) for name, value in feed.items() if name in a.main.defined}
-    fed_b = {n: (sources[n], types_b.get(n) or types.element_type(b.type_of(n))) for n in needs_b}
-    pieces = {
-        "a": (a, _piece(a, layer.name_a, fed_a, feed, output)),
-        "b": (b, _piece(b, layer.name_b, fed_b, feed, output)),
-    }
-    gap = layer.own or layer.gap
-    for side, (model, proto) in pieces.items():
-        found = gap and (getattr(gap, f"dtype_{side}"), getattr(gap, f"shape_{side}"))
-        proto.graph.output[0].type.CopyFrom(
-            _output_type(model, getattr(layer, f"name_{side}"), found or None)
-        )
-    expected = [] if layer.gap is None and layer.own is None else blame.fetch("a", [layer.name_a])
-    return _write(Path(folder).expanduser(), pieces, feed, dict(zip([output], expected, strict=False)))
+    fed_b = {n: (outer, types_b.get(n) or types.element_type(b.type_of(n))) for n, outer in sources.items()}
+    piece_a = _piece(a, layer.name_a, fed_a, feed, output)
+    piece_b = _piece(b, layer.name_b, fed_b, feed, output)
+    expected = {}
+    if gap := layer.own or layer.gap:
+        _declare_output(piece_a, gap.dtype_a, gap.shape_a)
+        _declare_output(piece_b, gap.dtype_b, gap.shape_b)
+        expected[output] = blame.fetch("a", [layer.name_a])[0]
+    return _write(Path(folder).expanduser(), {"a": a.derive(piece_a), "b": b.derive(piece_b)}, feed, expected)
+
+
+def _shared_inputs(blame: Blame, layer: Layer, inputs: list[Port]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values that the two pieces start from, and for each tensor that B's reads, its name among them."""
+    a, b = blame.a, blame.b
+    in_a = {name_b: name_a for name_b, (name_a, _) in cuts([layer]).items()}
+    in_a |= {port.b: port.a for port in inputs if port.b and port.a}
+    needs_b = slices.upstream(b.model, [layer.name_b], in_a)[1]
+    sources = {name: in_a[name] for name in needs_b if name in in_a}
+    stops = set(sources.values())
+    inserted = layer.name_a in stops  # B's piece stands for nothing in A
+    needs_a = [] if inserted else slices.upstream(a.model, [layer.name_a], stops)[1]
+    names = sorted(stops | (a.feed.keys() & needs_a))
+    feed = dict(zip(names, blame.fetch("a", names), strict=True)) if names else {}
+    taken = set(a.model.main.defined)
+    for name in needs_b:
+        if name in b.feed and name not in sources:  # an input that only B has
+            sources[name] = slices.fresh(name, taken) if name in taken else name
+            feed[sources[name]] = b.feed[name]
+    return feed, sources
 
 
 def _piece(
@@ -79,7 +82,7 @@ def _piece(
         graph.node.insert(0, adapter)
     del graph.input[:], graph.output[:]
     graph.input.extend(helper.make_tensor_value_info(n, _element_type(v), v.shape) for n, v in feed.items())
-    graph.output.append(ValueInfoProto(name=output))
+    graph.output.append(ValueInfoProto(name=output, type=model.type_of(name)))
     proto.ir_version = max(proto.ir_version, 4)  # before that, initializers had to be inputs
     return model.derive(proto).sorted_proto()
 
@@ -88,18 +91,16 @@ def _element_type(array: np.ndarray) -> int:
     return helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
-def _output_type(model: Model, name: str, found: tuple[str, tuple[int, ...] | None] | None) -> TypeProto:
-    declared = model.type_of(name)
-    if found and (declared is None or declared.HasField("tensor_type")):
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(found[0])), found[1])
-    return declared or TypeProto()
+def _declare_output(piece: ModelProto, dtype: str, shape: tuple[int, ...] | None) -> None:
+    """Give a tensor output the type and shape that it had in the run, which inference may not know."""
+    declared = piece.graph.output[0].type
+    if declared.WhichOneof("value") in (None, "tensor_type"):
+        element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        declared.CopyFrom(helper.make_tensor_type_proto(element_type, shape))
 
 
 def _write(
-    folder: Path,
-    pieces: Mapping[str, tuple[Model, ModelProto]],
-    feed: Mapping[str, Any],
-    expected: Mapping[str, Any],
+    folder: Path, pieces: Mapping[str, Model], feed: Mapping[str, Any], expected: Mapping[str, Any]
 ) -> Path:
     data = folder / "test_data_set_0"
     try:
@@ -109,8 +110,8 @@ def _write(
         data.mkdir(parents=True, exist_ok=True)
         for stale in (*data.glob("input_*.pb"), *data.glob("output_*.pb")):
             stale.unlink()
-        for side, (model, proto) in pieces.items():
-            save(model.derive(proto), folder / f"{side}.onnx")
+        for side, piece in pieces.items():
+            save(piece, folder / f"{side}.onnx")
         for role, arrays in (("input", feed), ("output", expected)):
             for index, (name, array) in enumerate(arrays.items()):
                 if isinstance(array, np.ndarray):
