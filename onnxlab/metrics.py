@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 CHUNK = 1 << 16  # elements; small enough for the temporaries to stay in the processor's cache
+_LEAST_MASK = 9000  # the smallest mask value in use is -10,000, to which scores are added
 
 
 class Distance:
@@ -101,13 +102,18 @@ def _norm(x: np.ndarray) -> float:
 
 
 def typical(a: np.ndarray) -> float:
-    """The median of the finite, non-zero magnitudes; 0 when there are none."""
+    """The median of the finite, non-zero magnitudes; 0 when there are none. Mask values are left out."""
     magnitudes = np.abs(a if a.dtype.kind in "fc" and a.dtype.itemsize > 2 else a.astype(np.float32))
     magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
     if not magnitudes.size:
         return 0.0
     middle = [(magnitudes.size - 1) // 2, magnitudes.size // 2]
     magnitudes.partition(middle)
+    # A causal mask fills half of a tensor: one huge value, with nothing between it and the real ones.
+    if (mask := magnitudes[middle[1]]) > _LEAST_MASK:
+        real = magnitudes[magnitudes < 0.99 * mask]
+        if real.size and real.max() < mask / 100:
+            return typical(real)
     return sum(float(magnitude) / 2 for magnitude in magnitudes[middle])  # their sum could overflow
 
 

@@ -42,7 +42,7 @@ class Reading(NamedTuple):
     gap: values.Gap
     typical: float = 0.0  # the reference's median magnitude
     only_nan: bool = False  # on both sides
-    blank: bool = False  # the reference is empty or all zeros
+    blank: bool = False  # the reference holds nothing but zeros, NaN and infinities
     spooled: int | None = None
     metrics: tuple[float, ...] = ()
 

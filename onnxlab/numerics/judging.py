@@ -154,7 +154,7 @@ class Judge:
             yield from self._deployment()
             shown = {finding.port for finding in self.findings if not finding.reading.blank}
             if blank := [port.name for port in evidence.outputs if port not in shown]:
-                yield f"{listed(blank, 3)} held no value other than zero, which shows little"
+                yield f"{listed(blank, 3)} held no finite value other than zero, which shows little"
 
     def _deployment(self) -> Iterator[str]:
         if failing := [

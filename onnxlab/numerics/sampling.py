@@ -17,7 +17,7 @@ from onnxlab.runtime import Runtime, given, progress, values
 from onnxlab.runtime.feeds import Feed, Feeds, TooLarge
 from onnxlab.runtime.ports import Port
 from onnxlab.runtime.session import Session
-from onnxlab.runtime.sizes import CHOICES, Choice
+from onnxlab.runtime.sizes import Choice
 from onnxlab.runtime.worker import Timeout, Worker
 
 _DEPLOYED_SAMPLES = 3
@@ -50,7 +50,7 @@ class Sampler:
         self._feeds = Feeds(
             self._models, evidence.inputs, options.seed, options.dims, options.ranges, options.fill
         )
-        self._choices = list(CHOICES)
+        self._choices = self._feeds.dimensions.choices()
         self._sessions: dict[str, tuple[Model, Runtime, Session]] = {}
         self._kept: list[_Trial] = []
 
@@ -185,7 +185,7 @@ class Sampler:
                 gap,
                 typical=metrics.typical(row_a) if differs and gap.bits else 0.0,
                 only_nan=values.only_nan(x) and values.only_nan(y),
-                blank=not row_a.size or (gap.bits > 0 and not row_a.any()),
+                blank=not row_a.size or (gap.bits > 0 and not (np.isfinite(row_a) & (row_a != 0)).any()),
                 spooled=self._evidence.spool.put(row_a, row_b) if differs else None,
                 metrics=self._measure(port, x, y) if with_metrics and not gap.problem else (),
             )

@@ -6,23 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TypeProto, helper
+from onnx import TensorProto, TypeProto
 
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model
 from onnxlab.runtime import hints, ports, values
+from onnxlab.runtime.ports import dtype_of
 
 _WORDS = ("onnx", "Model", "the", "a b", "", "naïve", "42", "1.5")
 _SEQUENCE_LENGTH = 3
+_MIRRORED = 4096  # leading elements; in a larger input, chance alone gives both signs often enough
 
 _Drawn = tuple[np.ndarray, str]  # the values, and why they have their range
-
-
-def dtype_of(type_: TypeProto) -> np.dtype:
-    """The element type of a tensor, or of those in a sequence or optional."""
-    try:
-        return helper.tensor_dtype_to_np_dtype(types.element_type(types.tensor_type(type_)))
-    except KeyError:  # the runtime will say what is wrong with such an input
-        return np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,7 @@ class Draw:
     sides: Sequence[tuple[Model, str]]  # the models that take the input, each with its name there
     shape: tuple[int, ...]
     random: np.random.Generator
+    signs: np.random.Generator  # the same stream for samples 0 and 1, for 2 and 3, and so on
     sample: int
     sizes: Mapping[str, int]
     limits: tuple[float, float] | None  # the user's range
@@ -84,6 +79,8 @@ class Draw:
             flags = self.random.random(shape) < 0.5
             flags[..., :1] |= ~flags.any(axis=-1, keepdims=True)  # it may be a mask by another name
             return flags, "true or false: no row is all false"
+        if not bounds and (known := [key for side in self.sides for key in hints.vocabulary(*side, False)]):
+            return np.asarray(self.random.choice(known, shape)), "the models' own categories"
         low, high, why = self._integer_range(bounds, dtype)
         return self._integers(low, high, shape), why
 
@@ -97,8 +94,12 @@ class Draw:
         if self.positive:
             return np.asarray(0.1 + 0.9 * self.random.random(shape, dtype)), "positive: signed values failed"
         array: np.ndarray = np.asarray(self.random.standard_normal(shape, dtype))
-        if array.size:  # even a single value takes both signs over the samples
-            array.flat[0] = abs(array.flat[0]) * (-1) ** self.sample
+        # Each element takes both signs over two samples, or a Relu could hide a fault from all of them.
+        head = array.reshape(-1)[:_MIRRORED]
+        head[:] = np.copysign(head, self.signs.standard_normal(head.size) * (-1) ** self.sample)
+        if shape and (columns := hints.features(*self.sides[0])):
+            centre, spread = np.reshape([columns.get(n, (0, 1)) for n in range(shape[-1])], (-1, 2)).T
+            return centre + spread * array, "normal, around what the model's scaler or trees expect"
         if any(hints.is_divisor(*side) for side in self.sides):  # a speed near 0 makes hours of speech
             array += np.copysign(0.5, array)
             return array, "a divisor: normal, but at least 0.5 from zero"

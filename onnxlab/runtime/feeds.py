@@ -12,8 +12,8 @@ from onnx import TypeProto
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model, types
 from onnxlab.runtime import given, hints, ports, values
-from onnxlab.runtime.draw import Draw, dtype_of
-from onnxlab.runtime.ports import Port
+from onnxlab.runtime.draw import Draw
+from onnxlab.runtime.ports import Port, dtype_of
 from onnxlab.runtime.sizes import Choice, Dimensions
 
 FILLS = ("random", "zeros", "ones")
@@ -67,6 +67,7 @@ class Feeds:
                 sides=self._sides(port),
                 shape=shape,
                 random=np.random.default_rng([self._seed, sample, self.inputs.index(port)]),
+                signs=np.random.default_rng([self._seed, sample // 2, self.inputs.index(port), 1]),
                 sample=sample,
                 sizes=sizes | {hints.LONGEST: self._longest(sizes)},
                 limits=self._ranges.get(port),

@@ -87,7 +87,9 @@ def conform(name: str, value: Any, type_: TypeProto) -> Any:
     try:
         return _conform(value, type_)
     except (TypeError, ValueError, OverflowError) as error:
-        raise OptionError(f"The input {name!r} expects {ports.describe(type_)}, but {error}.") from error
+        raise OptionError(
+            f"The input {name!r} expects {ports.describe(type_)}, but {str(error).rstrip('.')}."
+        ) from error
 
 
 def _conform(value: Any, type_: TypeProto) -> Any:

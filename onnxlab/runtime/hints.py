@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnxlab.graph import Model, Node, Scope, types, weights
 from onnxlab.runtime import values
 
@@ -31,6 +33,7 @@ _PASSING: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), (0,)),
     **dict.fromkeys(("Transpose", "Expand", "Tile", "Slice", "Split", "Pad", "Compress", "Abs"), (0,)),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ReduceMax", "ReduceMin"), (0,)),
+    **dict.fromkeys(("ArrayFeatureExtractor", "StringNormalizer", "StringSplit", "Tokenizer"), (0,)),
     "Concat": None,
     "Where": (1, 2),
 }
@@ -65,6 +68,14 @@ def is_divisor(model: Model, name: str) -> bool:
     )
 
 
+def is_extended(model: Model, name: str, axis: int, rank: int) -> bool:
+    """Whether something is appended to an input along an axis, as to a decoder's cache."""
+    return any(
+        (node.op, position) == ("Concat", 0) and node.attributes.get("axis") in (axis, axis - rank)
+        for node, position, _ in _uses(model, name)
+    )
+
+
 def image_layer(model: Model, name: str) -> tuple[int, int] | None:
     """The rank and channel count that a convolution wants of this input."""
     for node in model.main.consumers.get(name, ()):
@@ -87,10 +98,30 @@ def width(model: Model, name: str) -> int | None:
 def vocabulary(model: Model, name: str, textual: bool) -> list[Any]:
     """The labels or keys that an input's consumers know."""
     fields = ("keys_strings", "cats_strings", "string_vocabulary", "pool_strings", "classes_strings")
-    fields_in_use = fields if textual else ("int64_vocabulary",)
+    fields_in_use = fields if textual else ("int64_vocabulary", "cats_int64s", "keys_int64s")
     return [
         key for use in _uses(model, name) for f in fields_in_use for key in use.node.attributes.get(f, ())
     ]
+
+
+def features(model: Model, name: str) -> dict[int, tuple[float, float]]:
+    """The centre and spread of a table's columns, as a scaler or the splits of trees reveal them."""
+    found = {}
+    shape = types.shape(model.type_of(name))
+    for node, position, _ in _uses(model, name):
+        if node.domain != "ai.onnx.ml" or _shape(model, node, position) != shape:
+            continue
+        field = node.attributes.get
+        for column, (offset, scale) in enumerate(zip(field("offset", ()), field("scale", ()), strict=False)):
+            found[column] = offset, 1 / (scale or 1)
+        splits: dict[int, list[float]] = {}
+        tree = field("nodes_featureids", ()), field("nodes_values", ()), field("nodes_modes", ())
+        for column, split, mode in zip(*tree, strict=False):
+            if mode != "LEAF" and math.isfinite(split):
+                splits.setdefault(column, []).append(split)
+        for column, known in splits.items():
+            found[column] = float(np.mean(known)), float(np.std(known)) or abs(known[0]) or 1
+    return found
 
 
 def thresholds(model: Model) -> set[float]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import TypeProto
+import numpy as np
+from onnx import TypeProto, helper
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
@@ -34,7 +35,13 @@ def pair_ports(a: Model, b: Model, names: Mapping[str, str]) -> tuple[list[Port]
             )
     if len(set(names.values())) < len(names):
         raise OptionError("names gives one of B's names to two of A's. Give each its own.")
-    return _pair(a.fed_inputs, b.fed_inputs, names), _pair(a.main.outputs, b.main.outputs, names)
+    return _pair(_fed(a, b), _fed(b, a), names), _pair(a.main.outputs, b.main.outputs, names)
+
+
+def _fed(model: Model, other: Model) -> list[str]:
+    """The inputs to feed. A stored default gives way where the other model needs a value."""
+    shared = (name for name in other.fed_inputs if name in model.main.inputs and model.constant(name) is None)
+    return list(dict.fromkeys([*model.fed_inputs, *shared]))
 
 
 def _pair(in_a: Sequence[str], in_b: Sequence[str], names: Mapping[str, str]) -> list[Port]:
@@ -53,6 +60,14 @@ def _pair(in_a: Sequence[str], in_b: Sequence[str], names: Mapping[str, str]) ->
 
 def input_type(model: Model, name: str) -> TypeProto:
     return model.main.declared.get(name, TypeProto())
+
+
+def dtype_of(type_: TypeProto) -> np.dtype:
+    """The element type of a tensor, or of those in a sequence or optional."""
+    try:
+        return helper.tensor_dtype_to_np_dtype(types.element_type(types.tensor_type(type_)))
+    except KeyError:  # the runtime will say what is wrong with such an input
+        return np.dtype(np.float32)
 
 
 def describe(type_: TypeProto) -> str:

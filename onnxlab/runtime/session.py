@@ -129,4 +129,6 @@ def _remedy(message: str) -> str:
         return " Export it with an older opset and IR version, or upgrade onnxruntime."
     if re.search(r"No Op registered|not a registered function|Could not find an implementation", message):
         return " Upgrade onnxruntime, or pass the operator's library in Runtime(custom_op_libraries=...)."
+    if "construct locale" in message:
+        return " Install that locale, or set the `locale` attribute of StringNormalizer to one that you have."
     return ""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
-from onnxlab.runtime import hints, ports
+from onnxlab.runtime import hints, ports, values
 from onnxlab.runtime.ports import Port
 
 
@@ -16,22 +16,25 @@ class Choice(NamedTuple):
     batch: Sequence[int] = (2, 1, 3)
     other: Sequence[int] = (8, 5, 13)
     image: Sequence[int] = (64, 32, 96)
+    rows: Sequence[int] = (64, 1, 256)  # of a table; a few would reach only a few leaves of a tree
     distinct: bool = True  # unequal sizes expose swapped axes
     positive: bool = False
+    decoding: bool = True  # a mask spans the cache and the new tokens
 
 
 def _square(size: int) -> Choice:
-    return Choice(f"batch 1 and size {size}", (1,), (size,), (size,), distinct=False)
+    return Choice(f"batch 1 and size {size}", (1,), (size,), (size,), distinct=False, decoding=False)
 
 
+_AUDIO = Choice("one second of audio", (1,), (16000,), distinct=False)
 CHOICES = (
     Choice("varied sizes"),
     Choice("positive values", positive=True),
     Choice("equal sizes", other=(8, 4, 16), distinct=False),
-    Choice("one size for all dimensions", (2, 4, 3), (2, 4, 3), (2, 4, 3), distinct=False),
+    Choice("one size for all dimensions", (2, 4, 3), (2, 4, 3), (2, 4, 3), distinct=False, decoding=False),
     Choice("batch 1", batch=(1,)),
     *map(_square, (64, 224, 256, 640)),
-    Choice("one second of audio", (1,), (16000,), distinct=False),
+    _AUDIO,
     _square(224)._replace(description="size 224 and positive values", positive=True),
     _square(1)._replace(description="size 1 and positive values", positive=True),
 )
@@ -45,10 +48,18 @@ class Dimensions:
         self._roles: dict[str, tuple[str, int]] = {}  # the Choice field to take sizes from, and the axis
         self._needed: dict[str, int] = {}  # sizes that a layer's weights ask for
         self.fixed: dict[str, int] = {}  # dimensions that only one model leaves dynamic
+        self._caches: list[str] = []  # the lengths of a decoder's past keys and values
+        self._masks: list[str] = []  # the lengths of masks
+        self._tokens: list[int | str] = []  # the lengths of other inputs
+        self._waveform = False  # whether an input may be one
         self.shapes = {port: self._merge(port, a, b) for port in inputs}
         self.fixed = {self._main(name): size for name, size in self.fixed.items()}
         self.names = list(dict.fromkeys(map(self._main, self._roles)))
         self.requested = {self._known(name, size): int(size) for name, size in requested.items()}
+
+    def choices(self) -> list[Choice]:
+        """What to try, in order. A text model would take minutes over as many tokens as audio has samples."""
+        return [choice for choice in CHOICES if choice != _AUDIO or self._waveform]
 
     def sizes(self, choice: Choice, sample: int, given: Mapping[Port, Sequence[int]]) -> dict[str, int]:
         """The size of every dynamic dimension, under each of its names."""
@@ -60,16 +71,45 @@ class Dimensions:
             step = seen.setdefault(axis if name.endswith("]") else name, len(seen)) * choice.distinct
             options = getattr(choice, role)
             chosen[name] = options[sample % len(options)] + step * (32 if role == "image" else 1)
-        chosen |= (
-            {self._main(name): size for name, size in self._needed.items()} | self.fixed | self.requested
-        )
+        pinned = {self._main(name): size for name, size in self._needed.items()} | self.fixed | self.requested
         for port, shape in given.items():
             for dim, size in zip(self.shapes.get(port, ()), shape, strict=False):
                 if isinstance(dim, str):
                     if self.requested.get(self._main(dim), size) != size:
                         raise OptionError(f"dims sets {dim!r}, but the input {port.name!r} has {size} there.")
-                    chosen[self._main(dim)] = size
+                    pinned[self._main(dim)] = size
+        if choice.decoding and self._caches and self._tokens:
+            chosen |= self._decoding(chosen | pinned, pinned)
+        chosen |= pinned
         return {name: chosen[self._main(name)] for name in self._roles}
+
+    def _decoding(self, sizes: Mapping[str, int], pinned: Mapping[str, int]) -> dict[str, int]:
+        """One length for all caches, and that plus the new tokens for a mask with a length of its own."""
+        caches = list(map(self._main, self._caches))
+        past = next((pinned[name] for name in caches if name in pinned), sizes[caches[0]])
+        tokens = self._tokens[0] if isinstance(self._tokens[0], int) else self._main(self._tokens[0])
+        new = tokens if isinstance(tokens, int) else sizes[tokens]
+        masks = [name for name in map(self._main, self._masks) if name not in (tokens, *caches)]
+        return dict.fromkeys(caches, past) | dict.fromkeys(masks, past + new)
+
+    def _classify(self, model: Model, name: str, shape: Sequence[int | str]) -> None:
+        if len(shape) < 2:
+            self._waveform |= any(isinstance(size, str) for size in shape)
+            return
+        kind = values.kind(ports.dtype_of(ports.input_type(model, name)))
+        length, past = shape[-1], shape[-2]
+        if hints.is_mask(model, name, kind):
+            # An encoder's mask spans the encoder's tokens, whatever is cached.
+            self._masks += [length] if isinstance(length, str) and "encoder" not in name else []
+        elif (
+            len(shape) > 2
+            and isinstance(past, str)
+            and (past.startswith("past_seq") or hints.is_extended(model, name, len(shape) - 2, len(shape)))
+        ):
+            self._caches.append(past)
+        else:
+            self._tokens += shape[1:2] if len(shape) < 4 and "encoder" not in name else []
+            self._waveform |= kind == "float" and len(shape) < 4 and isinstance(length, str)
 
     def _merge(self, port: Port, a: Model, b: Model) -> tuple[int | str, ...]:
         sides = [(model, name) for model, name in ((a, port.a), (b, port.b)) if name is not None]
@@ -87,7 +127,8 @@ class Dimensions:
                 continue
             names = names or [f"{port.name}[{axis}]"]
             for name in names:
-                self._roles.setdefault(name, (_role(name, axis, len(first)), axis))
+                role = "rows" if axis == 0 and hints.features(*sides[0]) else _role(name, axis, len(first))
+                self._roles.setdefault(name, (role, axis))
                 if self._main(name) != self._main(names[0]):
                     self._alias[self._main(name)] = self._main(names[0])
             if static:
@@ -95,6 +136,7 @@ class Dimensions:
             elif needed := (axis == 1 and channels) or (axis == len(first) - 1 and hints.width(*sides[0])):
                 self._needed[names[0]] = needed
             merged.append(names[0])
+        self._classify(*sides[0], merged)
         return tuple(merged)
 
     def _main(self, name: str) -> str:

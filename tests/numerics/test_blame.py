@@ -117,7 +117,8 @@ def test_a_repro_shows_the_same_error(a, b, tmp_path):
         assert len(onnx.load(tmp_path / f"{side}.onnx").graph.node) < 10
     assert (tmp_path / "test_data_set_0" / "output_0.pb").exists()
     again = compare(tmp_path / "a.onnx", tmp_path / "b.onnx", inputs=tmp_path)
-    assert again.outputs.rel_l2[0] == pytest.approx(culprit.own_rel_l2, rel=1e-4)
+    precision = 1e-3 if "float16" in result.reason else 1e-4
+    assert again.outputs.rel_l2[0] == pytest.approx(culprit.own_rel_l2, rel=precision)
 
 
 def test_a_repro_overwrites_no_model_of_the_users(two_faults, tmp_path):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support import parse
 
@@ -118,3 +119,13 @@ def test_a_terabyte_input_is_refused():
     model = parse("g (float[1000000,250000] x) => (y) { y = Relu(x) }")
     with pytest.raises(RunError, match=r"'x' .* too large to generate"):
         compare(model, model)
+
+
+@pytest.mark.parametrize("total", ["total", "?"])
+@pytest.mark.parametrize("dims", [{}, {"past": 0}, {"new": 1}])
+def test_a_decoders_mask_spans_its_cache_and_the_new_tokens(total, dims):
+    text = f"""g (float[B,new,4] x, int64[B,{total}] mask, float[B,past,4] keys) => (y)
+        <int64[1] last = {{2}}> {{
+            k = Concat<axis=1>(keys, x) m = Cast<to=1>(mask) u = Unsqueeze(m, last) y = Mul(k, u) }}"""
+    for new, spanned, past in np.reshape([shape[1] for shape in fed(text, dims=dims)["shape"]], (-1, 3)):
+        assert spanned == past + new
