@@ -43,7 +43,7 @@ def load(source: Any) -> Model:
     if isinstance(proto := getattr(source, "model_proto", None), ModelProto):
         return load(proto)
     raise ModelError(
-        f"A {type(source).__name__} is not a model. Pass a path, bytes, a ModelProto, a Graph, "
+        f"This {type(source).__name__} is not a model. Pass a path, bytes, a ModelProto, a Graph, "
         "an onnx_ir.Model, or what torch.onnx.export returns."
     )
 
@@ -86,8 +86,8 @@ def _from_memory(
     spill = external.spill(proto)
     try:
         # Reading it back frees the spilled weights, and refuses what nests too deeply for a file.
-        proto = _parse(proto.SerializeToString())
-    except EncodeError as error:
+        proto = ModelProto.FromString(proto.SerializeToString())
+    except (EncodeError, DecodeError) as error:
         raise ModelError(
             "This model cannot be serialised: its subgraphs nest deeper than protobuf allows, or it holds "
             "over 2 GB outside raw_data. Flatten it, or store its weights as raw_data."

@@ -141,7 +141,9 @@ class _Session:
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         feed = {name: edges.to_runtime(value) for name, value in feed.items()}
-        results = self._session.run(None, feed)
+        # For an output that is also an input, older runtimes return a view that dangles after the call.
+        made = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
+        results = [feed.get(arg.name, result) for arg, result in made]
         return [
             result.astype(dtype) if edges.is_foreign(dtype) else result
             for result, dtype in zip(results, self._outputs, strict=True)
