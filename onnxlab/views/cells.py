@@ -33,9 +33,9 @@ def shorten(text: str, width: int) -> str:
     return f"{text[:head]}…{text[head + 1 - width :]}"
 
 
-def number(value: float) -> str:
-    """Three significant digits, and more just under 1, where cosines and scores differ."""
-    if 0.99 < abs(value) < 1:
+def number(value: float, is_cosine: bool = False) -> str:
+    """Three significant digits. There are more where those could read as 1, and where cosines differ."""
+    if (0.99 if is_cosine else 0.999) < abs(value) < 1:
         return f"{min(abs(value), 0.999999) * np.sign(value):.6g}"
     if 1000 <= abs(value) < 1e6:
         return f"{value:,.0f}"
@@ -53,7 +53,7 @@ def columns(df: pd.DataFrame, limit: int) -> list[Column]:
     return [
         Column(
             name,
-            [shorten(_cell(v, "shape" in name), _LONGEST_CELL) for v in values],
+            [shorten(_cell(v, name), _LONGEST_CELL) for v in values],
             values.dtype.kind in "iuf",
         )
         for name, values in series
@@ -68,15 +68,15 @@ def more_rows(df: pd.DataFrame, limit: int) -> str:
     return "" if len(df) else "(no rows)"
 
 
-def _cell(value: Any, is_shape: bool) -> str:
+def _cell(value: Any, column: str) -> str:
     if isinstance(value, tuple | list):
-        if is_shape:
+        if "shape" in column:
             return "×".join("?" if size is None else plain(size) for size in value) or "scalar"
-        return ", ".join(_cell(item, False) for item in value)
+        return ", ".join(_cell(item, column) for item in value)
     if pd.isna(value) is True:
         return ""
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
-        return number(float(value))
+        return number(float(value), "cosine" in column)
     return plain(value)

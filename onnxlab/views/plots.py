@@ -93,7 +93,7 @@ class _ErrorScale:
             (int(np.floor(powers.min())), int(np.floor(powers.max())) + 1) if powers.size else (-7, -5)
         )
         step = -(-(high - low) // 8)
-        ticks = {10.0**power: f"1e{power}" if power else "1" for power in range(high, low - 1, -step)}
+        ticks = {10.0**power: _power_of_ten(power) for power in range(high, low - 1, -step)}
         gap = 10 ** ((high - low) / 10)
         self.floor, self.ceiling = 10.0**low / gap, 10.0**high * gap
         axes.set_yscale("log")
@@ -103,6 +103,10 @@ class _ErrorScale:
 
     def place(self, errors: np.ndarray) -> np.ndarray:
         return np.where(np.isinf(errors), np.nan, errors.clip(self.floor, self.ceiling))
+
+
+def _power_of_ten(power: int) -> str:
+    return str(10**power) if 0 <= power <= 3 else f"1e{power}"
 
 
 def _located(layers: pd.DataFrame, culprits: pd.DataFrame) -> list[int]:

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from onnxlab import OptionError
 from onnxlab.views import html, text
-from onnxlab.views.cells import number
+from onnxlab.views.cells import columns, number
 from onnxlab.views.tables import frame
 
 COLUMNS = {"status": "string", "name": "string", "shape": "object", "error": "float64", "region": "Int64"}
@@ -46,10 +46,15 @@ def test_shapes_of_equal_rank_stay_tuples():
 @pytest.mark.parametrize(
     ("value", "expected"),
     [(0.0, "0"), (1.0, "1"), (0.1234, "0.123"), (1.234e-5, "1.23e-05"), (12345.6, "12,346"), (np.inf, "inf"),
-     (0.99987, "0.99987"), (1 - 1e-9, "0.999999"), (-0.9951, "-0.9951")],
+     (0.99987, "0.99987"), (1 - 1e-9, "0.999999"), (-0.9995, "-0.9995"), (0.9921875, "0.992")],
 )  # fmt: skip
 def test_numbers_are_short_and_never_round_up_to_one(value, expected):
     assert number(value) == expected
+
+
+def test_only_cosines_keep_six_digits_near_one():
+    table = pd.DataFrame({"cosine": [0.9921875], "mismatch_fraction": [0.9921875]})
+    assert [column.cells for column in columns(table, 1)] == [["0.992188"], ["0.992"]]
 
 
 def test_text_table():
