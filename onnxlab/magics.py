@@ -9,6 +9,7 @@ from numbers import Number
 from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 
 from onnxlab.errors import OnnxLabError, OptionError
@@ -31,6 +32,10 @@ _TEXTUAL = (str, os.PathLike, Number)
 
 @magics_class
 class OnnxMagics(Magics):
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._views: dict[str, list[Panel]] = {}  # by the id of the cell that made them
+
     @line_magic
     @no_var_expand
     @needs_local_scope
@@ -39,7 +44,7 @@ class OnnxMagics(Magics):
         parser = Parser(
             "%onnxdiff",
             "Diff and compare two ONNX models.",
-            "x = %onnxdiff A B gives x.diff and x.comparison.",
+            "--inputs also takes a $variable. x = %onnxdiff A B gives x.diff and x.comparison.",
         )
         parser.add_argument(
             "models", nargs="*", metavar="A B", help=f"the reference, then the other: {_MODEL}"
@@ -84,7 +89,22 @@ class OnnxMagics(Magics):
         assert self.shell and self.shell.display_formatter
         if self.shell.display_formatter.ipython_display_formatter.enabled:
             view._show_now()
+            self._supersede(view)
         return view
+
+    def _supersede(self, view: Panel) -> None:
+        """Let go of the views of this cell's earlier runs, whose outputs are gone."""
+        assert self.shell
+        if not (run := view._shown_in) or not (cell := getattr(run.info, "cell_id", None)):
+            return
+        views = self._views.get(cell, [])
+        self._views[cell] = [*(each for each in views if each._shown_in is run), view]
+        for old in (each for each in views if each._shown_in is not run):
+            # IPython's `Out` holds a cell's value for ever. A variable may hold it on purpose.
+            if any(old is value for value in self.shell.user_ns.get("Out", {}).values()):
+                old.close()
+            else:
+                old._retire()
 
 
 class _Arguments:

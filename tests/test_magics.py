@@ -1,3 +1,6 @@
+import gc
+
+import ipywidgets as w
 import numpy as np
 import onnx
 import pytest
@@ -146,3 +149,25 @@ def test_onnxmatch_leaves_the_pattern_alone(shell):
 def test_onnxmatch_takes_one_model(shell, line):
     with pytest.raises(UsageError):
         shell.run_cell_magic("onnxmatch", line, "y = Neg(x)")
+
+
+@pytest.mark.parametrize("cell", ["%onnxdiff a.onnx b.onnx", "x = %onnxdiff a.onnx b.onnx"])
+def test_running_a_cell_again_piles_nothing_up(shell, cell):
+    def run():
+        with capture_output(display=False):
+            shell.run_cell(cell, store_history=True, cell_id="one").raise_error()
+        gc.collect()
+        return len(w.widget._instances), sum(type(each) is onnxlab.Comparison for each in gc.get_objects())
+
+    assert run() == run() == run()
+
+
+def test_a_cells_next_run_spares_other_views_and_kept_results(shell):
+    both = "x = %onnxdiff a.onnx b.onnx\ny = %onnxdiff a.onnx a.onnx"
+    for cell, name in ((both, "one"), ("old = x\nother = %onnxdiff b.onnx b.onnx", "two"), (both, "one")):
+        shell.run_cell(cell, store_history=True, cell_id=name).raise_error()
+    views = shell.user_ns
+    assert [name for name in ("old", "other", "x", "y") if views[name].comm is None] == ["old"]
+    assert views["old"].comparison.verdict == "mismatch"
+    views["old"].close()
+    assert views["old"].comparison is None

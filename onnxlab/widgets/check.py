@@ -112,7 +112,8 @@ class Check:
         if (worst := comparison._judge.worst) and worst.reading.gap.bits:
             rtol = comparison._tolerances.of("rtol", worst.port[:2])
             rtol = default_rtol(comparison._case.evidence, worst.reading.gap.bits) if rtol is None else rtol
-            self.controls.show_defaults({"rtol": rtol, "atol": rtol * worst.reading.typical})
+            typical = worst.reading.typical or 1.0  # it is not measured where the outputs are equal
+            self.controls.show_defaults({"rtol": rtol, "atol": rtol * typical})
 
 
 def known_options(options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -117,8 +117,11 @@ class Explorer(Panel):
             self._check.update(*self._models)
         self._tabs.update(self._check.comparison if self._check else None)
 
-    def _release(self) -> None:
+    def _retire(self) -> None:
+        super()._retire()
         self._tabs.close()
+
+    def _release(self) -> None:
         if self._check:
             self._check.close()
 

@@ -9,7 +9,7 @@ import ipywidgets as w
 import pandas as pd
 
 from onnxlab.errors import OptionError, PatternError
-from onnxlab.graph import Graph, Model, ModelLike, as_model
+from onnxlab.graph import Graph, Model, ModelLike, as_model, collector
 from onnxlab.numerics import Comparison
 from onnxlab.patterns import Matches, Pattern, rewrite
 from onnxlab.patterns.matches import counted
@@ -164,9 +164,10 @@ class PatternLab(Panel):
     def _refresh(self) -> None:
         model, text = self._history.model, self.text
         if (model, text) != self._searched:
-            self._name(model)
-            self._match(model, text)
-            self._paint()
+            with collector.paused():  # until the matches and their picture are on their way
+                self._name(model)
+                self._match(model, text)
+                self._paint()
             self._searched = model, text
         self._verify(model)
 

@@ -49,16 +49,21 @@ class Panel(w.VBox):
         self._status = box("onnxlab-status", self._step, self._bar)
         show(self._status, False)
         self._saved: str | None = None  # the snapshot's content, once the view is displayed
-        self._shown_in: object = None
+        self._shown_in: Any = None
         self._on_settled: Callable[[], None] = lambda: None  # for a view that holds this one
 
     def close(self) -> None:
         """Stop background work, and free the results. The snapshot takes the view's place."""
+        if self._jobs:
+            self._retire()
+            self._release()
+
+    def _retire(self) -> None:
+        """Close the widgets, which would keep the view alive. Whoever still holds it has its results."""
         if self._jobs and self.comm is not None:
             self._jobs.close()
             super().close()
             close_all([*self.children, self.layout])
-            self._release()
 
     def _release(self) -> None:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,14 +13,15 @@ from typing import Any
 
 import onnxlab
 from onnxlab.graph import Model
-from onnxlab.runtime import Runtime
+from onnxlab.runtime import Runtime, progress
 from onnxlab.views import html
-from onnxlab.views.cells import shorten
+from onnxlab.views.cells import plain, shorten
 from onnxlab.views.tables import frame
 from onnxlab.widgets import markup
 
 _MOST_BYTES = 440_000  # the notebook's JSON adds a tenth at most
 _LONGEST_CODE = 8_000
+_hashes: dict[object, str] = {}  # by a model's files and their stamps, so that a cell's next run reads none
 # Where the live widget cannot be shown, the output above the snapshot says "model not found".
 _HIDE_DEAD_WIDGET = (
     ".jp-OutputArea-child:has(+ .jp-OutputArea-child .onnxlab-snapshot)"
@@ -52,10 +54,26 @@ def source(code: Iterable[str], models: html.Html) -> html.Html:
     return html.section("To reproduce", html.join(html.code(lines), models, markup.muted(_versions())))
 
 
+@progress.shown()
 def identities(models: Mapping[str, Model]) -> html.Html:
     """Enough for a reader to tell whether they hold the same files."""
-    rows = ((role, model.name, size(model), model.sha256) for role, model in models.items())
+    rows = ((role, model.name, size(model), _sha256(model)) for role, model in models.items())
     return html.table(frame(rows, dict.fromkeys(("", "model", "size", "sha256"), "string")))
+
+
+def _sha256(model: Model) -> str:
+    """Gigabytes take seconds, so another thread reads them while this one shows progress."""
+    files = tuple(model._files()) if model.path else None
+    if files in _hashes:
+        return _hashes[files]
+    pool = ThreadPoolExecutor(1)
+    hashing = pool.submit(lambda: model.sha256)
+    pool.shutdown(wait=False)  # an interrupt must not wait for it
+    while wait([hashing], timeout=0.2).not_done:
+        progress.report(f"Hashing {plain(model.name)}")
+    if files:
+        _hashes[files] = hashing.result()
+    return hashing.result()
 
 
 def size(model: Model) -> str:

@@ -79,6 +79,10 @@ class Tabs:
         if (title := self.current) not in self._filled:
             self._fill(title)
             self._filled.add(title)
+        if comparison is None:
+            for page in (self._plot, self._layers, self._outputs, self._inputs):
+                page.value = markup.muted("The models were not compared, for the reason given above.")
+        self._follow(self._viewer.region)
 
     def close(self) -> None:
         self._comparison = None
@@ -106,6 +110,12 @@ class Tabs:
     @property
     def changes(self) -> html.Html:
         return html.section("Changes", self._changes.html) if len(self._diff.changes) else html.Html()
+
+    def _follow(self, region: int | None) -> None:
+        """Mark the change that the picture shows."""
+        if len(changes := self._diff.changes):
+            rows = (row for row, regions in enumerate(changes.regions) if region in regions)
+            self._changes.choose(next(rows, None))
 
     def _fill(self, title: str) -> None:
         diff = self._diff
@@ -175,7 +185,14 @@ class Tabs:
     def _choose_layer(self, table: str, row: int) -> None:
         if self._blame:
             layer: Any = self._blame[table].loc[row]
-            self._viewer.show_node(layer.region, "", layer.name_a, layer.name_b)
+            region = layer.region if pd.notna(layer.region) else self._region_inside(layer.name_a)
+            self._viewer.show_node(region, "", layer.name_a, layer.name_b)
+
+    def _region_inside(self, output: str) -> int | None:
+        """An If or a Loop is one layer, and looks the same on both sides when its body has changed."""
+        node, nodes = self._diff._alignment.a.main.producers.get(output), self._diff.nodes
+        paths = [scope.path for body in node.bodies.values() for scope in body.walk()] if node else []
+        return next(iter(nodes.region[nodes.scope.isin(paths)].dropna()), None)
 
 
 def _runs(comparison: Comparison | None) -> object:

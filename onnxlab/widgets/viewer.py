@@ -34,8 +34,11 @@ class Viewer:
         if region is None:
             self._show(self._diff.to_networkx("overview"), "Overview", None, sides=None)
         else:
-            caption = f"Region {region}: {self._diff.regions.kind[region]}"
-            self._show(self._diff.to_networkx(region), caption, region, self._names)
+            graph = self._diff.to_networkx(region)
+            scopes = (node.get("scope") for node in graph.nodes.values() if node.get("region") == region)
+            where = f", in {scope}" if (scope := next(scopes, "")) else ""
+            caption = f"Region {region}: {self._diff.regions.kind[region]}{where}"
+            self._show(graph, caption, region, self._names)
 
     def step(self, steps: int) -> None:
         """To the next or previous region, in the order of the graphs."""

@@ -257,3 +257,40 @@ def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
     assert evidence() is None and view.comparison is None
     assert not any(thread.name == "onnxlab" for thread in threading.enumerate())
     assert set(w.widget._instances) == known
+
+
+def test_a_culprit_with_a_body_shows_the_change_inside():
+    branching = """g (float[4] x) => (float[4] y) {{
+        c = Constant<value = bool {{1}}>()
+        y = If<then_branch = yes () => (float[4] o) {{ o = {}(x) }},
+               else_branch = no () => (float[4] p) {{ p = Exp(x) }}>(c)
+    }}"""
+    view = explore(*(parse(branching.format(op)) for op in ("Neg", "Abs")), layers=True)
+    assert picture(view).caption.endswith("Neg → Abs, in y/then_branch")
+    assert "operator If If" in text(view)
+
+
+def test_the_marked_change_follows_the_picture():
+    chain = "g (float[4] x) => (float[4] y) {{ a = {}(x) b = Relu(a) c = Exp(b) y = {}(c) }}"
+    view = explore(parse(chain.format("Neg", "Sin")), parse(chain.format("Abs", "Cos")), run=False)
+    changes = open_tab(view, "Changes")
+    for _ in range(2):
+        control(view, "Next ›").click()
+        assert view.diff.changes.kind[changes.place["chosen"]] in picture(view).caption
+    control(view, "Overview").click()
+    assert changes.place["chosen"] is None
+
+
+def test_tabs_say_why_they_are_empty_until_the_models_run():
+    view = explore(ONE, MORE)
+    control(view, "n").value = 2**31
+    for title in ("Culprits", "Layers", "Outputs", "Inputs"):
+        open_tab(view, title)
+        assert "were not compared" in text(view)
+    control(view, "Reset").click()
+    for title in ("Culprits", "Layers", "Outputs", "Inputs"):
+        assert rows(open_tab(view, title)) and "were not compared" not in text(view)
+
+
+def test_equal_outputs_leave_atol_near_its_default():
+    assert control(explore(ONE, ONE), "atol").value == pytest.approx(1e-4)

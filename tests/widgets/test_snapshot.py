@@ -64,6 +64,13 @@ def test_it_identifies_models_and_libraries_but_no_folder(files, monkeypatch):
     assert files[0].parent.name not in saved
 
 
+def test_the_hash_is_that_of_the_file_as_it_is_now(files):
+    for model in (examples.yolo(), examples.transformer(), None):
+        if model:
+            onnx.save(model, files[0])
+        assert hashlib.sha256(files[0].read_bytes()).hexdigest() in snapshot(PatternLab(files[0]))
+
+
 def test_it_follows_each_result_and_each_error(files):
     with ipython() as shell:
         published = []
