@@ -165,8 +165,12 @@ def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Op
     found: list[Operands] = []
     for key in _LIKENESS if len(left) + len(right) > 2 else ():
         new = [Operands(x, y) for xs, ys in alike(left, right, key) for x, y in zip(xs, ys, strict=False)]
-        left[:], right[:] = _without(left, (x for x, _, _ in new)), _without(right, (y for _, y, _ in new))
-        found += new
+        if new:
+            left[:], right[:] = (
+                _without(left, [x for x, _, _ in new]),
+                _without(right, [y for _, y, _ in new]),
+            )
+            found += new
     guessed = len({*left, *right}) > 2
     if len(left) == len(right) == 2:
         straight, crossed = (
@@ -181,6 +185,6 @@ def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Op
     return found
 
 
-def _without(tensors: list[Tensor], taken: Iterable[Tensor]) -> list[Tensor]:
+def _without(tensors: list[Tensor], taken: list[Tensor]) -> list[Tensor]:
     """A node may read one tensor several times."""
-    return list((Counter(tensors) - Counter(taken)).elements())
+    return list((Counter(tensors) - Counter(taken)).elements()) if len(taken) < len(tensors) else []

@@ -125,15 +125,16 @@ def test_layers_that_share_weights_pair_in_place():
 
 
 def test_an_integer_bias_is_not_taken_for_a_residual():
-    ports = "g (float[1,1,2] x) => (float[1,1,2] y)"
-    ports += " <float[1,1,1] w = {2}, uint8[1,1,1] v = {20}, float b = {1}>"
-    a = parse(f"{ports} {{ c = Conv(x, w, b) r = Add(c, x) y = Add(r, x) }}")
-    b = parse(f"""{ports} {{ q, s, z = DynamicQuantizeLinear(x) d = Div(b, s) i = Cast<to = 6>(d)
-        n = ConvInteger(q, v, z) m = Add(n, i) f = Cast<to = 1>(m) c = Mul(f, s)
-        r = Add(c, x) y = Add(r, x) }}""")
-    result = diff(a, b)
-    assert result._alignment.tensors == [(name, name) for name in "xcry"]
-    assert result.regions.nodes_a.tolist() == [1]
+    def residual(conv, other):
+        """All else differs, so that only the Conv leads to the Add."""
+        body = f"{conv} e = {other}(x) g = {other}(e) r = Add(c, g) t = {other}(r) u = {other}(t)"
+        weights = "float[1,1,1] w = {2}, uint8[1,1,1] v = {20}, float b = {1}"
+        return parse(f"g (float[1,1,2] x) => (float[1,1,2] y) <{weights}> {{ {body} y = {other}(u) }}")
+
+    integer = """q, s, z = DynamicQuantizeLinear(x) d = Div(b, s) i = Cast<to = 6>(d)
+        n = ConvInteger(q, v, z) m = Add(n, i) f = Cast<to = 1>(m) c = Mul(f, s)"""
+    nodes = diff(residual("c = Conv(x, w, b)", "Sin"), residual(integer, "Cos")).nodes
+    assert nodes.output_b[nodes.output_a == "r"].tolist() == ["r"]
 
 
 def test_a_long_chain_needs_no_recursion():
