@@ -99,12 +99,11 @@ class OnnxMagics(Magics):
             return
         views = self._views.get(cell, [])
         self._views[cell] = [*(each for each in views if each._shown_in is run), view]
+        values = self.shell.user_ns.get("Out", {})  # would hold a cell's value for ever, as would `_7`
         for old in (each for each in views if each._shown_in is not run):
-            # IPython's `Out` holds a cell's value for ever. A variable may hold it on purpose.
-            if any(old is value for value in self.shell.user_ns.get("Out", {}).values()):
-                old.close()
-            else:
-                old._retire()
+            old._retire()
+            for count in [count for count, value in values.items() if value is old]:
+                self.shell.drop_by_id({f"_{count}": values.pop(count)})
 
 
 class _Arguments:

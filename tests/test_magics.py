@@ -157,9 +157,10 @@ def test_running_a_cell_again_piles_nothing_up(shell, cell):
         with capture_output(display=False):
             shell.run_cell(cell, store_history=True, cell_id="one").raise_error()
         gc.collect()
-        return len(w.widget._instances), sum(type(each) is onnxlab.Comparison for each in gc.get_objects())
+        return len(w.widget._instances), sum(type(each) is onnxlab.Diff for each in gc.get_objects())
 
-    assert run() == run() == run()
+    counts = [run() for _ in range(6)]  # `_`, `__` and `___` hold the last three
+    assert counts[3] == counts[5]
 
 
 def test_a_cells_next_run_spares_other_views_and_kept_results(shell):
