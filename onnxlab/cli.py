@@ -1,6 +1,7 @@
 """The `onnxdiff` command."""
 
 import argparse
+import json
 import math
 import sys
 import traceback
@@ -17,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a terminal that lacks → or × must not end the run
             stream.reconfigure(errors="replace")
-    parser = _parser()
+    parser, flags = _parser(), argparse.Namespace(json=False)
     try:
         flags = parser.parse_intermixed_args(arguments)
         if flags.help:
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return MATCH
         return _run(parser, flags)
     except OnnxLabError as error:
+        if flags.json:
+            print(json.dumps({"error": str(error)}))
         _complain(error)
     except KeyboardInterrupt:
         _complain("interrupted")
@@ -70,12 +73,12 @@ def _run(parser: Parser, flags: argparse.Namespace) -> int:
     if flags.layers and not run:
         raise OptionError("--layers runs the models. Leave out --no-run.")
     report = Report(a, b, _options(flags) if run else None, flags.layers)
-    if flags.json:
-        print(report.as_json())
-    else:
+    if not flags.json:
         report.print(structure=flags.struct or not run, detail=flags.detail)
     if flags.html:
         report.write_html(flags.html)
+    if flags.json:  # last, so that an error on the way cannot add a second object
+        print(report.as_json())
     if report.error:
         _complain(report.error)
         return TROUBLE

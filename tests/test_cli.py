@@ -88,6 +88,11 @@ def test_json_is_strict(capsys):
     assert result["summary"]["inputs"]["matched"] == 1 and result["culprits"][0]["name_a"] == "y"
 
 
+def test_json_names_a_file_that_does_not_load(capsys):
+    assert main(["a", "nowhere", "--json"]) == 2
+    assert "no such file" in json.loads(capsys.readouterr().out)["error"]
+
+
 def test_the_diff_stands_when_a_model_cannot_run(capsys):
     assert main(["a", "custom"]) == 2
     printed = capsys.readouterr()

@@ -13,6 +13,10 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from onnxlab import Graph, OnnxLabError, Runtime, compare, diff, examples
+from onnxlab.graph import as_model
+from onnxlab.runtime.feeds import Feeds
+from onnxlab.runtime.ports import pair_ports
+from onnxlab.runtime.sizes import CHOICES
 
 SKELETONS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
 
@@ -54,6 +58,13 @@ def test_no_operator_case_mismatches_itself(cases):
     print(f"\n{len(cases)} operator cases: {dict(counts)}")
     assert [name for name, result in outcomes.items() if result == "mismatch"] == []
     assert counts["match"] > len(cases) / 2
+
+
+def test_inputs_can_be_generated_for_every_operator_case(cases):
+    for case in cases:
+        model = as_model(case.model)
+        feeds = Feeds((model, model), pair_ports(model, model, {})[0], 0, {}, {}, "random")
+        assert list(feeds.make(0, CHOICES[0], {}).a) == model.fed_inputs, case.name
 
 
 @pytest.mark.parametrize("path", SKELETONS, ids=lambda path: path.stem)

@@ -11,8 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnxlab.errors import ModelError, OptionError, RewriteError
 from onnxlab.graph import checks, constants, edit, walk
 from onnxlab.graph.model import Model, Origin
-from onnxlab.graph.names import listed
-from onnxlab.graph.splice import rename
+from onnxlab.graph.names import listed, rename_in_node
 from onnxlab.patterns import Pattern, search
 from onnxlab.views.cells import plain
 
@@ -178,7 +177,7 @@ def _reconnect(model: ModelProto, source: str, result: str) -> None:
         model.graph.node.append(helper.make_node("Identity", [source], [result]))
         names = {}
     for node in model.graph.node:
-        rename(node, names)
+        rename_in_node(node, names)
     edit.forget(model.graph, {result} - {*main.inputs, *main.initializers})
 
 

@@ -1,11 +1,11 @@
 """Find nodes and tensors by the names that users give, and make new names."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from onnx import ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import walk, weights
@@ -29,6 +29,24 @@ class FreshNames:
             name = f"{hint}_{self._tried[hint]}"
         self._issued.add(name)
         return name
+
+
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename tensors throughout a graph and its subgraphs, in place."""
+    named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for each in (*named, *(tensor.values for tensor in graph.sparse_initializer)):
+        if each.name in names:
+            each.name = names[each.name]
+    for node in graph.node:
+        rename_in_node(node, names)
+
+
+def rename_in_node(node: NodeProto, names: Mapping[str, str]) -> None:
+    for ends in (node.input, node.output):
+        if not names.keys().isdisjoint(ends):
+            ends[:] = [names.get(name, name) for name in ends]
+    for _, graph in walk.subgraphs(node):
+        rename(graph, names)
 
 
 def listed(items: Any) -> list[Any]:

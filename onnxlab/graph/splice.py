@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import edit, schemas, walk
 from onnxlab.graph.model import Model
-from onnxlab.graph.names import FreshNames
+from onnxlab.graph.names import FreshNames, rename_in_node
 from onnxlab.graph.scope import Node, Scope
 
 BYPASS = "onnxlab bypass"  # the doc string of an Identity that should vanish if the names allow it
@@ -102,7 +101,7 @@ def _bypass(scope: Scope) -> None:
     edit.assign(scope.proto.node, (node.proto for node in scope.nodes if node not in dropped))
     edit.forget(scope.proto, renamed)
     for proto in scope.proto.node:
-        rename(proto, renamed)
+        rename_in_node(proto, renamed)
 
 
 def _both_stay(scope: Scope, source: str, name: str) -> bool:
@@ -122,17 +121,3 @@ def futility(change: Splice) -> str:
         if not same or not _both_stay(scope, node.input[0], node.output[0]):
             return ""
     return "the Identity stays, since neither name can change"
-
-
-def rename(node: NodeProto, names: dict[str, str]) -> None:
-    """Rename tensors in a node and in its bodies, in place."""
-    for listed in (node.input, node.output):
-        if not names.keys().isdisjoint(listed):
-            listed[:] = [names.get(name, name) for name in listed]
-    for _, graph in walk.subgraphs(node):
-        named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
-        for info in named:
-            if info.name in names:
-                info.name = names[info.name]
-        for inner in graph.node:
-            rename(inner, names)

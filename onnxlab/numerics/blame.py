@@ -15,7 +15,7 @@ from onnxlab.numerics.layer import Layer, cuts
 from onnxlab.numerics.probe import Probe
 from onnxlab.numerics.survey import Survey
 from onnxlab.runtime import progress
-from onnxlab.runtime.ports import listed
+from onnxlab.runtime.ports import quoted
 from onnxlab.runtime.values import Gap
 from onnxlab.runtime.worker import Worker, borrow
 
@@ -42,7 +42,7 @@ class Blame:
             for layer in (*self.culprits, *reversed(self.layers)):
                 if getattr(layer, side) == name:
                     return layer
-        hint = listed([layer.name_a for layer in self.culprits or self.layers], 3)
+        hint = quoted([layer.name_a for layer in self.culprits or self.layers], 3)
         raise OptionError(f"{name!r} is no paired tensor. Use a name from `layers`, such as {hint}.")
 
     def tensors(self, layer: Layer) -> tuple[Any, Any]:
@@ -55,7 +55,7 @@ class Blame:
             if probe.lost.intersection(names):
                 cause = next(iter(probe.failed.values()))
                 raise RunError(
-                    f"{side.upper()} cannot compute {listed(names)}: {cause}. Look at an earlier layer."
+                    f"{side.upper()} cannot compute {quoted(names)}: {cause}. Look at an earlier layer."
                 )
             return worker.call("fetch", [probe.at(name) for name in names])
 

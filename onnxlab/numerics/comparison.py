@@ -20,7 +20,7 @@ from onnxlab.numerics.repro import save_repro
 from onnxlab.numerics.sampling import Sampler
 from onnxlab.runtime import Runtime, values
 from onnxlab.runtime.given import Inputs
-from onnxlab.runtime.ports import Port, listed, pair_ports
+from onnxlab.runtime.ports import Port, pair_ports, quoted
 from onnxlab.runtime.worker import borrow
 from onnxlab.views import html
 
@@ -100,7 +100,7 @@ def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
     for name in wanted or ():
         if name not in by_name:
             raise OptionError(
-                f"outputs names {name!r}, which is no output. Use {listed([port.name for port in ports])}; "
+                f"outputs names {name!r}, which is no output. Use {quoted([port.name for port in ports])}; "
                 "`layers` compares inner tensors."
             )
     return list(dict.fromkeys(by_name[name] for name in wanted)) if wanted else ports
@@ -179,7 +179,7 @@ class Comparison:
         """The same runs under other tolerances. Those not given stay; None restores a default."""
         known = [field.name for field in fields(Tolerances)]
         if unknown := [name for name in tolerances if name not in known]:
-            raise OptionError(f"rejudge takes {listed(known)}. To change {unknown[0]!r}, call compare again.")
+            raise OptionError(f"rejudge takes {quoted(known)}. To change {unknown[0]!r}, call compare again.")
         changed = replace(self._tolerances, **tolerances).check(_output_names(self._case.evidence))
         return Comparison(self._case, changed)
 

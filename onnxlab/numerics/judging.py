@@ -10,7 +10,7 @@ from onnxlab import metrics
 from onnxlab.graph import types
 from onnxlab.numerics.evidence import Evidence, Reading, Sample
 from onnxlab.numerics.options import Tolerances
-from onnxlab.runtime.ports import Port, listed
+from onnxlab.runtime.ports import Port, quoted
 
 NARROW_RTOL = 2e-2
 _SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}
@@ -154,7 +154,7 @@ class Judge:
             yield from self._deployment()
             shown = {finding.port for finding in self.findings if not finding.reading.blank}
             if blank := [port.name for port in evidence.outputs if port not in shown]:
-                yield f"{listed(blank, 3)} held no finite value other than zero, which shows little"
+                yield f"{quoted(blank, 3)} held no finite value other than zero, which shows little"
 
     def _deployment(self) -> Iterator[str]:
         if failing := [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from onnxlab.graph import types
 from onnxlab.numerics import seeding
 from onnxlab.numerics.evidence import Evidence
-from onnxlab.runtime.ports import input_type, listed
+from onnxlab.runtime.ports import input_type, quoted
 
 
 def notes(evidence: Evidence, verdict: str) -> Iterator[str]:
@@ -39,8 +39,8 @@ def _interface(evidence: Evidence) -> Iterator[str]:
     for side, model in (("a", a), ("b", b)):
         compared = {getattr(port, side) for port in evidence.outputs if None not in port[:2]}
         if skipped := [name for name in model.main.outputs if name not in compared]:
-            yield f"These outputs of {side.upper()} were not compared: {listed(skipped)}."
+            yield f"These outputs of {side.upper()} were not compared: {quoted(skipped)}."
     fed = {row[1] for row in evidence.fed}
     stored = (name for model in (a, b) for name in model.main.inputs if model.constant(name) is None)
     if defaults := [name for name in dict.fromkeys(stored) if name not in {*fed, *b.fed_inputs}]:
-        yield f"These inputs kept their stored defaults: {listed(defaults, 3)}."
+        yield f"These inputs kept their stored defaults: {quoted(defaults, 3)}."

@@ -12,7 +12,7 @@ from onnxlab.errors import OptionError
 from onnxlab.runtime import Runtime
 from onnxlab.runtime.feeds import FILLS
 from onnxlab.runtime.given import Inputs
-from onnxlab.runtime.ports import listed
+from onnxlab.runtime.ports import quoted
 
 Tolerance = float | Mapping[str, float] | None
 Metric = Callable[[np.ndarray, np.ndarray], float]
@@ -36,7 +36,7 @@ class Tolerances:
             for name, limit in given.items() if isinstance(given, Mapping) else [(None, given)]:
                 if name is not None and name not in outputs:
                     raise OptionError(
-                        f"{option} names {name!r}, which is no output. Use {listed([*outputs])}."
+                        f"{option} names {name!r}, which is no output. Use {quoted([*outputs])}."
                     )
                 if limit is not None and not (isinstance(limit, Real) and low <= float(limit) <= high):
                     raise OptionError(f"{option} is {limit!r}. Give a number from {low} to {high}.")
@@ -69,7 +69,7 @@ class Options:
     def __post_init__(self) -> None:
         self._need("seed", _whole(self.seed, 0), "a whole number from 0")
         self._need("samples", self.samples is None or _whole(self.samples, 1), "a whole number from 1")
-        self._need("fill", self.fill in FILLS, f"one of {listed(FILLS)}")
+        self._need("fill", self.fill in FILLS, f"one of {quoted(FILLS)}")
         self._need("timeout", self.timeout is None or _positive(self.timeout), "seconds above 0, or None")
         self._need("memory_budget", _positive(self.memory_budget), "a number of bytes above 0")
         self._need("outputs", self.outputs is None or len(self.outputs) > 0, "a list of output names")

@@ -10,6 +10,7 @@ from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
+from onnxlab.graph.names import rename
 from onnxlab.graph.save import save
 from onnxlab.numerics.blame import Blame
 from onnxlab.numerics.layer import Layer, cuts
@@ -77,7 +78,7 @@ def _piece(
             adapters.append(helper.make_node("Cast", [outer], [names[here]], to=dtype))
     if name in fed:
         adapters.append(helper.make_node("Identity", [names[name]], [output]))
-    slices.rename(graph, names | {name: output})
+    rename(graph, names | {name: output})
     for adapter in adapters:
         graph.node.insert(0, adapter)
     del graph.input[:], graph.output[:]

@@ -11,8 +11,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import RewriteError
 from onnxlab.graph import Model, schemas
-from onnxlab.graph.names import FreshNames
-from onnxlab.graph.splice import BYPASS, Splice, rename
+from onnxlab.graph.names import FreshNames, rename_in_node
+from onnxlab.graph.splice import BYPASS, Splice
 from onnxlab.patterns import literals
 from onnxlab.patterns.inference import Inference, Unfit
 from onnxlab.patterns.search import Found
@@ -43,7 +43,7 @@ def from_protos(model: Model, found: Found, returned: Any, fresh: FreshNames) ->
         tensor.name = names[tensor.name]
         inference.add_tensor(tensor)
     for node in change.nodes:
-        rename(node, names)
+        rename_in_node(node, names)
         if node.name and not _keeps_name(node, found):
             node.name = fresh(model, node.name)
     for node in _ordered([(node, node.input, node.output) for node in change.nodes]):

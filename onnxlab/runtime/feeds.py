@@ -162,5 +162,5 @@ def _adapt(value: Any, type_: TypeProto) -> Any:
         kinds = {values.kind(value.dtype), values.kind(dtype)}
         if len(kinds) == 1 or kinds == {"int", "bool"}:
             with suppress(ValueError, TypeError):
-                return given.cast(value, types.element_type(types.tensor_type(type_)))
+                return given.cast(value, dtype)
     return value

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TypeProto, helper, numpy_helper
+from onnx import TypeProto, numpy_helper
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
@@ -66,7 +66,7 @@ def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
 
 def _stored_value(file: Path, position: int, model: Model) -> tuple[str, Any]:
     if position >= len(model.fed_inputs):
-        raise OptionError(f"{file} is one input too many: the model takes {ports.listed(model.fed_inputs)}.")
+        raise OptionError(f"{file} is one input too many: the model takes {ports.quoted(model.fed_inputs)}.")
     name = model.fed_inputs[position]
     readers: dict[str | None, Any] = {
         "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),
@@ -102,7 +102,7 @@ def _conform(value: Any, type_: TypeProto) -> Any:
         return dict(value)
     if value is None:
         raise TypeError("got None")
-    array, shape = cast(np.asarray(value), types.element_type(type_)), types.shape(type_)
+    array, shape = cast(np.asarray(value), ports.dtype_of(type_)), types.shape(type_)
     if shape is not None and (
         len(shape) != array.ndim
         or any(isinstance(n, int) and n != m for n, m in zip(shape, array.shape, strict=True))
@@ -111,9 +111,8 @@ def _conform(value: Any, type_: TypeProto) -> Any:
     return array
 
 
-def cast(array: np.ndarray, element_type: int) -> np.ndarray:
+def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy in another element type. Floats may round; other values must survive exactly."""
-    dtype = helper.tensor_dtype_to_np_dtype(element_type) if element_type else array.dtype
     if values.kind(dtype) == "string":
         texts = [item.decode() if isinstance(item, bytes) else item for item in array.reshape(-1).tolist()]
         if not all(isinstance(text, str) for text in texts):

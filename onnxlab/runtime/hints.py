@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxlab.graph import Model, Node, Scope, types, weights
 from onnxlab.runtime import values
@@ -99,9 +100,7 @@ def vocabulary(model: Model, name: str, textual: bool) -> list[Any]:
     """The labels or keys that an input's consumers know."""
     fields = ("keys_strings", "cats_strings", "string_vocabulary", "pool_strings", "classes_strings")
     fields_in_use = fields if textual else ("int64_vocabulary", "cats_int64s", "keys_int64s")
-    return [
-        key for use in _uses(model, name) for f in fields_in_use for key in use.node.attributes.get(f, ())
-    ]
+    return [key for use in _uses(model, name) for f in fields_in_use for key in _items(use.node, f)]
 
 
 def features(model: Model, name: str) -> dict[int, tuple[float, float]]:
@@ -111,17 +110,26 @@ def features(model: Model, name: str) -> dict[int, tuple[float, float]]:
     for node, position, _ in _uses(model, name):
         if node.domain != "ai.onnx.ml" or _shape(model, node, position) != shape:
             continue
-        field = node.attributes.get
-        for column, (offset, scale) in enumerate(zip(field("offset", ()), field("scale", ()), strict=False)):
+        scaler = _items(node, "offset"), _items(node, "scale")
+        for column, (offset, scale) in enumerate(zip(*scaler, strict=False)):
             found[column] = offset, 1 / (scale or 1)
         splits: dict[int, list[float]] = {}
-        tree = field("nodes_featureids", ()), field("nodes_values", ()), field("nodes_modes", ())
+        limits = _items(node, "nodes_values", "nodes_values_as_tensor", "nodes_splits")
+        tree = _items(node, "nodes_featureids"), limits, _items(node, "nodes_modes")
         for column, split, mode in zip(*tree, strict=False):
             if mode != "LEAF" and math.isfinite(split):
                 splits.setdefault(column, []).append(split)
         for column, known in splits.items():
             found[column] = float(np.mean(known)), float(np.std(known)) or abs(known[0]) or 1
     return found
+
+
+def _items(node: Node, *names: str) -> list[Any]:
+    """The first of these attributes that is given, whether as a list or as a tensor."""
+    value = next((node.attributes[name] for name in names if name in node.attributes), None)
+    if isinstance(value, TensorProto) and not weights.unread(value):
+        return weights.to_array(value).reshape(-1).tolist()
+    return value if isinstance(value, list) else []
 
 
 def thresholds(model: Model) -> set[float]:

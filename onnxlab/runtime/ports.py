@@ -30,8 +30,8 @@ def pair_ports(a: Model, b: Model, names: Mapping[str, str]) -> tuple[list[Port]
         ):
             raise OptionError(
                 f"names pairs {name_a!r} with {name_b!r}, but they are not both inputs or both outputs. "
-                f"A has {listed([*a.fed_inputs, *a.main.outputs])}; "
-                f"B has {listed([*b.fed_inputs, *b.main.outputs])}."
+                f"A has {quoted([*a.fed_inputs, *a.main.outputs])}; "
+                f"B has {quoted([*b.fed_inputs, *b.main.outputs])}."
             )
     if len(set(names.values())) < len(names):
         raise OptionError("names gives one of B's names to two of A's. Give each its own.")
@@ -76,6 +76,6 @@ def describe(type_: TypeProto) -> str:
     return types.type_name(type_) + (f"[{types.shape_text(shape)}]" if shape else "")
 
 
-def listed(names: Sequence[object], most: int = 8) -> str:
+def quoted(names: Sequence[object], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more or "none"

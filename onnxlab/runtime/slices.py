@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, ValueInfoProto, helper
 
-from onnxlab.graph import Model, Node, walk
+from onnxlab.graph import Model, Node
 
 
 def upstream(model: Model, names: Iterable[str], stops: Collection[str]) -> tuple[list[Node], list[str]]:
@@ -71,17 +71,3 @@ def fresh(name: str, taken: set[str]) -> str:
         pass
     taken.add(name)
     return name
-
-
-def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
-    """Rename tensors throughout a graph and its subgraphs."""
-    stored = [*graph.initializer, *(tensor.values for tensor in graph.sparse_initializer)]
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        value.name = names.get(value.name, value.name)
-    for tensor in stored:
-        tensor.name = names.get(tensor.name, tensor.name)
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for _, body in walk.subgraphs(node):
-            rename(body, names)

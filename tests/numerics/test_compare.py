@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 from support import parse
 
-from onnxlab import ModelError, OptionError, RunError, Runtime, bisect_optimizers, compare, examples
+from onnxlab import ModelError, OptionError, RunError, compare, examples
 
 
 def scaled(factor, dtype="float", size=64):
@@ -238,11 +238,6 @@ def test_what_the_runtime_lacks_is_named(text, named):
         compare(RELU, parse(text))
 
 
-def test_a_missing_provider_is_an_error():
-    with pytest.raises(RunError, match="NoSuchExecutionProvider is not available"):
-        compare(RELU, RELU, runtime_b=Runtime(providers=["NoSuchExecutionProvider"]))
-
-
 def test_an_overwritten_file_is_an_error_until_it_is_loaded_again(tmp_path):
     path = tmp_path / "m.onnx"
     onnx.save(examples.yolo(), path)
@@ -251,11 +246,6 @@ def test_an_overwritten_file_is_an_error_until_it_is_loaded_again(tmp_path):
     with pytest.raises(ModelError, match="run the cell again"):
         _ = result.layers
     assert result and not compare(path, examples.yolo())
-
-
-def test_levels_that_agree_leave_an_empty_table():
-    table = bisect_optimizers(examples.transformer())
-    assert table.empty and list(table.columns[:2]) == ["level", "optimizer"]
 
 
 def test_text_from_a_model_stays_text():
