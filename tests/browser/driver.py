@@ -132,8 +132,10 @@ class Lab:
         return self.cell(index).locator(".jp-OutputArea")
 
     def ask(self, expression):
-        """The value of an expression in the kernel, by way of JSON."""
-        return json.loads(self.run(f"print(__import__('json').dumps({expression}))").inner_text())
+        """The value of an expression in the kernel, by way of JSON. A cell out of sight may not be drawn."""
+        self.run(f"print(__import__('json').dumps({expression}))")
+        (output,) = self.page.evaluate(f"{_NOTEBOOK}.content.widgets.at(-1).model.outputs.toJSON()")
+        return json.loads("".join(output["text"]))
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
