@@ -1,5 +1,4 @@
 import pytest
-
 from support import real_models, unavailable
 
 

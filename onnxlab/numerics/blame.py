@@ -92,11 +92,12 @@ class Blame:
         layers = self.layers
         alone_a = _computed(self.a.model) - {layer.name_a for layer in layers}
         alone_b = _computed(self.b.model) - {layer.name_b for layer in layers}
-        yield (
-            f"Layers compare {len(layers):,} paired tensors on sample {self._sample}, where the models "
-            f"differ most; {len(alone_a):,} tensors of A and {len(alone_b):,} of B could not be paired, "
-            "and count towards the next layer."
-        )
+        yield f"Layers compare {len(layers):,} paired tensors on sample {self._sample}, the least alike."
+        if alone_a or alone_b:
+            yield (
+                f"Some tensors are unpaired, {len(alone_a):,} in A and {len(alone_b):,} in B; "
+                "their nodes count towards the next layer."
+            )
         if lost := sum(layer.gap is None for layer in layers):
             yield f"{lost:,} paired tensors could not be captured: a model fails before it makes them."
         if unknown := sum(layer.gap is not None and layer.own is None for layer in layers):

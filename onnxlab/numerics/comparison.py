@@ -147,7 +147,7 @@ class Comparison:
     @property
     def outputs(self) -> pd.DataFrame:
         """A row per output, with the figures of its worst sample."""
-        return tables.outputs(self._judge.findings)
+        return tables.outputs(self._judge.outputs)
 
     @property
     def samples(self) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from onnxlab import metrics
 from onnxlab.graph import types
 from onnxlab.numerics.evidence import Evidence, Reading, Sample
 from onnxlab.numerics.options import Tolerances
-from onnxlab.runtime.ports import Port, quoted
+from onnxlab.runtime.ports import Port, quote, quoted
 
 NARROW_RTOL = 2e-2
 _SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}
@@ -26,9 +26,8 @@ class Finding(NamedTuple):
     detail: str = ""
     fraction: float = math.nan  # of elements that fail the element test
 
-    @property
-    def severity(self) -> tuple[int, float]:
-        return _SEVERITY[self.status], self.reading.gap.badness
+    def severity(self, error: float) -> tuple[int, float]:
+        return _SEVERITY[self.status], math.inf if math.isnan(error) else error
 
 
 def default_rtol(evidence: Evidence, bits: int) -> float:
@@ -39,7 +38,14 @@ class Judge:
     def __init__(self, evidence: Evidence, tolerances: Tolerances) -> None:
         self._evidence, self._tolerances = evidence, tolerances
         self.findings = self._find(evidence.samples)
-        self.worst = max(self.findings, key=lambda finding: finding.severity, default=None)
+        by_port: dict[Port, list[Finding]] = {}
+        for finding in self.findings:
+            by_port.setdefault(finding.port, []).append(finding)
+        # An output's samples share a scale, so its largest error counts; between outputs, the relative one.
+        self.outputs = [
+            max(each, key=lambda f: f.severity(f.reading.gap.max_abs)) for each in by_port.values()
+        ]
+        self.worst = max(self.outputs, key=lambda f: f.severity(f.reading.gap.rel_l2), default=None)
         self.verdict = self.worst.status if self.worst else "inconclusive"
 
     def reason(self) -> str:
@@ -117,9 +123,9 @@ class Judge:
     def _describe(self, finding: Finding) -> str:
         sample = finding.sample
         if None in finding.port[:2]:
-            return f"output {finding.port.name!r} {finding.detail}"
+            return f"output {quote(finding.port.name)} {finding.detail}"
         where = f"sample {sample.number}" + (f", {sample.sizes}" if sample.sizes else "")
-        subject = "" if sample.errors else f"output {finding.port.name!r} "
+        subject = "" if sample.errors else f"output {quote(finding.port.name)} "
         return f"{subject}{finding.detail} ({where})"
 
     def _remedy(self, finding: Finding) -> str:
@@ -137,7 +143,7 @@ class Judge:
     def _caveats(self) -> Iterator[str]:
         evidence = self._evidence
         for what, ports in (("inputs", evidence.inputs), ("outputs", evidence.outputs)):
-            if pairs := [f"{port.a!r} with {port.b!r}" for port in ports if port.by_position]:
+            if pairs := [f"{quote(port.a)} with {quote(port.b)}" for port in ports if port.by_position]:
                 yield f"{what} were paired by position ({', '.join(pairs[:3])}{', …' * (len(pairs) > 3)})"
         if narrow := " and ".join(evidence.narrow_floats):
             if any(
@@ -146,7 +152,7 @@ class Judge:
             ):
                 yield f"rtol is {NARROW_RTOL:g} because of {narrow}"
             if "float16" in evidence.narrow_floats:
-                yield "the CPU may run float16 in float32, so see `layers` for real overflow"
+                yield "the CPU may run float16 in float32, so check the layers for real overflow"
         if self.verdict == "match":
             if any(self._tolerances.of("max_rel_l2", port[:2]) == math.inf for port in evidence.outputs):
                 yield "the size of the error was not limited, and cosine is blind to scale"
@@ -160,7 +166,7 @@ class Judge:
         if failing := [
             finding for finding in self._find(self._evidence.deployed) if finding.status != "match"
         ]:
-            worst = self._describe(max(failing, key=lambda finding: finding.severity))
+            worst = self._describe(max(failing, key=lambda f: f.severity(f.reading.gap.rel_l2)))
             yield f"but with B at optimization level 'all' they disagree: {worst}; see bisect_optimizers"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from onnxlab.graph import types
 from onnxlab.numerics import seeding
 from onnxlab.numerics.evidence import Evidence
-from onnxlab.runtime.ports import input_type, quoted
+from onnxlab.runtime.ports import input_type, quote, quoted
 
 
 def notes(evidence: Evidence, verdict: str) -> Iterator[str]:
@@ -27,15 +27,15 @@ def _interface(evidence: Evidence) -> Iterator[str]:
     a, b = evidence.a, evidence.b
     for port in evidence.inputs:
         if port.a is None or port.b is None:
-            yield f"Only {'A' if port.b is None else 'B'} is fed the input {port.name!r}."
+            yield f"Only {'A' if port.b is None else 'B'} is fed the input {quote(port.name)}."
         elif (in_a := types.type_name(input_type(a, port.a))) != (
             in_b := types.type_name(input_type(b, port.b))
         ):
-            yield f"The input {port.name!r} is {in_a} in A, and was cast to {in_b} for B."
+            yield f"The input {quote(port.name)} is {in_a} in A, and was cast to {in_b} for B."
     for port, reading in evidence.samples[0].readings.items():
         gap = reading.gap
         if gap.dtype_a != gap.dtype_b and not gap.problem:
-            yield f"The output {port.name!r} is {gap.dtype_a} in A and {gap.dtype_b} in B."
+            yield f"The output {quote(port.name)} is {gap.dtype_a} in A and {gap.dtype_b} in B."
     for side, model in (("a", a), ("b", b)):
         compared = {getattr(port, side) for port in evidence.outputs if None not in port[:2]}
         if skipped := [name for name in model.main.outputs if name not in compared]:

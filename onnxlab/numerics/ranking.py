@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from onnxlab.graph import types
 from onnxlab.numerics.layer import Layer
+from onnxlab.runtime.ports import quote
 
 _BREAKING = ("failed", "shape", "type", "nonfinite")  # these come first, in graph order
 
@@ -23,7 +24,7 @@ def _status(layer: Layer, harmless: bool) -> tuple[str, str]:
     if layer.failure:
         return "failed", layer.failure
     if layer.overflow:
-        return "nonfinite", f"float16 overflows in {layer.overflow!r}"
+        return "nonfinite", f"float16 overflows in {quote(layer.overflow)}"
     if own and own.unmatched:
         cause = "float16 overflow: " if own.dtype_b == "float16" and layer.unfit else ""
         return (

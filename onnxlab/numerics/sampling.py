@@ -15,7 +15,7 @@ from onnxlab.numerics.evidence import Evidence, Reading, Run, Sample
 from onnxlab.numerics.options import DEFAULT_SAMPLES
 from onnxlab.runtime import Runtime, given, progress, values
 from onnxlab.runtime.feeds import Feed, Feeds, TooLarge
-from onnxlab.runtime.ports import Port
+from onnxlab.runtime.ports import Port, quote
 from onnxlab.runtime.session import Session
 from onnxlab.runtime.sizes import Choice
 from onnxlab.runtime.worker import Timeout, Worker
@@ -71,7 +71,7 @@ class Sampler:
         for name, size in self._feeds.dimensions.fixed.items():
             if name not in self._options.dims:
                 self._evidence.caveats.append(
-                    f"one model fixes {name!r} at {size}, so no other size was tried"
+                    f"one model fixes {quote(name)} at {size}, so no other size was tried"
                 )
 
     def run_deployed(self) -> None:

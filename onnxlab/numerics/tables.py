@@ -8,7 +8,6 @@ import pandas as pd
 from onnxlab.numerics.evidence import Evidence
 from onnxlab.numerics.judging import Finding
 from onnxlab.numerics.layer import Layer
-from onnxlab.runtime.ports import Port
 from onnxlab.runtime.values import Gap
 from onnxlab.views.tables import frame
 
@@ -47,10 +46,7 @@ _UNKNOWN = Gap(None, None)
 
 
 def outputs(findings: Sequence[Finding]) -> pd.DataFrame:
-    worst: dict[Port, Finding] = {}
-    for finding in findings:
-        worst[finding.port] = max(worst.get(finding.port, finding), finding, key=lambda each: each.severity)
-    return frame(map(_finding, worst.values()), OUTPUTS)
+    return frame(map(_finding, findings), OUTPUTS)
 
 
 def samples(findings: Sequence[Finding], metrics: Sequence[str]) -> pd.DataFrame:

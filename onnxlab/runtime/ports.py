@@ -8,6 +8,7 @@ from onnx import TypeProto, helper
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
+from onnxlab.views.cells import plain
 
 
 class Port(NamedTuple):
@@ -76,6 +77,11 @@ def describe(type_: TypeProto) -> str:
     return types.type_name(type_) + (f"[{types.shape_text(shape)}]" if shape else "")
 
 
+def quote(name: object) -> str:
+    """A name as it is, in quotes: `repr` would double its backslashes."""
+    return f"'{plain(name)}'"
+
+
 def quoted(names: Sequence[object], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more or "none"
+    return ", ".join(map(quote, names[:most])) + more or "none"

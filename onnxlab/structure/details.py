@@ -112,7 +112,7 @@ def _fields(model: Model, node: Node | None) -> dict[tuple[tuple[int, int], str]
     found |= {
         ((1, 0), name): attributes.text(name, value) for name, value in attributes.effective(node).items()
     }
-    found |= {((1, 0), name): f"a graph of {len(body.nodes):,} nodes" for name, body in node.bodies.items()}
+    found |= {((1, 0), name): f"a {len(body.nodes):,}-node graph" for name, body in node.bodies.items()}
     for rank, kind, names in ((2, "input", node.inputs), (3, "output", node.outputs)):
         found |= {
             ((rank, n), f"{kind} {n}"): _tensor(model, node, name) for n, name in enumerate(names) if name

@@ -84,6 +84,11 @@ def test_quantisation_error_is_given_in_steps(scale, least, most):
     assert culprit.name_a == "t" and least < culprit.own_steps < most
 
 
+def test_notes_count_the_unpaired_tensors():
+    result = compare(TANH, parse(QDQ.format(0.01)))
+    assert len(result.layers) == 3 and any("0 in A and 1 in B" in note for note in result.notes)
+
+
 def test_overflow_inside_an_unpaired_stretch_is_found():
     a = parse("g (float[1,4] x) => (float[1,4] y) { y = LpNormalization(x) }")
     b = parse("""g (float[1,4] x) => (float[1,4] y)

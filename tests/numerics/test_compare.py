@@ -60,6 +60,12 @@ def test_figures_are_right():
     assert figures == pytest.approx([32, 0.5, 0.5, 1, 1])
 
 
+def test_an_output_shows_its_worst_sample():
+    result = compare(scaled(1), scaled(1.00001), samples=5)
+    assert result.outputs.max_abs[0] == result.samples.max_abs.max()
+    assert f"{result.outputs.max_abs[0]:.3g}" in result.reason
+
+
 def test_rejudge_equals_a_new_comparison():
     a, b = scaled(1), scaled(1.01)
     first = compare(a, b)
@@ -249,14 +255,14 @@ def test_an_overwritten_file_is_an_error_until_it_is_loaded_again(tmp_path):
 
 
 def test_text_from_a_model_stays_text():
-    name = "<img src=x onerror=alert(1)>\x1b[31m"
+    name = "<img src=x onerror=alert(1)>$\\foo{$\x1b[31m"
     a, b = scaled(1), scaled(2)
     for model in (a, b):
         model.graph.output[0].name = model.graph.node[0].output[0] = name
     result = compare(a, b)
     assert len(result.culprits) == 1
     assert "<img src=x" not in result.to_html() and "&lt;img src=x" in result.to_html()
-    assert "\x1b" not in repr(result)
+    assert "\x1b" not in repr(result) + result.reason and "$\\foo{$" in result.reason
 
 
 @pytest.mark.parametrize(
