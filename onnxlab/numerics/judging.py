@@ -41,7 +41,7 @@ class Judge:
         by_port: dict[Port, list[Finding]] = {}
         for finding in self.findings:
             by_port.setdefault(finding.port, []).append(finding)
-        # An output's samples share a scale, so its largest error counts; between outputs, the relative one.
+        # One output's samples share a scale, so absolute error ranks them; outputs need the relative one.
         self.outputs = [
             max(each, key=lambda f: f.severity(f.reading.gap.max_abs)) for each in by_port.values()
         ]
