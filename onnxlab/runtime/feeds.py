@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from onnx import TypeProto
 
 from onnxlab.errors import OptionError, RunError
@@ -17,7 +18,8 @@ from onnxlab.runtime.ports import Port, dtype_of
 from onnxlab.runtime.sizes import Choice, Dimensions
 
 FILLS = ("random", "zeros", "ones")
-MAX_BYTES = 2 << 30  # of one sample's generated inputs
+MAX_ELEMENTS = 1 << 29  # of one sample's generated inputs
+_BYTES_EACH = 32  # that an element may take in this process, while it is drawn, cast and sent
 
 
 class TooLarge(RunError):
@@ -129,14 +131,13 @@ class Feeds:
 
     def _check_size(self, shapes: Mapping[Port, tuple[int, ...]]) -> None:
         # A zero in a shape must not excuse the other sizes: NumPy refuses those too.
-        cost = {
-            p: math.prod(filter(None, shape)) * self._dtypes(p)[0].itemsize for p, shape in shapes.items()
-        }
-        if sum(cost.values()) > MAX_BYTES or any(len(shape) > 32 for shape in shapes.values()):
-            port = max(cost, key=cost.__getitem__)
+        counts = {port: math.prod(filter(None, shape)) for port, shape in shapes.items()}
+        limit = min(MAX_ELEMENTS, psutil.virtual_memory().available // _BYTES_EACH)
+        if sum(counts.values()) > limit or any(len(shape) > 32 for shape in shapes.values()):
+            port = max(counts, key=counts.__getitem__)
             raise TooLarge(
-                f"The input {port.name!r} ({types.shape_text(shapes[port])}) is too large to generate: "
-                f"the limit is {MAX_BYTES >> 30} GiB a sample, and 32 axes. Set smaller dims, or pass inputs."
+                f"The input {port.name!r} ({types.shape_text(shapes[port])}) is too large to generate: the "
+                f"limit here is {limit:,} elements a sample, and 32 axes. Set smaller dims, or pass inputs."
             )
 
     @cached_property

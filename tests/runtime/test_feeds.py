@@ -115,8 +115,9 @@ def test_ranges_and_fill():
     assert set(fed(text, fill="ones")["range"]) == {(1, 1)}
 
 
-def test_a_terabyte_input_is_refused():
-    model = parse("g (float[1000000,250000] x) => (y) { y = Relu(x) }")
+@pytest.mark.parametrize("declared", ["float[1000000,250000]", "uint8[2000000000]"])
+def test_a_huge_input_is_refused(declared):
+    model = parse(f"g ({declared} x) => (y) {{ y = Identity(x) }}")
     with pytest.raises(RunError, match=r"'x' .* too large to generate"):
         compare(model, model)
 
