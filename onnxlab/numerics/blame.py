@@ -30,7 +30,7 @@ class Blame:
         self._sample, self.a, self.b = evidence.worst
         chosen = [port.b for port in evidence.outputs if port.b] if evidence.options.outputs else None
         with borrow(self._timeout) as worker:
-            survey = Survey(worker, self.a, self.b, chosen)
+            survey = Survey(worker, self.a, self.b, chosen, evidence.options.names)
             survey.run(evidence.options.memory_budget)
         self.layers = survey.layers
         self.culprits = ranking.rank(self.layers, set(self.b.model.main.outputs))

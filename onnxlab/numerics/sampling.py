@@ -134,7 +134,7 @@ class Sampler:
         )
 
     def _attempt(self, number: int, feed: Feed) -> _Trial:
-        model_a, model_b = seeding.seeded(*self._models, self._options.seed, number)
+        model_a, model_b = seeding.seeded(*self._models, self._options.names, self._options.seed, number)
         runs = {
             "A": Run(model_a, self._options.runtime_a, feed.a, {}),
             "B": Run(model_b, self._options.runtime_b or Runtime(), feed.b, {}),

@@ -1,5 +1,7 @@
 """Make the random operators of two models draw the same numbers."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from onnx import helper, inliner
 
@@ -27,12 +29,12 @@ def with_separate_draws(model: Model) -> Model:
     return model.derive(inliner.inline_local_functions(model.proto))
 
 
-def seeded(a: Model, b: Model, seed: int, sample: int) -> tuple[Model, Model]:
+def seeded(a: Model, b: Model, names: Mapping[str, str], seed: int, sample: int) -> tuple[Model, Model]:
     """Both models with one seed for each pair of random nodes. A seed that a model sets itself stays."""
     in_a, in_b = random_nodes(a), random_nodes(b)
     if not in_a and not in_b:
         return a, b
-    paired = align(a, b).partner
+    paired = align(a, b, names).partner
     groups = [[node, paired[node]] for node in in_a if paired.get(node) in in_b]
     taken = {node for group in groups for node in group}
     left_a, left_b = ([node for node in nodes if node not in taken] for nodes in (in_a, in_b))

@@ -5,7 +5,7 @@ every paired tensor, and each cut is fed with A's value.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -29,10 +29,12 @@ _EPS = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLO
 
 
 class Survey:
-    def __init__(self, worker: Worker, a: Run, b: Run, outputs: Sequence[str] | None) -> None:
+    def __init__(
+        self, worker: Worker, a: Run, b: Run, outputs: Sequence[str] | None, names: Mapping[str, str]
+    ) -> None:
         self._worker = worker
         self._a, self._b = Probe(worker, a, "a"), Probe(worker, b, "b")
-        self.layers = _pair(a.model, b.model, outputs)
+        self.layers = _pair(a.model, b.model, outputs, names)
         self.disturbed: dict[str, Gap] = {}  # by side: how exposing its tensors changed an output
 
     def run(self, budget: int) -> None:
@@ -184,15 +186,16 @@ class Survey:
         return self._worker.call("steps", *pair, found.scale, found.axis, found.block_size)
 
 
-def _pair(a: Model, b: Model, outputs: Sequence[str] | None) -> list[Layer]:
+def _pair(a: Model, b: Model, outputs: Sequence[str] | None, names: Mapping[str, str]) -> list[Layer]:
     """A layer for each tensor that the diff pairs and B computes; with `outputs`, those that lead to them."""
-    alignment = align(a, b)
+    alignment = align(a, b, names)
+    regions = align(a, b).region  # as `diff` numbers them, which knows no `names`
     wanted = set(slices.upstream(b, outputs, ())[0] if outputs else b.main.nodes)
     layers = []
     for name_a, name_b in alignment.tensors:
         if (node_b := b.main.producers.get(name_b)) in wanted and node_b:
             node_a = a.main.producers.get(name_a, node_b)
-            region = alignment.region.get(node_b, alignment.region.get(node_a))
+            region = regions.get(node_b, regions.get(node_a))
             layers.append(Layer(name_a, name_b, node_a.op, region))
     return layers
 

@@ -1,6 +1,6 @@
 """One alignment of two models feeds the diff, its pictures and the comparison of layers."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -11,15 +11,15 @@ from onnxlab.structure.values import Values
 
 
 class Alignment:
-    def __init__(self, a: Model, b: Model) -> None:
+    def __init__(self, a: Model, b: Model, names: Mapping[str, str]) -> None:
         self.a, self.b, self.values = a, b, Values()
         with collector.paused():
-            self.interface = interface.pair(a, b)
+            self.interface = interface.pair(a, b, names)
             roles: list[dict[tuple[str, str], Hashable]] = [{}, {}]
-            for kind, *names in self.interface:
-                for side, name in enumerate(names):
+            for kind, *ends in self.interface:
+                for side, name in enumerate(ends):
                     if name is not None:
-                        roles[side][kind, name] = (kind, *names)
+                        roles[side][kind, name] = (kind, *ends)
             self.flows = flow.Flow(a, roles[0]), flow.Flow(b, roles[1])
             flow.label(self.flows, self.values)
             pairing.pair(*self.flows)
@@ -55,12 +55,16 @@ class Alignment:
         return Links(*self.flows, self.pairs)
 
 
-_in_use: WeakValueDictionary[tuple[int, int], Alignment] = WeakValueDictionary()
+_in_use: WeakValueDictionary[Hashable, Alignment] = WeakValueDictionary()
 
 
-def align(a: Model, b: Model) -> Alignment:
-    """Results about the same two models share one alignment, for as long as any of them lives."""
-    found = _in_use.get(key := (id(a), id(b)))
+def align(a: Model, b: Model, names: Mapping[str, str] | None = None) -> Alignment:
+    """Results about the same two models share one alignment, for as long as any of them lives.
+
+    `names` pairs inputs and outputs of A with B's, where their names and positions would mislead.
+    """
+    names = names or {}
+    found = _in_use.get(key := (id(a), id(b), frozenset(names.items())))
     if found is None:
-        found = _in_use[key] = Alignment(a, b)
+        found = _in_use[key] = Alignment(a, b, names)
     return found

@@ -1,6 +1,6 @@
 """The inputs and outputs of two models, side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from onnx import TypeProto
@@ -26,13 +26,13 @@ class Port(NamedTuple):
     b: str | None
 
 
-def pair(a: Model, b: Model) -> list[Port]:
-    """By equal name, then by position among the rest. Inputs with a default pair only by name."""
+def pair(a: Model, b: Model, names: Mapping[str, str]) -> list[Port]:
+    """By `names`, then by equal name, then by position. Inputs with a default never pair by position."""
     found = [
-        *_pair("input", a.fed_inputs, b.fed_inputs),
-        *_pair("input", _optional(a), _optional(b), by_position=False),
+        *_pair("input", a.fed_inputs, b.fed_inputs, names),
+        *_pair("input", _optional(a), _optional(b), names, by_position=False),
     ]
-    return found + list(_pair("output", a.main.outputs, b.main.outputs))
+    return found + list(_pair("output", a.main.outputs, b.main.outputs, names))
 
 
 def _optional(model: Model) -> list[str]:
@@ -45,11 +45,19 @@ def _listed(model: Model, kind: str) -> list[str]:
     return model.main.inputs if model.proto.ir_version >= 4 else model.fed_inputs
 
 
-def _pair(kind: str, a: list[str], b: list[str], by_position: bool = True) -> Iterator[Port]:
+def _pair(
+    kind: str, a: list[str], b: list[str], names: Mapping[str, str], by_position: bool = True
+) -> Iterator[Port]:
     left, right = dict.fromkeys(a), dict.fromkeys(b)
-    rest = iter([name for name in right if name not in left])
+    given = {name: names[name] for name in left if name in names and names[name] in right}
+    free = right.keys() - given.values()
+    partners = {name: name for name in left if name in free} | given
+    free -= set(partners.values())
+    rest = iter([name for name in right if name in free])
     for name in left:
-        yield Port(kind, name, name if name in right else next(rest, None) if by_position else None)
+        yield Port(
+            kind, name, partners[name] if name in partners else next(rest, None) if by_position else None
+        )
     yield from (Port(kind, None, name) for name in rest)
 
 

@@ -45,6 +45,14 @@ def test_plots(two_faults):
     assert len(two_faults.plot("d").axes) >= 2
 
 
+@pytest.mark.parametrize(("first", "culprits"), [("Sin", []), ("Tanh", ["s"])])
+def test_layers_follow_the_given_names(first, culprits):
+    a = parse("g (float[8] x, float[8] w) => (p, q) { s = Sin(x) t = Cos(w) p = Relu(s) q = Neg(t) }")
+    b = parse(f"g (float[8] v, float[8] u) => (n, m) {{ i = {first}(u) j = Cos(v) m = Relu(i) n = Neg(j) }}")
+    result = compare(a, b, names={"x": "u", "w": "v", "p": "m", "q": "n"})
+    assert len(result.layers) == 4 and result.culprits.name_a.tolist() == culprits
+
+
 def test_the_budget_does_not_change_the_table():
     a = examples.transformer()
     b = examples.faulty(a)
