@@ -156,6 +156,8 @@ class Judge:
         if self.verdict == "match":
             if any(self._tolerances.of("max_rel_l2", port[:2]) == math.inf for port in evidence.outputs):
                 yield "the size of the error was not limited, and cosine is blind to scale"
+            if lone := [port.name for port in evidence.inputs if None in port[:2]]:
+                yield f"only one of the models takes {quoted(lone, 3)}"
             yield from evidence.caveats
             yield from self._deployment()
             shown = {finding.port for finding in self.findings if not finding.reading.blank}

@@ -109,6 +109,11 @@ def test_an_extra_output_is_a_mismatch_until_it_is_left_out():
     assert result and "These outputs of B were not compared: 'q'." in result.notes
 
 
+def test_an_input_that_only_one_model_takes_is_named():
+    result = compare(RELU, parse("g (float[N,4] x, float unused) => (float[N,4] y) { y = Relu(x) }"))
+    assert result and "only one of the models takes 'unused'" in result.reason
+
+
 def test_a_float_input_is_cast_to_values_that_both_types_hold():
     half = parse("g (float16[N,4] x) => (float16[N,4] y) { y = Relu(x) }")
     result = compare(RELU, half, rtol=0)
