@@ -70,7 +70,7 @@ def test_a_failed_save_leaves_model_and_data_as_they_were(path, past_the_limit, 
 @pytest.mark.parametrize("suffix", ["onnxtxt", "textproto", "json"])
 def test_text_formats(tmp_path, suffix):
     graph = Graph(parse("shift (float[2000] x) => (float[2000] y) <float w = {0}> { y = Add(x, w) }"))
-    weight = np.arange(2000, dtype=np.float32) / 4  # older onnx prints only six digits
+    weight = np.arange(2000, dtype=np.float32) / 4
     graph.set_value("w", weight)
     Graph(graph.to_onnx()).save(path := tmp_path / f"model.{suffix}")
     assert "shift" in path.read_text(encoding="utf-8")
