@@ -10,6 +10,7 @@ import pandas as pd
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike, as_model
+from onnxlab.graph.ports import Port
 from onnxlab.numerics import report, tables
 from onnxlab.numerics.blame import Blame
 from onnxlab.numerics.evidence import Evidence
@@ -20,7 +21,7 @@ from onnxlab.numerics.repro import save_repro
 from onnxlab.numerics.sampling import Sampler
 from onnxlab.runtime import Runtime, values
 from onnxlab.runtime.given import Inputs
-from onnxlab.runtime.ports import Port, pair_ports, quoted
+from onnxlab.runtime.ports import pair_ports, quoted
 from onnxlab.runtime.worker import borrow
 from onnxlab.views import html
 

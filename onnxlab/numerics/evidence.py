@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxlab.graph import Model, Node, types, weights
+from onnxlab.graph.ports import Port
 from onnxlab.numerics.options import Options
 from onnxlab.runtime import Runtime, values
-from onnxlab.runtime.ports import Port
 
 
 class Spool:

@@ -8,9 +8,10 @@ import numpy as np
 
 from onnxlab import metrics
 from onnxlab.graph import types
+from onnxlab.graph.ports import Port
 from onnxlab.numerics.evidence import Evidence, Reading, Sample
 from onnxlab.numerics.options import Tolerances
-from onnxlab.runtime.ports import Port, quote, quoted
+from onnxlab.runtime.ports import quote, quoted
 
 NARROW_RTOL = 2e-2
 _SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}

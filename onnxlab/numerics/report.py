@@ -15,11 +15,8 @@ TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 def brief_outputs(comparison: "Comparison") -> pd.DataFrame:
     """The outputs, failing ones first, without the columns that say nothing here."""
     table = comparison.outputs.sort_values("status", key=lambda status: status == "match", kind="stable")
-    idle = [
-        name
-        for name in ("nonfinite_a", "nonfinite_b")
-        if not table[["nonfinite_a", "nonfinite_b"]].any(axis=None)
-    ]
+    counts = ["nonfinite_a", "nonfinite_b"]
+    idle = [] if table[counts].any(axis=None) else counts
     return _without_twins(table.drop(columns=[*idle, "max_rel"]))
 
 

@@ -11,11 +11,11 @@ from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
 from onnxlab.graph.names import rename
+from onnxlab.graph.ports import Port
 from onnxlab.graph.save import save
 from onnxlab.numerics.blame import Blame
 from onnxlab.numerics.layer import Layer, cuts
 from onnxlab.runtime import slices
-from onnxlab.runtime.ports import Port
 
 
 def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.PathLike[str]) -> Path:

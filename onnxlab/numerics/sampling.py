@@ -10,12 +10,13 @@ import numpy as np
 from onnxlab import metrics
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
+from onnxlab.graph.ports import Port
 from onnxlab.numerics import seeding
 from onnxlab.numerics.evidence import Evidence, Reading, Run, Sample
 from onnxlab.numerics.options import DEFAULT_SAMPLES
 from onnxlab.runtime import Runtime, given, progress, values
 from onnxlab.runtime.feeds import Feed, Feeds, TooLarge
-from onnxlab.runtime.ports import Port, quote
+from onnxlab.runtime.ports import quote
 from onnxlab.runtime.session import Session
 from onnxlab.runtime.sizes import Choice
 from onnxlab.runtime.worker import Timeout, Worker

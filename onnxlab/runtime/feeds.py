@@ -12,9 +12,10 @@ from onnx import TypeProto
 
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model, types
+from onnxlab.graph.ports import Port
 from onnxlab.runtime import given, hints, ports, values
 from onnxlab.runtime.draw import Draw
-from onnxlab.runtime.ports import Port, dtype_of
+from onnxlab.runtime.ports import dtype_of
 from onnxlab.runtime.sizes import Choice, Dimensions
 
 FILLS = ("random", "zeros", "ones")

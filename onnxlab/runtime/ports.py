@@ -1,26 +1,14 @@
-"""Which input or output of one model stands for which of the other."""
+"""The inputs and outputs that a comparison feeds and reads, and how to word them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from onnx import TypeProto, helper
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
+from onnxlab.graph.ports import Port, pair_names
 from onnxlab.views.cells import plain
-
-
-class Port(NamedTuple):
-    """An input or output by its name on each side; None on a side that lacks it."""
-
-    a: str | None
-    b: str | None
-    by_position: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.a if self.a is not None else self.b or ""
 
 
 def pair_ports(a: Model, b: Model, names: Mapping[str, str]) -> tuple[list[Port], list[Port]]:
@@ -36,27 +24,13 @@ def pair_ports(a: Model, b: Model, names: Mapping[str, str]) -> tuple[list[Port]
             )
     if len(set(names.values())) < len(names):
         raise OptionError("names gives one of B's names to two of A's. Give each its own.")
-    return _pair(_fed(a, b), _fed(b, a), names), _pair(a.main.outputs, b.main.outputs, names)
+    return pair_names(_fed(a, b), _fed(b, a), names), pair_names(a.main.outputs, b.main.outputs, names)
 
 
 def _fed(model: Model, other: Model) -> list[str]:
     """The inputs to feed. A stored default gives way where the other model needs a value."""
     shared = (name for name in other.fed_inputs if name in model.main.inputs and model.constant(name) is None)
     return list(dict.fromkeys([*model.fed_inputs, *shared]))
-
-
-def _pair(in_a: Sequence[str], in_b: Sequence[str], names: Mapping[str, str]) -> list[Port]:
-    in_a, free = list(dict.fromkeys(in_a)), dict.fromkeys(in_b)
-    ports: dict[str, Port] = {}
-    for partner_of in (names.get, lambda name: name):
-        for name in in_a:
-            if name not in ports and (partner := partner_of(name)) is not None and partner in free:
-                ports[name] = Port(name, partner)
-                del free[partner]
-    for name, partner in zip([name for name in in_a if name not in ports], list(free), strict=False):
-        ports[name] = Port(name, partner, by_position=True)
-        del free[partner]
-    return [ports.get(name, Port(name, None)) for name in in_a] + [Port(None, name) for name in free]
 
 
 def input_type(model: Model, name: str) -> TypeProto:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, types
+from onnxlab.graph.ports import Port
 from onnxlab.runtime import hints, ports, values
-from onnxlab.runtime.ports import Port
 
 
 class Choice(NamedTuple):

@@ -1,11 +1,12 @@
 """The inputs and outputs of two models, side by side."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onnx import TypeProto
 
 from onnxlab.graph import Model, types
+from onnxlab.graph.ports import pair_names
 
 COLUMNS = {
     "kind": "string",
@@ -28,11 +29,10 @@ class Port(NamedTuple):
 
 def pair(a: Model, b: Model, names: Mapping[str, str]) -> list[Port]:
     """By `names`, then by equal name, then by position. Inputs with a default never pair by position."""
-    found = [
-        *_pair("input", a.fed_inputs, b.fed_inputs, names),
-        *_pair("input", _optional(a), _optional(b), names, by_position=False),
-    ]
-    return found + list(_pair("output", a.main.outputs, b.main.outputs, names))
+    inputs = pair_names(a.fed_inputs, b.fed_inputs, names)
+    inputs += pair_names(_optional(a), _optional(b), names, by_position=False)
+    ends = {"input": inputs, "output": pair_names(a.main.outputs, b.main.outputs, names)}
+    return [Port(kind, port.a, port.b) for kind, ports in ends.items() for port in ports]
 
 
 def _optional(model: Model) -> list[str]:
@@ -43,22 +43,6 @@ def _listed(model: Model, kind: str) -> list[str]:
     if kind == "output":
         return model.main.outputs
     return model.main.inputs if model.proto.ir_version >= 4 else model.fed_inputs
-
-
-def _pair(
-    kind: str, a: list[str], b: list[str], names: Mapping[str, str], by_position: bool = True
-) -> Iterator[Port]:
-    left, right = dict.fromkeys(a), dict.fromkeys(b)
-    given = {name: names[name] for name in left if name in names and names[name] in right}
-    free = right.keys() - given.values()
-    partners = {name: name for name in left if name in free} | given
-    free -= set(partners.values())
-    rest = iter([name for name in right if name in free])
-    for name in left:
-        yield Port(
-            kind, name, partners[name] if name in partners else next(rest, None) if by_position else None
-        )
-    yield from (Port(kind, None, name) for name in rest)
 
 
 def rows(a: Model, b: Model, ports: list[Port], rewired: set[Port]) -> list[dict[str, Any]]:
