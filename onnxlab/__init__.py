@@ -11,11 +11,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from onnxlab.comparing import Comparison, bisect_optimizers, compare
+    from onnxlab.diffing import Diff, diff
     from onnxlab.graph import Graph
-    from onnxlab.numerics import Comparison, bisect_optimizers, compare
     from onnxlab.patterns import Matches, Pattern, Rewrite, rewrite
-    from onnxlab.runtime import Runtime
-    from onnxlab.structure import Diff, diff
+    from onnxlab.runners import Runtime
     from onnxlab.widgets import PatternLab, explore
 
 __all__ = [
@@ -42,10 +42,10 @@ __all__ = [
 
 _HOMES = {
     "graph": ("Graph",),
-    "numerics": ("Comparison", "bisect_optimizers", "compare"),
+    "comparing": ("Comparison", "bisect_optimizers", "compare"),
     "patterns": ("Matches", "Pattern", "Rewrite", "rewrite"),
-    "runtime": ("Runtime",),
-    "structure": ("Diff", "diff"),
+    "runners": ("Runtime",),
+    "diffing": ("Diff", "diff"),
     "widgets": ("PatternLab", "explore"),
 }
 

@@ -12,13 +12,14 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 
+from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.flags import Parser, compare_options
 from onnxlab.graph import as_model
 from onnxlab.views.cells import plain
-from onnxlab.widgets import PatternLab, snapshot
-from onnxlab.widgets.explorer import Explorer
-from onnxlab.widgets.panel import Panel
+from onnxlab.widgets import PatternLab
+from onnxlab.widgets.common import snapshot
+from onnxlab.widgets.common.panel import Panel
+from onnxlab.widgets.explorer.explorer import Explorer
 
 _MODEL = "a path, or $variable for a variable that holds any kind of model"
 _MATCH_HELP = f"usage: %%onnxmatch MODEL\n\nMODEL is {_MODEL}. The cell's body is a pattern or a rule."

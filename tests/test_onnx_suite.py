@@ -14,9 +14,9 @@ from onnx.backend.test.case.node import collect_testcases
 
 from onnxlab import Graph, OnnxLabError, Runtime, compare, diff, examples
 from onnxlab.graph import as_model
-from onnxlab.runtime.feeds import Feeds
-from onnxlab.runtime.ports import pair_ports
-from onnxlab.runtime.sizes import CHOICES
+from onnxlab.inputs.dimensions import CHOICES
+from onnxlab.inputs.feeds import Feeds
+from onnxlab.inputs.ports import pair_ports
 
 SKELETONS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
 

@@ -8,7 +8,8 @@ import pandas as pd
 from support import parse
 
 import onnxlab
-from onnxlab import cli, examples
+from onnxlab import examples
+from onnxlab.cli import command
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = ["", ".examples", ".testing", ".compat.onnxdiff", ".compat.onnx_matcher"]
@@ -48,7 +49,7 @@ def names():
     ]
     for value in returned:
         yield from members(type(value))
-    yield "flags: " + " ".join(sorted(cli._parser()._option_string_actions))
+    yield "flags: " + " ".join(sorted(command._parser()._option_string_actions))
 
 
 def tables(a, b):

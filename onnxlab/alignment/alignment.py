@@ -4,10 +4,12 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from weakref import WeakValueDictionary
 
+from onnxlab.alignment import interface, nameless_graph, regions
+from onnxlab.alignment.nodes import pair_differences, pairing
+from onnxlab.alignment.tensors import weight_pairs
+from onnxlab.alignment.tensors.counterparts import Links
+from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Model, Node, collector
-from onnxlab.structure import edits, flow, interface, pairing, regions, weight_pairs
-from onnxlab.structure.links import Links
-from onnxlab.structure.values import Values
 
 
 class Alignment:
@@ -20,10 +22,10 @@ class Alignment:
                 for side, name in enumerate(ends):
                     if name is not None:
                         roles[side][kind, name] = (kind, *ends)
-            self.flows = flow.Flow(a, roles[0]), flow.Flow(b, roles[1])
-            flow.label(self.flows, self.values)
+            self.flows = nameless_graph.Flow(a, roles[0]), nameless_graph.Flow(b, roles[1])
+            nameless_graph.label(self.flows, self.values)
             pairing.pair(*self.flows)
-            self.pairs = edits.check(*self.flows)
+            self.pairs = pair_differences.check(*self.flows)
 
     @cached_property
     def partner(self) -> dict[Node, Node]:

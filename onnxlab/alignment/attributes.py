@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto
 
-from onnxlab.graph import Node, types, weights
-from onnxlab.graph.weights import Weight
-from onnxlab.structure.values import Values
+from onnxlab.alignment.weight_ids import Values
+from onnxlab.graph import Node
+from onnxlab.graph.ops import types
+from onnxlab.graph.storage import weights
+from onnxlab.graph.storage.weights import Weight
 from onnxlab.views.cells import shorten
 
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "ConvInteger", "FusedConv"})

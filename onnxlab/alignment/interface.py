@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from onnx import TypeProto
 
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import pair_names
 
 COLUMNS = {

@@ -9,10 +9,11 @@ from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from onnxlab.alignment import attributes
+from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Model, Node, Scope
-from onnxlab.graph.weights import Weight
-from onnxlab.structure import attributes, operators
-from onnxlab.structure.values import Values
+from onnxlab.graph.ops import operators
+from onnxlab.graph.storage.weights import Weight
 
 UP, DOWN = 0, 1
 # The levels at which vertices can be alike, from strict to loose:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from onnxlab.structure.edits import Pair
-from onnxlab.structure.flow import DOWN, Flow, Tensor, Vertex
-from onnxlab.structure.links import Link
+from onnxlab.alignment.nameless_graph import DOWN, Flow, Tensor, Vertex
+from onnxlab.alignment.nodes.pair_differences import Pair
+from onnxlab.alignment.tensors.counterparts import Link
 
 _MOST_OPERATORS = 8
 _MOST_READERS = 4  # a tensor with more, such as a mask, would tie all layers into one region

@@ -11,8 +11,8 @@ import numpy as np
 from google.protobuf.message import Message
 from onnx import SparseTensorProto, TensorProto, helper
 
-from onnxlab.graph import weights
-from onnxlab.graph.weights import Weight
+from onnxlab.graph.storage import weights
+from onnxlab.graph.storage.weights import Weight
 
 _HEAD = 256  # bytes; retrained weights already differ here
 _BYTES: dict[int, int] = {  # in an element, for the common types

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from onnxlab.errors import RunError
-from onnxlab.numerics.evidence import Run
-from onnxlab.runtime import slices
-from onnxlab.runtime.session import Session
-from onnxlab.runtime.worker import Timeout, Worker
+from onnxlab.graph.editing import cutting
+from onnxlab.runners.ort.session import Session
+from onnxlab.runners.process.worker import Timeout, Worker
+from onnxlab.verdict.records import Run
 
 _MOST_FAILURES = 8  # each one costs a binary search
 
@@ -56,12 +56,12 @@ class Probe:
         return self.shelf, name
 
     def _try(self, names: Sequence[str], shapes_only: bool) -> str | None:
-        proto = slices.cut(self.run.model, names, {name: dtype for name, (_, dtype) in self._fed.items()})
+        proto = cutting.cut(self.run.model, names, {name: dtype for name, (_, dtype) in self._fed.items()})
         taken = {}
         if self._source:
             self._source.restore()
             taken = {name: self._source.at(there) for name, (there, _) in self._fed.items()}
-        proto = slices.with_shapes_only(proto) if shapes_only else proto
+        proto = cutting.with_shapes_only(proto) if shapes_only else proto
         try:
             with Session(self.worker, proto, self.run.runtime, lean=True) as session:
                 dtypes = session.hold(self.shelf, names, self.run.feed, taken)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from onnxlab import progress
+from onnxlab.blame import ranking
+from onnxlab.blame.capture import Probe
+from onnxlab.blame.layer import Layer, cuts
+from onnxlab.blame.measure import Survey
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
-from onnxlab.numerics import ranking
-from onnxlab.numerics.evidence import Evidence
-from onnxlab.numerics.layer import Layer, cuts
-from onnxlab.numerics.probe import Probe
-from onnxlab.numerics.survey import Survey
-from onnxlab.runtime import progress
-from onnxlab.runtime.ports import quoted
-from onnxlab.runtime.values import Gap
-from onnxlab.runtime.worker import Worker, borrow
+from onnxlab.inputs.ports import quoted
+from onnxlab.metrics.elements import Gap
+from onnxlab.runners.process.worker import Worker, borrow
+from onnxlab.verdict.records import Evidence
 
 
 class Blame:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from onnxlab.runtime.values import Gap
+from onnxlab.metrics.elements import Gap
 
 
 @dataclass(eq=False)

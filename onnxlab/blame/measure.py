@@ -11,15 +11,18 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxlab.graph import Model, Node, types
-from onnxlab.numerics.evidence import Run
-from onnxlab.numerics.layer import Layer, cuts
-from onnxlab.numerics.probe import Probe
-from onnxlab.runtime import progress, slices, values
-from onnxlab.runtime.values import Gap
-from onnxlab.runtime.worker import Worker
-from onnxlab.structure import align
-from onnxlab.structure.quantization import quantization
+from onnxlab import progress
+from onnxlab.alignment import align
+from onnxlab.blame.capture import Probe
+from onnxlab.blame.layer import Layer, cuts
+from onnxlab.graph import Model, Node
+from onnxlab.graph.editing import cutting
+from onnxlab.graph.ops import types
+from onnxlab.graph.ops.quantization import quantization
+from onnxlab.metrics import elements
+from onnxlab.metrics.elements import Gap
+from onnxlab.runners.process.worker import Worker
+from onnxlab.verdict.records import Run
 
 _NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
 _NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
@@ -80,8 +83,8 @@ class Survey:
         stops = {layer.name_b: layer for layer in self.layers if layer.dtype_b and not layer.cancelled}
         stops_a = {layer.name_a for layer in stops.values()}
         for layer in self.layers:
-            nodes, needs = slices.upstream(model, [layer.name_b], stops)
-            piece_a = slices.upstream(self._a.run.model, [layer.name_a], stops_a)[0]
+            nodes, needs = cutting.upstream(model, [layer.name_b], stops)
+            piece_a = cutting.upstream(self._a.run.model, [layer.name_a], stops_a)[0]
             layer.eps = max(_eps(self._a.run.model, piece_a), _eps(model, nodes))
             layer.inputs = [stops[name] for name in needs if name in stops]
             made = (
@@ -145,7 +148,7 @@ class Survey:
             not gap
             or gap.problem
             or not layer.dtype_b
-            or not 0 < gap.bits < values.float_bits(np.dtype(gap.dtype_a))
+            or not 0 < gap.bits < elements.float_bits(np.dtype(gap.dtype_a))
         ):
             return False
         ((peak, _),) = self._worker.call("peaks", [self._a.at(layer.name_a)])
@@ -190,7 +193,7 @@ def _pair(a: Model, b: Model, outputs: Sequence[str] | None, names: Mapping[str,
     """A layer for each tensor that the diff pairs and B computes; with `outputs`, those that lead to them."""
     alignment = align(a, b, names)
     regions = align(a, b).region  # as `diff` numbers them, which knows no `names`
-    wanted = set(slices.upstream(b, outputs, ())[0] if outputs else b.main.nodes)
+    wanted = set(cutting.upstream(b, outputs, ())[0] if outputs else b.main.nodes)
     layers = []
     for name_a, name_b in alignment.tensors:
         if (node_b := b.main.producers.get(name_b)) in wanted and node_b:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from onnxlab.graph import types
-from onnxlab.numerics.layer import Layer
-from onnxlab.runtime.ports import quote
+from onnxlab.blame.layer import Layer
+from onnxlab.graph.ops import types
+from onnxlab.inputs.ports import quote
 
 _BREAKING = ("failed", "shape", "type", "nonfinite")  # these come first, in graph order
 

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
+from onnxlab.blame.investigation import Blame
+from onnxlab.blame.layer import Layer, cuts
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model
+from onnxlab.graph.editing import cutting
 from onnxlab.graph.names import rename
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.graph.save import save
-from onnxlab.numerics.blame import Blame
-from onnxlab.numerics.layer import Layer, cuts
-from onnxlab.runtime import slices
+from onnxlab.graph.storage.save import save
 
 
 def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.PathLike[str]) -> Path:
@@ -26,7 +27,7 @@ def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.
         raise OptionError(
             f"The layer {layer.name_a!r} reads a sequence or map. Choose one that reads tensors."
         )
-    output = slices.fresh(layer.name_a, set(feed)) if layer.name_a in feed else layer.name_a
+    output = cutting.fresh(layer.name_a, set(feed)) if layer.name_a in feed else layer.name_a
     types_b = {name: dtype for name, (_, dtype) in cuts([layer]).items()}
     fed_a = {name: (name, _element_type(value)) for name, value in feed.items() if name in a.main.defined}
     fed_b = {n: (outer, types_b.get(n) or types.element_type(b.type_of(n))) for n, outer in sources.items()}
@@ -45,17 +46,17 @@ def _shared_inputs(blame: Blame, layer: Layer, inputs: list[Port]) -> tuple[dict
     a, b = blame.a, blame.b
     in_a = {name_b: name_a for name_b, (name_a, _) in cuts([layer]).items()}
     in_a |= {port.b: port.a for port in inputs if port.b and port.a}
-    needs_b = slices.upstream(b.model, [layer.name_b], in_a)[1]
+    needs_b = cutting.upstream(b.model, [layer.name_b], in_a)[1]
     sources = {name: in_a[name] for name in needs_b if name in in_a}
     stops = set(sources.values())
     inserted = layer.name_a in stops  # B's piece stands for nothing in A
-    needs_a = [] if inserted else slices.upstream(a.model, [layer.name_a], stops)[1]
+    needs_a = [] if inserted else cutting.upstream(a.model, [layer.name_a], stops)[1]
     names = sorted(stops | (a.feed.keys() & needs_a))
     feed = dict(zip(names, blame.fetch("a", names), strict=True)) if names else {}
     taken = set(a.model.main.defined)
     for name in needs_b:
         if name in b.feed and name not in sources:  # an input that only B has
-            sources[name] = slices.fresh(name, taken) if name in taken else name
+            sources[name] = cutting.fresh(name, taken) if name in taken else name
             feed[sources[name]] = b.feed[name]
     return feed, sources
 
@@ -64,16 +65,16 @@ def _piece(
     model: Model, name: str, fed: Mapping[str, tuple[str, int]], feed: Mapping[str, Any], output: str
 ) -> ModelProto:
     """The nodes from `fed` (its name in `feed`, and its type here) to `name`, behind the shared interface."""
-    proto = slices.cut(model, [] if name in fed else [name], {n: dtype for n, (_, dtype) in fed.items()})
+    proto = cutting.cut(model, [] if name in fed else [name], {n: dtype for n, (_, dtype) in fed.items()})
     graph = proto.graph
     taken = {*model.main.defined, *feed, output}
     inner = {made for node in graph.node for made in node.output} | {
         tensor.name for tensor in graph.initializer
     }
-    names = {clash: slices.fresh(clash, taken) for clash in sorted(inner & {*feed, output})}
+    names = {clash: cutting.fresh(clash, taken) for clash in sorted(inner & {*feed, output})}
     adapters = []
     for here, (outer, dtype) in fed.items():
-        names[here] = outer if dtype == _element_type(feed[outer]) else slices.fresh(outer, taken)
+        names[here] = outer if dtype == _element_type(feed[outer]) else cutting.fresh(outer, taken)
         if names[here] != outer:
             adapters.append(helper.make_node("Cast", [outer], [names[here]], to=dtype))
     if name in fed:

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.flags import Parser, compare_options
 
 MATCH, MISMATCH, TROUBLE = 0, 1, 2
 
@@ -63,7 +63,7 @@ def _parser() -> Parser:
 
 
 def _run(parser: Parser, flags: argparse.Namespace) -> int:
-    from onnxlab.terminal import Report
+    from onnxlab.cli.terminal import Report
 
     models = iter(flags.models)
     a, b = flags.onnx_a or next(models, None), flags.onnx_b or next(models, None)

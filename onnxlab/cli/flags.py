@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from onnxlab.errors import OptionError
-from onnxlab.runtime.settings import LEVELS, Runtime
+from onnxlab.runners.settings import LEVELS, Runtime
 
 
 class Parser(argparse.ArgumentParser):

@@ -8,12 +8,12 @@ import pandas as pd
 from rich.console import Console
 from rich.text import Text
 
+from onnxlab.comparing import Comparison, compare
+from onnxlab.comparing import report as numerics_report
+from onnxlab.diffing import diff, headline
+from onnxlab.diffing import report as structure_report
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import ModelLike, as_model
-from onnxlab.numerics import Comparison, compare
-from onnxlab.numerics import report as numerics_report
-from onnxlab.structure import diff, headline
-from onnxlab.structure import report as structure_report
 from onnxlab.views import html, text
 from onnxlab.views.palette import TONES
 

@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from onnxlab.blame.investigation import Blame
+from onnxlab.blame.repro import save_repro
+from onnxlab.comparing import report, tables
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike, as_model
 from onnxlab.graph.ports import Port
-from onnxlab.numerics import report, tables
-from onnxlab.numerics.blame import Blame
-from onnxlab.numerics.evidence import Evidence
-from onnxlab.numerics.judging import Judge
-from onnxlab.numerics.notes import notes
-from onnxlab.numerics.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, Metric, Options, Tolerance, Tolerances
-from onnxlab.numerics.repro import save_repro
-from onnxlab.numerics.sampling import Sampler
-from onnxlab.runtime import Runtime, values
-from onnxlab.runtime.given import Inputs
-from onnxlab.runtime.ports import pair_ports, quoted
-from onnxlab.runtime.worker import borrow
+from onnxlab.inputs.ports import pair_ports, quoted
+from onnxlab.inputs.user import Inputs
+from onnxlab.metrics import elements
+from onnxlab.runners import Runtime
+from onnxlab.runners.process.worker import borrow
+from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.notes import notes
+from onnxlab.verdict.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, Metric, Options, Tolerance, Tolerances
+from onnxlab.verdict.records import Evidence
+from onnxlab.verdict.sampling import Sampler
 from onnxlab.views import html
 
 if TYPE_CHECKING:
@@ -207,9 +208,9 @@ class Comparison:
         if name is None:
             return plots.error_by_depth(self.layers, self.culprits)
         a, b = (
-            value if hasattr(value, "dtype") else values.flatten(value)[1] for value in self.tensors(name)
+            value if hasattr(value, "dtype") else elements.flatten(value)[1] for value in self.tensors(name)
         )
-        if "string" in (values.kind(a.dtype), values.kind(b.dtype)):
+        if "string" in (elements.kind(a.dtype), elements.kind(b.dtype)):
             raise OptionError(f"{name!r} holds strings, which have no distribution. Use tensors({name!r}).")
         return plots.distributions(a, b, name)
 

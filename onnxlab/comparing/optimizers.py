@@ -6,13 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from onnxlab import progress
+from onnxlab.comparing.comparison import Comparison, compare
 from onnxlab.errors import RunError
 from onnxlab.graph import ModelLike, as_model
-from onnxlab.numerics.comparison import Comparison, compare
-from onnxlab.numerics.options import DEFAULT_TIMEOUT
-from onnxlab.runtime import Runtime, progress
-from onnxlab.runtime.session import active_optimizers
-from onnxlab.runtime.settings import LEVELS
+from onnxlab.runners import Runtime
+from onnxlab.runners.ort.session import active_optimizers
+from onnxlab.runners.settings import LEVELS
+from onnxlab.verdict.options import DEFAULT_TIMEOUT
 from onnxlab.views.tables import frame
 
 COLUMNS = {

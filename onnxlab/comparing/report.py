@@ -7,7 +7,7 @@ import pandas as pd
 from onnxlab.views import html, text
 
 if TYPE_CHECKING:
-    from onnxlab.numerics.comparison import Comparison
+    from onnxlab.comparing.comparison import Comparison
 
 TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 

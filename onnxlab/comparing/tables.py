@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from onnxlab.numerics.evidence import Evidence
-from onnxlab.numerics.judging import Finding
-from onnxlab.numerics.layer import Layer
-from onnxlab.runtime.values import Gap
+from onnxlab.blame.layer import Layer
+from onnxlab.metrics.elements import Gap
+from onnxlab.verdict.judging import Finding
+from onnxlab.verdict.records import Evidence
 from onnxlab.views.tables import frame
 
 _NAMES = {"name_a": "string", "name_b": "string"}

@@ -9,9 +9,11 @@ from typing import Any
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxlab.errors import ModelError, OptionError, RewriteError
-from onnxlab.graph import checks, constants, edit, walk
+from onnxlab.graph import walk
+from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.model import Model, Origin
 from onnxlab.graph.names import listed, rename_in_node
+from onnxlab.graph.ops import checks, constants
 from onnxlab.patterns import Pattern, search
 from onnxlab.views.cells import plain
 
@@ -107,10 +109,10 @@ def remove_node_and_info(model: ModelProto, node: NodeProto) -> None:
 
 def cleanup(model: ModelProto) -> None:
     """Remove the nodes and initializers that no output needs. The rest stay the objects they were."""
-    dead, gone = edit.unused(_index(model))
+    dead, gone = proto_steps.unused(_index(model))
     for scope, names in gone.items():
         _remove(scope.proto, (node.proto for node in scope.nodes if node in dead))
-        edit.forget(scope.proto, names)
+        proto_steps.forget(scope.proto, names)
 
 
 def _index(model: ModelProto) -> Model:
@@ -178,15 +180,15 @@ def _reconnect(model: ModelProto, source: str, result: str) -> None:
         names = {}
     for node in model.graph.node:
         rename_in_node(node, names)
-    edit.forget(model.graph, {result} - {*main.inputs, *main.initializers})
+    proto_steps.forget(model.graph, {result} - {*main.inputs, *main.initializers})
 
 
 def _finish(model: ModelProto, backup: ModelProto) -> None:
     after, before = _index(model), _index(backup)
-    if faults := edit.new_wiring_faults(before, after):
+    if faults := proto_steps.new_wiring_faults(before, after):
         raise RewriteError(f"The replacement would break the model, so it was restored: {faults}.")
-    edit.forget(model.graph, before.main.producers.keys() - after.main.defined)
-    edit.prune(after, suspects=())  # only sorts
+    proto_steps.forget(model.graph, before.main.producers.keys() - after.main.defined)
+    proto_steps.prune(after, suspects=())  # only sorts
     if (message := checks.checker_message(model, True)) and not checks.checker_message(backup, True):
         warnings.warn(f"After the replacement, some nodes no longer fit: {message}", stacklevel=3)
 
@@ -200,7 +202,7 @@ def _remove_weights(model: ModelProto, names: set[str], readers: Sequence[NodePr
     stored = {name for name in names if index.constant(name) is not None}.difference(main.outputs)
     own = {name for name in stored if all(node.proto in readers for node in main.consumers.get(name, ()))}
     _remove(model.graph, [main.producers[name].proto for name in own if name in main.producers])
-    edit.forget(model.graph, own)
+    proto_steps.forget(model.graph, own)
 
 
 def _positions(graph: walk.Body, nodes: Iterable[NodeProto]) -> list[int]:

@@ -4,10 +4,10 @@ import math
 
 import pandas as pd
 
+from onnxlab.comparing import compare
+from onnxlab.diffing import diff
 from onnxlab.graph import Graph, ModelLike
-from onnxlab.numerics import compare
-from onnxlab.runtime import Runtime
-from onnxlab.structure import diff
+from onnxlab.runners import Runtime
 from onnxlab.views import text
 
 __all__ = ["differ"]

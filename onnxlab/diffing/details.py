@@ -6,13 +6,15 @@ from itertools import zip_longest
 
 import pandas as pd
 
+from onnxlab.alignment import attributes
+from onnxlab.alignment.alignment import Alignment
+from onnxlab.alignment.nameless_graph import Tensor
+from onnxlab.alignment.nodes.pair_differences import Pair
+from onnxlab.alignment.weight_ids import Values
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, Node, types, weights
-from onnxlab.structure import attributes
-from onnxlab.structure.alignment import Alignment
-from onnxlab.structure.edits import Pair
-from onnxlab.structure.flow import Tensor
-from onnxlab.structure.values import Values
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ops import types
+from onnxlab.graph.storage import weights
 from onnxlab.views.tables import frame
 
 _MOST_REMARKS = 8  # a wide Concat may differ in every input

@@ -7,9 +7,11 @@ import xxhash
 from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
-from onnxlab.graph import Model, Scope, schemas, walk, weights
-from onnxlab.structure import attributes
-from onnxlab.structure.values import Values
+from onnxlab.alignment import attributes
+from onnxlab.alignment.weight_ids import Values
+from onnxlab.graph import Model, Scope, walk
+from onnxlab.graph.ops import schemas
+from onnxlab.graph.storage import weights
 
 COLUMNS = {"level": "string", "field": "string", "status": "string", "a": "string", "b": "string"}
 

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from onnxlab.structure.alignment import Alignment
-from onnxlab.structure.flow import UP, Vertex
-from onnxlab.structure.pictures import Picture
+from onnxlab.alignment.alignment import Alignment
+from onnxlab.alignment.nameless_graph import UP, Vertex
+from onnxlab.diffing.pictures import Picture
 
 if TYPE_CHECKING:
     import networkx as nx

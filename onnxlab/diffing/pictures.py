@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from onnxlab.alignment import attributes
+from onnxlab.alignment.alignment import Alignment
+from onnxlab.alignment.nameless_graph import UP, Tensor, Vertex
+from onnxlab.alignment.tensors.weight_pairs import EQUAL
+from onnxlab.diffing import details
 from onnxlab.errors import OptionError
-from onnxlab.structure import attributes, details, operators
-from onnxlab.structure.alignment import Alignment
-from onnxlab.structure.flow import UP, Tensor, Vertex
-from onnxlab.structure.weight_pairs import EQUAL
+from onnxlab.graph.ops import operators
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from onnxlab.structure.weight_pairs import EQUAL
+from onnxlab.alignment.tensors.weight_pairs import EQUAL
 from onnxlab.views import html, text
 from onnxlab.views.cells import plain
 
 if TYPE_CHECKING:
-    from onnxlab.structure.result import Diff
+    from onnxlab.diffing.result import Diff
 
 _CHANGES = ["count", "kind", "nodes_a", "nodes_b"]
 _NODES = ["status", "op_a", "op_b", "output_a", "output_b", "scope", "region", "detail"]

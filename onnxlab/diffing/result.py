@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pandas as pd
 
+from onnxlab.alignment import interface
+from onnxlab.alignment.alignment import Alignment, align
+from onnxlab.alignment.nameless_graph import Tensor, Vertex
+from onnxlab.alignment.tensors.weight_pairs import EQUAL
+from onnxlab.diffing import details, metadata, overview, pictures, report, weight_table
+from onnxlab.diffing.metadata import Field
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike, as_model
-from onnxlab.structure import details, interface, metadata, overview, pictures, report, weight_table
-from onnxlab.structure.alignment import Alignment, align
-from onnxlab.structure.flow import Tensor, Vertex
-from onnxlab.structure.metadata import Field
-from onnxlab.structure.weight_pairs import EQUAL
 from onnxlab.views import html
 from onnxlab.views.tables import frame
 
@@ -158,7 +159,7 @@ class Diff:
 
     def draw(self, region: int | None = None) -> "Figure":
         """A region of A and B side by side, or an overview in which unchanged stretches collapse."""
-        from onnxlab.views.draw import draw
+        from onnxlab.views.drawing.graph_figure import draw
 
         names = self._alignment.a.name, self._alignment.b.name
         if region in (None, "overview"):

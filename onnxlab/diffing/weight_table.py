@@ -8,12 +8,14 @@ import ml_dtypes
 import numpy as np
 from onnx import helper
 
-from onnxlab.graph import Model, types, weights
+from onnxlab.alignment.alignment import Alignment
+from onnxlab.alignment.nameless_graph import Tensor
+from onnxlab.alignment.tensors.weight_pairs import EQUAL, WeightPair
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
+from onnxlab.graph.ops.quantization import quantization
+from onnxlab.graph.storage import weights
 from onnxlab.metrics import CHUNK, Distance
-from onnxlab.structure.alignment import Alignment
-from onnxlab.structure.flow import Tensor
-from onnxlab.structure.quantization import quantization
-from onnxlab.structure.weight_pairs import EQUAL, WeightPair
 
 COLUMNS = {
     **dict.fromkeys(("status", "name_a", "name_b", "dtype_a", "dtype_b"), "string"),

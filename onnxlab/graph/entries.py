@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import FunctionProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
-from onnxlab.graph import types, weights
 from onnxlab.graph.model import Model
 from onnxlab.graph.names import detached
+from onnxlab.graph.ops import types
 from onnxlab.graph.scope import Node, Scope
+from onnxlab.graph.storage import weights
 
 if TYPE_CHECKING:
     import pandas as pd

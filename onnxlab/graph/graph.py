@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, overload
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import changes, constants, entries, picture, types, weights
+from onnxlab.graph import entries, picture
+from onnxlab.graph.editing import edits
+from onnxlab.graph.editing.upgrade import upgrade
 from onnxlab.graph.entries import Entry
-from onnxlab.graph.load import load
 from onnxlab.graph.model import Model
 from onnxlab.graph.names import (
     FreshNames,
@@ -26,9 +27,11 @@ from onnxlab.graph.names import (
     find_tensor,
     listed,
 )
-from onnxlab.graph.save import save
+from onnxlab.graph.ops import constants, types
 from onnxlab.graph.scope import Node
-from onnxlab.graph.upgrade import upgrade
+from onnxlab.graph.storage import weights
+from onnxlab.graph.storage.load import load
+from onnxlab.graph.storage.save import save
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -138,7 +141,7 @@ class Graph:
 
     def set_value(self, name: str, value: Any, *, scope: str | None = None) -> None:
         """Give a constant a new value, converted to its type."""
-        self._edit(changes.set_value, name, find_tensor(self._model, name, scope), value)
+        self._edit(edits.set_value, name, find_tensor(self._model, name, scope), value)
 
     def fresh_name(self, hint: str = "t") -> str:
         """A name for a tensor or a node that no scope uses, and that was not handed out before."""
@@ -155,26 +158,26 @@ class Graph:
         """Take the `old` nodes out, and put the `new` nodes and weights in. Either may be empty."""
         nodes = find_nodes(self._model, old, scope)
         home = nodes[0].scope if nodes else find_scope(self._model, scope or "")
-        self._edit(changes.replace, home, nodes, listed(new), opsets or {})
+        self._edit(edits.replace, home, nodes, listed(new), opsets or {})
 
     def remove_unused(self) -> None:
         """Remove the nodes and initializers that no output needs, in all scopes."""
-        self._edit(changes.remove_unused)
+        self._edit(edits.remove_unused)
 
     def sort(self) -> None:
         """Put producers before their consumers, and otherwise keep the order."""
-        self._edit(changes.sort)
+        self._edit(edits.sort)
 
     def upgrade_opset(self, version: int) -> None:
         """Move to a later opset of the default domain. Functions whose operators change are inlined."""
         self._edit(upgrade, version)
 
     def add_function(self, function: FunctionProto) -> None:
-        self._edit(changes.add_function, function)
+        self._edit(edits.add_function, function)
 
     def extract(self, inputs: str | Iterable[str], outputs: str | Iterable[str]) -> "Graph":
         """A new, runnable model that computes the tensors `outputs` from the tensors `inputs`."""
-        return Graph(changes.extract(self._model, listed(inputs), listed(outputs)))
+        return Graph(edits.extract(self._model, listed(inputs), listed(outputs)))
 
     def _edit(self, change: Callable[..., Model], *arguments: Any) -> None:
         try:

@@ -11,9 +11,11 @@ from pathlib import Path
 from onnx import FunctionProto, GraphProto, ModelProto, TypeProto, helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import checks, encoding, schemas, types, walk, weights
-from onnxlab.graph.external import Spill
+from onnxlab.graph import walk
+from onnxlab.graph.ops import checks, schemas, types
 from onnxlab.graph.scope import Scope
+from onnxlab.graph.storage import encoding, weights
+from onnxlab.graph.storage.external import Spill
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
 

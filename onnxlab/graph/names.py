@@ -8,9 +8,10 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import walk, weights
+from onnxlab.graph import walk
 from onnxlab.graph.model import Model
 from onnxlab.graph.scope import Node, Scope
+from onnxlab.graph.storage import weights
 
 NodeLike = NodeProto | str  # a node, its name, or the name of one of its outputs
 

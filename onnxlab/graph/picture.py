@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from onnxlab.graph import types, weights
 from onnxlab.graph.model import Model
+from onnxlab.graph.ops import types
 from onnxlab.graph.scope import Node, Scope
+from onnxlab.graph.storage import weights
 
 if TYPE_CHECKING:
     import networkx as nx

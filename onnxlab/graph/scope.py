@@ -7,8 +7,9 @@ from typing import Any
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 
-from onnxlab.graph import schemas, walk
-from onnxlab.graph.weights import Weight
+from onnxlab.graph import walk
+from onnxlab.graph.ops import schemas
+from onnxlab.graph.storage.weights import Weight
 
 
 class Node:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnxlab.graph import Model, Node, Scope, types, weights
-from onnxlab.runtime import values
+from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.ops import types
+from onnxlab.graph.storage import weights
+from onnxlab.metrics import elements
 
 LONGEST = "the longest sequence"  # stands for a size: that of the inputs' sequence dimension
 
@@ -236,6 +238,6 @@ def _number(model: Model, node: Node, position: int, kind: str | None = None) ->
     if weight is None or math.prod(weight.dims) != 1 or weights.unread(weight):
         return None
     array = weights.to_array(weight)
-    if values.kind(array.dtype) not in ([kind] if kind else ["float", "int"]) or array.dtype.kind == "c":
+    if elements.kind(array.dtype) not in ([kind] if kind else ["float", "int"]) or array.dtype.kind == "c":
         return None
     return number if math.isfinite(number := float(array.item())) else None

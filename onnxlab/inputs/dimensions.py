@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.runtime import hints, ports, values
+from onnxlab.inputs import constraints, ports
+from onnxlab.metrics import elements
 
 
 class Choice(NamedTuple):
@@ -96,15 +98,18 @@ class Dimensions:
         if len(shape) < 2:
             self._waveform |= any(isinstance(size, str) for size in shape)
             return
-        kind = values.kind(ports.dtype_of(ports.input_type(model, name)))
+        kind = elements.kind(ports.dtype_of(ports.input_type(model, name)))
         length, past = shape[-1], shape[-2]
-        if hints.is_mask(model, name, kind):
+        if constraints.is_mask(model, name, kind):
             # An encoder's mask spans the encoder's tokens, whatever is cached.
             self._masks += [length] if isinstance(length, str) and "encoder" not in name else []
         elif (
             len(shape) > 2
             and isinstance(past, str)
-            and (past.startswith("past_seq") or hints.is_extended(model, name, len(shape) - 2, len(shape)))
+            and (
+                past.startswith("past_seq")
+                or constraints.is_extended(model, name, len(shape) - 2, len(shape))
+            )
         ):
             self._caches.append(past)
         else:
@@ -115,7 +120,7 @@ class Dimensions:
         sides = [(model, name) for model, name in ((a, port.a), (b, port.b)) if name is not None]
         shapes = [types.shape(types.tensor_type(ports.input_type(model, name))) for model, name in sides]
         known = [shape for shape in shapes if shape is not None]
-        rank, channels = hints.image_layer(*sides[0]) or (2, None)
+        rank, channels = constraints.image_layer(*sides[0]) or (2, None)
         first = known[0] if known else (None,) * rank
         second = known[-1] if known and len(known[-1]) == len(first) else first
         merged: list[int | str] = []
@@ -127,13 +132,17 @@ class Dimensions:
                 continue
             names = names or [f"{port.name}[{axis}]"]
             for name in names:
-                role = "rows" if axis == 0 and hints.features(*sides[0]) else _role(name, axis, len(first))
+                role = (
+                    "rows" if axis == 0 and constraints.features(*sides[0]) else _role(name, axis, len(first))
+                )
                 self._roles.setdefault(name, (role, axis))
                 if self._main(name) != self._main(names[0]):
                     self._alias[self._main(name)] = self._main(names[0])
             if static:
                 self.fixed[names[0]] = static[0]
-            elif needed := (axis == 1 and channels) or (axis == len(first) - 1 and hints.width(*sides[0])):
+            elif needed := (axis == 1 and channels) or (
+                axis == len(first) - 1 and constraints.width(*sides[0])
+            ):
                 self._needed[names[0]] = needed
             merged.append(names[0])
         self._classify(*sides[0], merged)

@@ -11,12 +11,14 @@ import psutil
 from onnx import TypeProto
 
 from onnxlab.errors import OptionError, RunError
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.runtime import given, hints, ports, values
-from onnxlab.runtime.draw import Draw
-from onnxlab.runtime.ports import dtype_of
-from onnxlab.runtime.sizes import Choice, Dimensions
+from onnxlab.inputs import constraints, ports, user
+from onnxlab.inputs.dimensions import Choice, Dimensions
+from onnxlab.inputs.generate import Draw
+from onnxlab.inputs.ports import dtype_of
+from onnxlab.metrics import elements
 
 FILLS = ("random", "zeros", "ones")
 MAX_ELEMENTS = 1 << 29  # of one sample's generated inputs
@@ -59,7 +61,7 @@ class Feeds:
 
     def make(self, sample: int, choice: Choice, supplied: Mapping[str, Any]) -> Feed:
         made = {self._port(name, "inputs"): value for name, value in supplied.items()}
-        made = {port: given.conform(port.name, value, self._types(port)[0]) for port, value in made.items()}
+        made = {port: user.conform(port.name, value, self._types(port)[0]) for port, value in made.items()}
         why = dict.fromkeys(made, "given")
         shapes = {port: value.shape for port, value in made.items() if isinstance(value, np.ndarray)}
         sizes = self.dimensions.sizes(choice, sample, shapes)
@@ -72,7 +74,7 @@ class Feeds:
                 random=np.random.default_rng([self._seed, sample, self.inputs.index(port)]),
                 signs=np.random.default_rng([self._seed, sample // 2, self.inputs.index(port), 1]),
                 sample=sample,
-                sizes=sizes | {hints.LONGEST: self._longest(sizes)},
+                sizes=sizes | {constraints.LONGEST: self._longest(sizes)},
                 limits=self._ranges.get(port),
                 fill=self._fill,
                 positive=choice.positive,
@@ -119,10 +121,10 @@ class Feeds:
         dtype = self._dtypes(port)[0]
         with suppress(TypeError, ValueError):
             low, high = limits
-            if values.kind(dtype) == "float" and math.isfinite(high - low) and low < high:
+            if elements.kind(dtype) == "float" and math.isfinite(high - low) and low < high:
                 return
-            if values.kind(dtype) in ("int", "bool"):
-                least, most = values.integer_limits(dtype)
+            if elements.kind(dtype) in ("int", "bool"):
+                least, most = elements.integer_limits(dtype)
                 if least <= math.ceil(low) < math.ceil(high) <= most:
                     return
         raise OptionError(
@@ -144,7 +146,7 @@ class Feeds:
     @cached_property
     def _threshold(self) -> float:
         """Ordinary values would never tell Relu from Relu6."""
-        a, b = map(hints.thresholds, self._models)
+        a, b = map(constraints.thresholds, self._models)
         return max((limit for limit in a ^ b if 1 < limit < 1000), default=0)
 
     def _longest(self, sizes: Mapping[str, int]) -> int:
@@ -161,8 +163,8 @@ def _adapt(value: Any, type_: TypeProto) -> Any:
         return [_adapt(item, type_) for item in value]
     dtype = dtype_of(type_)
     if isinstance(value, np.ndarray) and value.dtype != dtype:
-        kinds = {values.kind(value.dtype), values.kind(dtype)}
+        kinds = {elements.kind(value.dtype), elements.kind(dtype)}
         if len(kinds) == 1 or kinds == {"int", "bool"}:
             with suppress(ValueError, TypeError):
-                return given.cast(value, dtype)
+                return user.cast(value, dtype)
     return value

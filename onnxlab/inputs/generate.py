@@ -9,8 +9,9 @@ import numpy as np
 from onnx import TensorProto, TypeProto
 
 from onnxlab.graph import Model
-from onnxlab.runtime import hints, ports, values
-from onnxlab.runtime.ports import dtype_of
+from onnxlab.inputs import constraints, ports
+from onnxlab.inputs.ports import dtype_of
+from onnxlab.metrics import elements
 
 _WORDS = ("onnx", "Model", "the", "a b", "", "naïve", "42", "1.5")
 _SEQUENCE_LENGTH = 3
@@ -41,7 +42,7 @@ class Draw:
             return [item for item, _ in items], f"{len(items)} items, {items[0][1]}"
         if form == "map_type":
             textual = type_.map_type.key_type == TensorProto.STRING
-            keys = hints.vocabulary(*self.sides[0], textual) or (_WORDS if textual else range(4))
+            keys = constraints.vocabulary(*self.sides[0], textual) or (_WORDS if textual else range(4))
             row, why = self._tensor(dtype_of(type_.map_type.value_type), (len(keys),))
             return dict(zip(keys, row.tolist(), strict=True)), why
         return self._tensor(dtype_of(type_), self.shape)
@@ -51,27 +52,29 @@ class Draw:
         return [dtype_of(ports.input_type(*side)) for side in self.sides]
 
     def _tensor(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
-        if values.kind(dtype) == "string":
-            known = [word for side in self.sides for word in hints.vocabulary(*side, True)]
+        if elements.kind(dtype) == "string":
+            known = [word for side in self.sides for word in constraints.vocabulary(*side, True)]
             words = np.array(known or _WORDS, object)
             why = "the models' own labels" if known else "assorted words"
             return np.array(words[self.random.integers(len(words), size=shape)], object), why
         array, why = self._numbers(dtype, shape)
         for other in self._dtypes:  # values that both sides' types hold exactly
-            if values.kind(other) == values.kind(dtype) == "float":
+            if elements.kind(other) == elements.kind(dtype) == "float":
                 array = array.astype(other, copy=False)
         return array.astype(dtype, copy=False), why
 
     def _numbers(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
-        kind = values.kind(dtype)
+        kind = elements.kind(dtype)
         if self.limits is not None:
             return self._within(*self.limits, dtype, shape), "given in ranges"
         if self.fill != "random":
             return np.full(shape, self.fill == "ones", dtype), f"fill={self.fill!r}"
         if kind == "bool" and math.prod(shape) == 1:
             return np.full(shape, self.sample % 2 == 0), "a condition: true and false in turn"
-        bounds = [bound for side in self.sides for bound in hints.bounds(*side)] if kind == "int" else []
-        if not bounds and any(hints.is_mask(*side, kind) for side in self.sides):
+        bounds = (
+            [bound for side in self.sides for bound in constraints.bounds(*side)] if kind == "int" else []
+        )
+        if not bounds and any(constraints.is_mask(*side, kind) for side in self.sides):
             return self._mask(shape), "a mask: no row is all zero"
         if kind == "float":
             return self._floats(np.float64 if dtype == np.float64 else np.float32, shape)
@@ -79,13 +82,15 @@ class Draw:
             flags = self.random.random(shape) < 0.5
             flags[..., :1] |= ~flags.any(axis=-1, keepdims=True)  # it may be a mask by another name
             return flags, "true or false: no row is all false"
-        if not bounds and (known := [key for side in self.sides for key in hints.vocabulary(*side, False)]):
+        if not bounds and (
+            known := [key for side in self.sides for key in constraints.vocabulary(*side, False)]
+        ):
             return np.asarray(self.random.choice(known, shape)), "the models' own categories"
         low, high, why = self._integer_range(bounds, dtype)
         return self._integers(low, high, shape), why
 
     def _within(self, low: float, high: float, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        if values.kind(dtype) != "float":
+        if elements.kind(dtype) != "float":
             return self._integers(math.ceil(low), math.ceil(high), shape)
         top = np.nextafter(np.array(high, dtype), np.array(low, dtype))  # rounding must not reach `high`
         return np.asarray(np.minimum(self.random.uniform(low, high, shape).astype(dtype), top))
@@ -97,10 +102,10 @@ class Draw:
         # Each element takes both signs over two samples, or a Relu could hide a fault from all of them.
         head = array.reshape(-1)[:_MIRRORED]
         head[:] = np.copysign(head, self.signs.standard_normal(head.size) * (-1) ** self.sample)
-        if shape and (columns := hints.features(*self.sides[0])):
+        if shape and (columns := constraints.features(*self.sides[0])):
             centre, spread = np.reshape([columns.get(n, (0, 1)) for n in range(shape[-1])], (-1, 2)).T
             return centre + spread * array, "normal, around what the model's scaler or trees expect"
-        if any(hints.is_divisor(*side) for side in self.sides):  # a speed near 0 makes hours of speech
+        if any(constraints.is_divisor(*side) for side in self.sides):  # a speed near 0 makes hours of speech
             array += np.copysign(0.5, array)
             return array, "a divisor: normal, but at least 0.5 from zero"
         if self.sample % 3 == 2 and self.threshold:
@@ -108,7 +113,7 @@ class Draw:
             return array, f"normal, widened past {self.threshold:g}, a limit that only one model has"
         return array, "standard normal"
 
-    def _integer_range(self, bounds: Sequence[hints.Bound], dtype: np.dtype) -> tuple[int, int, str]:
+    def _integer_range(self, bounds: Sequence[constraints.Bound], dtype: np.dtype) -> tuple[int, int, str]:
         if bounds:
             tightest = min(bounds, key=self._end)
             low, high, why = max(bound.low for bound in bounds), self._end(tightest), tightest.why
@@ -119,12 +124,12 @@ class Draw:
         else:
             low, high, why = -100, 100, "nothing that reads it sets a limit"
         for least, most in (
-            values.integer_limits(d) for d in self._dtypes if values.kind(d) in ("int", "bool")
+            elements.integer_limits(d) for d in self._dtypes if elements.kind(d) in ("int", "bool")
         ):
             low, high = min(max(low, least), most - 1), min(high, most)
         return low, max(high, low + 1), why
 
-    def _end(self, bound: hints.Bound) -> int:
+    def _end(self, bound: constraints.Bound) -> int:
         return (self.sizes.get(bound.high, 2) if isinstance(bound.high, str) else bound.high) + bound.extra
 
     def _integers(self, low: int, high: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 from onnx import TypeProto, helper
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, types
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port, pair_names
 from onnxlab.views.cells import plain
 

@@ -13,8 +13,10 @@ from google.protobuf.message import DecodeError
 from onnx import TypeProto, numpy_helper
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, types
-from onnxlab.runtime import ports, values
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
+from onnxlab.inputs import ports
+from onnxlab.metrics import elements
 
 Inputs = Mapping[str, Any] | Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 
@@ -113,15 +115,15 @@ def _conform(value: Any, type_: TypeProto) -> Any:
 
 def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy in another element type. Floats may round; other values must survive exactly."""
-    if values.kind(dtype) == "string":
+    if elements.kind(dtype) == "string":
         texts = [item.decode() if isinstance(item, bytes) else item for item in array.reshape(-1).tolist()]
         if not all(isinstance(text, str) for text in texts):
             raise TypeError(f"got {array.dtype.name} values")
         return np.array(texts, object).reshape(array.shape)
-    if values.kind(array.dtype) == "string" or (array.dtype.kind == "c") > (dtype.kind == "c"):
+    if elements.kind(array.dtype) == "string" or (array.dtype.kind == "c") > (dtype.kind == "c"):
         raise TypeError(f"got {array.dtype.name} values")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
-    if values.kind(dtype) != "float" and not np.array_equal(converted, array):
+    if elements.kind(dtype) != "float" and not np.array_equal(converted, array):
         raise ValueError(f"got {array.dtype.name} values that do not fit that type")
     return converted

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab import metrics
+from onnxlab.metrics import distance as metrics
 
 
 class Gap(NamedTuple):

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnxlab.errors import PatternError
-from onnxlab.graph import Model, Node, constants, schemas
-from onnxlab.patterns import values
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ops import constants, schemas
+from onnxlab.patterns import spelling
 from onnxlab.patterns.plan import Step
+from onnxlab.patterns.spelling import Bound
 from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Capture, Line, Literal, Operand
-from onnxlab.patterns.values import Bound
 
 BASE_STEPS, STEPS_PER_NODE = 300_000, 30
 _NO_CONSTANT = "is not a constant"
@@ -80,7 +81,7 @@ class Binder:
         if reason := _bind_value(operand, subject, array, bound):
             return reason
         number = isinstance(operand, Literal) and not isinstance(operand.value, list)
-        if number and values.raises_rank(self.model, node, position, array.ndim):
+        if number and spelling.raises_rank(self.model, node, position, array.ndim):
             return f"{subject} has the shape {list(array.shape)}, which may raise the result's rank"
         return None
 
@@ -157,16 +158,16 @@ def _bind_attributes(line: Line, node: Node, bound: Bound) -> str | None:
 def _bind_value(wanted: Operand, subject: str, value: Any, bound: Bound) -> str | None:
     """A capture also takes an absent attribute, as None."""
     if isinstance(wanted, Capture):
-        if (known := bound.setdefault(wanted.name, value)) is value or values.same(known, value):
+        if (known := bound.setdefault(wanted.name, value)) is value or spelling.same(known, value):
             return None
-        expected = f"{wanted.name} ({values.brief(subject, known)})"
+        expected = f"{wanted.name} ({spelling.brief(subject, known)})"
     elif isinstance(wanted, Literal):
-        if values.equals(wanted.value, value):
+        if spelling.equals(wanted.value, value):
             return None
-        expected = values.brief(subject, wanted.value, own_type=False)
+        expected = spelling.brief(subject, wanted.value, own_type=False)
     else:
         return f"{subject} is absent" if value is None else None
-    return f"{subject} is {values.brief(subject, value)}, not {expected}"
+    return f"{subject} is {spelling.brief(subject, value)}, not {expected}"
 
 
 def _miscount(count: int, what: str, expected: int, at_least: bool) -> str:

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxlab.graph import Model, Scope, constants, types
-from onnxlab.patterns import values
+from onnxlab.graph import Model, Scope
+from onnxlab.graph.ops import constants, types
+from onnxlab.patterns import spelling
+from onnxlab.patterns.spelling import Bound
 from onnxlab.patterns.syntax import Call, Capture, Condition, Literal, Term
-from onnxlab.patterns.values import Bound
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.lt, ">": operator.gt, ">=": operator.gt}  # of unequal numbers
 
@@ -71,8 +72,8 @@ def _equal(terms: tuple[Term, ...], sides: list[Any]) -> bool | None:
         return _equal_shapes(a, b) if isinstance(a, tuple) else _equal_shapes(b, a)
     if any(isinstance(term, Capture) for term in terms):
         if isinstance(terms[0], Literal):
-            return values.equals(a, b)
-        return values.equals(b, a) if isinstance(terms[1], Literal) else values.same(a, b)
+            return spelling.equals(a, b)
+        return spelling.equals(b, a) if isinstance(terms[1], Literal) else spelling.same(a, b)
     return a == b
 
 
@@ -92,7 +93,7 @@ def _equal_shapes(shape: types.Shape, other: Any) -> bool | None:
 def _number(value: Any) -> float | None:
     if isinstance(value, int | float):
         return value
-    array = None if isinstance(value, list) else values.as_array(value)
+    array = None if isinstance(value, list) else spelling.as_array(value)
     if array is None or array.size != 1 or array.dtype.kind in "OUc":
         return None
     return float(array.item())
@@ -102,7 +103,7 @@ def _fact(term: Term, value: Any, bound: Bound) -> str:
     if isinstance(term, Literal):
         return ""
     if isinstance(term, Capture):
-        return f"{term.name} is {values.brief(term.name, value)}"
+        return f"{term.name} is {spelling.brief(term.name, value)}"
     name = bound[term.variable]
     if term.function == "const":
         return f"{name} is {'' if value else 'not '}constant"
@@ -110,5 +111,5 @@ def _fact(term: Term, value: Any, bound: Bound) -> str:
         return f"{name} has {'no other use' if value else 'other uses, or is an output'}"
     if value is None:
         return f"the {term.function} of {name} is unknown"
-    spell = types.dtype_name if term.function == "dtype" else values.spell
+    spell = types.dtype_name if term.function == "dtype" else spelling.spell
     return f"the {term.function} of {name} is {spell(value)}"

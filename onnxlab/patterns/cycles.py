@@ -3,7 +3,7 @@
 from collections import deque
 
 from onnxlab.graph import Node, Scope
-from onnxlab.graph.splice import Splice
+from onnxlab.graph.editing.splice import Splice
 
 Tensor = tuple[Scope, str]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
-from onnxlab.graph import types
 from onnxlab.graph.names import suggestion
+from onnxlab.graph.ops import types
 from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Call, Capture, Condition, Line, Literal, is_variable
 
 ARROW, SEPARATOR = "=>", "---"

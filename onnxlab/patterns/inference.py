@@ -5,8 +5,10 @@ import re
 
 from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, shape_inference
 
-from onnxlab.graph import Model, constants, schemas, types, walk, weights
-from onnxlab.graph.splice import Splice
+from onnxlab.graph import Model, walk
+from onnxlab.graph.editing.splice import Splice
+from onnxlab.graph.ops import constants, schemas, types
+from onnxlab.graph.storage import weights
 
 
 class Unfit(Exception):

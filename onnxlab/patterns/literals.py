@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
-from onnxlab.graph import Model, schemas, types
-from onnxlab.patterns import values
+from onnxlab.graph import Model
+from onnxlab.graph.ops import schemas, types
+from onnxlab.patterns import spelling
 from onnxlab.patterns.inference import Unfit
 
 _SCALARS = {
@@ -55,9 +56,9 @@ def _formal(parameters: Sequence[defs.OpSchema.FormalParameter], position: int) 
 
 def as_array(value: Any) -> np.ndarray:
     """A literal's or a capture's value, with all its digits."""
-    array = np.asarray(value) if isinstance(value, int | float | str | list) else values.as_array(value)
+    array = np.asarray(value) if isinstance(value, int | float | str | list) else spelling.as_array(value)
     if array is None or (array.dtype == object and not all(isinstance(x, str) for x in array.flat)):
-        what = "a function's attribute" if isinstance(value, AttributeProto) else values.spell(value)
+        what = "a function's attribute" if isinstance(value, AttributeProto) else spelling.spell(value)
         raise Unfit(f"{what} cannot become a tensor")
     return array
 
@@ -92,7 +93,7 @@ def converted(array: np.ndarray, element_type: int) -> np.ndarray:
         return types.converted(array, element_type)
     except ValueError as error:
         name = types.dtype_name(element_type)
-        raise Unfit(f"{values.spell(array)} does not fit the type {name} that its place needs") from error
+        raise Unfit(f"{spelling.spell(array)} does not fit the type {name} that its place needs") from error
 
 
 def attribute_kind(model: Model, node: NodeProto, name: str, schema: defs.OpSchema | None) -> int | None:
@@ -114,7 +115,7 @@ def attribute(name: str, value: Any, kind: Any) -> AttributeProto:
         return AttributeProto(name=name, type=value.type, ref_attr_name=value.ref_attr_name)
     try:
         if kind == AttributeProto.TENSOR and not isinstance(value, TensorProto):
-            value = numpy_helper.from_array(np.asarray(values.as_array(value)))
+            value = numpy_helper.from_array(np.asarray(spelling.as_array(value)))
         elif kind in _SCALARS or kind in _LISTS:
             items = converted(as_array(value), (_SCALARS | _LISTS)[kind]).reshape(-1).tolist()
             value = items[0] if kind in _SCALARS and len(items) == 1 else items
@@ -122,4 +123,4 @@ def attribute(name: str, value: Any, kind: Any) -> AttributeProto:
             value = value.tolist()
         return helper.make_attribute(name, value, attr_type=kind)
     except (TypeError, ValueError, OverflowError, NotImplementedError, AssertionError) as error:
-        raise Unfit(f"{values.spell(value)} does not fit the attribute {name}") from error
+        raise Unfit(f"{spelling.spell(value)} does not fit the attribute {name}") from error

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, overload
 from onnx import NodeProto
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, constants, picture
+from onnxlab.graph import Model, picture
 from onnxlab.graph.names import detached, suggestion
+from onnxlab.graph.ops import constants
 from onnxlab.patterns.search import Found
 from onnxlab.patterns.syntax import MORE
 from onnxlab.views import html, text
@@ -96,7 +97,7 @@ class Matches(Sequence[Match]):
         return picture.neighbourhood(self._model, self._found[checked_index(i, len(self))].nodes)
 
     def draw(self, i: int = 0) -> "Figure":
-        from onnxlab.views.draw import draw
+        from onnxlab.views.drawing.graph_figure import draw
 
         return draw(self.to_networkx(i), f"Match {i} in {self._model.name}")
 

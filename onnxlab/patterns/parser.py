@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from onnxlab.errors import PatternError
-from onnxlab.graph import schemas
 from onnxlab.graph.names import suggestion
+from onnxlab.graph.ops import schemas
 from onnxlab.patterns.grammar import SEPARATOR, LineError, Statement, parse_line
 from onnxlab.patterns.plan import connected
 from onnxlab.patterns.syntax import ANY, Condition, Line, Literal, Rule

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxlab.errors import ModelError, RewriteError
-from onnxlab.graph import Model, checks, collector
+from onnxlab.graph import Model, collector
+from onnxlab.graph.editing.splice import Splice, futility, splice
 from onnxlab.graph.names import FreshNames
-from onnxlab.graph.splice import Splice, futility, splice
+from onnxlab.graph.ops import checks
 from onnxlab.patterns import replacement, search
 from onnxlab.patterns.cycles import Cycles, Tensor
 from onnxlab.patterns.inference import Unfit

@@ -10,9 +10,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import RewriteError
-from onnxlab.graph import Model, schemas
+from onnxlab.graph import Model
+from onnxlab.graph.editing.splice import BYPASS, Splice
 from onnxlab.graph.names import FreshNames, rename_in_node
-from onnxlab.graph.splice import BYPASS, Splice
+from onnxlab.graph.ops import schemas
 from onnxlab.patterns import literals
 from onnxlab.patterns.inference import Inference, Unfit
 from onnxlab.patterns.search import Found

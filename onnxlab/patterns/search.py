@@ -7,8 +7,8 @@ from onnxlab.graph import Model, Node, Scope, collector
 from onnxlab.patterns import conditions
 from onnxlab.patterns.binding import Binder
 from onnxlab.patterns.plan import Step, plan
+from onnxlab.patterns.spelling import Bound
 from onnxlab.patterns.syntax import ANY, Line, Rule, Variant
-from onnxlab.patterns.values import Bound
 
 _BUSY = 8  # candidates
 

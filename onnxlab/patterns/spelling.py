@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxlab.graph import Model, Node, constants, schemas, types, weights
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ops import constants, schemas, types
+from onnxlab.graph.storage import weights
 
 Bound = dict[str, Any]  # variables to tensor names, and `$captures` to values
 

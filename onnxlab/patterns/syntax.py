@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from onnxlab.graph import Node, schemas
+from onnxlab.graph import Node
+from onnxlab.graph.ops import schemas
 
 ANY, ABSENT, MORE = "?", "", "..."
 

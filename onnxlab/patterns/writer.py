@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, Node, constants, schemas, types
-from onnxlab.patterns import values
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ops import constants, schemas, types
+from onnxlab.patterns import spelling
 
 _LONGEST_LIST = 16  # items
 _LONGEST_INPUT = 32  # characters; a longer constant is a weight, and gets a name
@@ -90,7 +91,7 @@ def _attributes(node: Node) -> str:
     """Those that differ from their defaults, and that a pattern can spell."""
     defaults, spelled = schemas.defaults(node.domain, node.op, node.version), []
     for name, value in node.attributes.items():
-        text = _literal(values.as_array(value))
+        text = _literal(spelling.as_array(value))
         if name == "to" and value in types.dtypes().values():
             text = types.dtype_name(value)
         if text and value != defaults.get(name) and name.isidentifier():
@@ -103,4 +104,4 @@ def _literal(array: Any) -> str | None:
         return None
     if array.dtype.kind == "V":  # ml_dtypes prints too few digits to tell its values apart
         array = array.astype(np.float32)
-    return values.spell(array)
+    return spelling.spell(array)

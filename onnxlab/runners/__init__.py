@@ -1,5 +1,5 @@
 """Inputs and execution. ONNX Runtime itself is only ever imported by the worker process."""
 
-from onnxlab.runtime.settings import Runtime
+from onnxlab.runners.settings import Runtime
 
 __all__ = ["Runtime"]

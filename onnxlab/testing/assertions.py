@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from onnxlab.comparing import Comparison, compare
+from onnxlab.comparing.report import brief_layers
+from onnxlab.diffing import diff, headline, report
 from onnxlab.errors import RunError
 from onnxlab.graph import ModelLike
-from onnxlab.numerics import Comparison, compare
-from onnxlab.numerics.report import brief_layers
-from onnxlab.structure import diff, headline, report
 from onnxlab.views import text
 
 __tracebackhide__ = True  # pytest shows the user's line, not ours

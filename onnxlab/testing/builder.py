@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import ModelProto, TypeProto, helper, numpy_helper
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import schemas, types
-from onnxlab.runtime import values
+from onnxlab.graph.ops import schemas, types
+from onnxlab.metrics import elements
 from onnxlab.testing.draft import MICROSOFT, Draft
 
 Shape = Sequence[int | str | None]
@@ -262,11 +262,11 @@ class ModelBuilder:
         if shape is None:
             raise OptionError("Give data, or a shape to fill with random values.")
         dtype = np.dtype(dtype or np.float32)
-        if values.kind(dtype) == "float":
+        if elements.kind(dtype) == "float":
             return np.asarray(
                 self._random.uniform(-1 if low is None else low, 1 if high is None else high, shape), dtype
             )
-        least, most = values.integer_limits(dtype) if dtype.itemsize == 1 else (0, 10)
+        least, most = elements.integer_limits(dtype) if dtype.itemsize == 1 else (0, 10)
         drawn = self._random.integers(
             int(least if low is None else low), int(most if high is None else high), shape
         )

@@ -6,10 +6,11 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxlab.errors import OptionError
-from onnxlab.graph import Graph, ModelLike, as_model, checks, schemas
+from onnxlab.graph import Graph, ModelLike, as_model
+from onnxlab.graph.ops import checks, schemas
 from onnxlab.patterns import Pattern, Rewrite, rewrite
-from onnxlab.runtime import Runtime
-from onnxlab.runtime.session import optimized
+from onnxlab.runners import Runtime
+from onnxlab.runners.ort.session import optimized
 from onnxlab.testing.assertions import assert_outputs_close
 from onnxlab.testing.builder import ModelBuilder
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto, checker, helper, shape_inference
 
 from onnxlab.errors import ModelError, RunError
-from onnxlab.graph import Model, as_model, checks, schemas, types
-from onnxlab.runtime import Runtime
-from onnxlab.runtime.session import Session
-from onnxlab.runtime.worker import borrow
+from onnxlab.graph import Model, as_model
+from onnxlab.graph.ops import checks, schemas, types
+from onnxlab.runners import Runtime
+from onnxlab.runners.ort.session import Session
+from onnxlab.runners.process.worker import borrow
 
 _OTHER_OPSETS = {"ai.onnx.ml": 3}
 MICROSOFT = "com.microsoft"

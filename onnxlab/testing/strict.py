@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
-from onnxlab.graph import ModelLike, Node, Scope, as_model, types, weights
+from onnxlab.graph import ModelLike, Node, Scope, as_model
+from onnxlab.graph.ops import types
+from onnxlab.graph.storage import weights
 from onnxlab.views.text import plain
 
 # What is compared, then its value in the model and in the reference.

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab import metrics
-from onnxlab.graph import types
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.numerics.evidence import Evidence, Reading, Sample
-from onnxlab.numerics.options import Tolerances
-from onnxlab.runtime.ports import quote, quoted
+from onnxlab.inputs.ports import quote, quoted
+from onnxlab.verdict.options import Tolerances
+from onnxlab.verdict.records import Evidence, Reading, Sample
 
 NARROW_RTOL = 2e-2
 _SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}

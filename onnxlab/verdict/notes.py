@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from onnxlab.graph import types
-from onnxlab.numerics import seeding
-from onnxlab.numerics.evidence import Evidence
-from onnxlab.runtime.ports import input_type, quote, quoted
+from onnxlab.graph.ops import types
+from onnxlab.inputs.ports import input_type, quote, quoted
+from onnxlab.verdict import seeding
+from onnxlab.verdict.records import Evidence
 
 
 def notes(evidence: Evidence, verdict: str) -> Iterator[str]:

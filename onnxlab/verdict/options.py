@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from onnxlab.errors import OptionError
-from onnxlab.runtime import Runtime
-from onnxlab.runtime.feeds import FILLS
-from onnxlab.runtime.given import Inputs
-from onnxlab.runtime.ports import quoted
+from onnxlab.inputs.feeds import FILLS
+from onnxlab.inputs.ports import quoted
+from onnxlab.inputs.user import Inputs
+from onnxlab.runners import Runtime
 
 Tolerance = float | Mapping[str, float] | None
 Metric = Callable[[np.ndarray, np.ndarray], float]

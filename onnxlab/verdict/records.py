@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxlab.graph import Model, Node, types, weights
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.numerics.options import Options
-from onnxlab.runtime import Runtime, values
+from onnxlab.graph.storage import weights
+from onnxlab.metrics import elements
+from onnxlab.runners import Runtime
+from onnxlab.verdict.options import Options
 
 
 class Spool:
@@ -39,7 +42,7 @@ class Spool:
 class Reading(NamedTuple):
     """One output in one sample."""
 
-    gap: values.Gap
+    gap: elements.Gap
     typical: float = 0.0  # the reference's median magnitude
     only_nan: bool = False  # on both sides
     blank: bool = False  # the reference holds nothing but zeros, NaN and infinities

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from onnxlab import metrics
+from onnxlab import metrics, progress
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
 from onnxlab.graph.ports import Port
-from onnxlab.numerics import seeding
-from onnxlab.numerics.evidence import Evidence, Reading, Run, Sample
-from onnxlab.numerics.options import DEFAULT_SAMPLES
-from onnxlab.runtime import Runtime, given, progress, values
-from onnxlab.runtime.feeds import Feed, Feeds, TooLarge
-from onnxlab.runtime.ports import quote
-from onnxlab.runtime.session import Session
-from onnxlab.runtime.sizes import Choice
-from onnxlab.runtime.worker import Timeout, Worker
+from onnxlab.inputs import user
+from onnxlab.inputs.dimensions import Choice
+from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
+from onnxlab.inputs.ports import quote
+from onnxlab.metrics import elements
+from onnxlab.runners import Runtime
+from onnxlab.runners.ort.session import Session
+from onnxlab.runners.process.worker import Timeout, Worker
+from onnxlab.verdict import seeding
+from onnxlab.verdict.options import DEFAULT_SAMPLES
+from onnxlab.verdict.records import Evidence, Reading, Run, Sample
 
 _DEPLOYED_SAMPLES = 3
 
@@ -89,7 +91,7 @@ class Sampler:
             self._evidence.deployed.append(trial.sample._replace(readings=readings, errors=errors))
 
     def _supplies(self) -> tuple[Iterable[Mapping[str, Any]], int]:
-        supplied, wanted = given.read(self._options.inputs, self._evidence.a), self._options.samples
+        supplied, wanted = user.read(self._options.inputs, self._evidence.a), self._options.samples
         if not isinstance(supplied, Mapping):
             return itertools.islice(supplied, wanted), wanted or 0
         count = wanted or (DEFAULT_SAMPLES if self._feeds.generates(supplied) else 1)
@@ -178,14 +180,14 @@ class Sampler:
         for port in self._evidence.outputs:
             x, y = a.outputs.get(port.a or ""), b.outputs.get(port.b or "")
             if port.a not in a.outputs or port.b not in b.outputs:
-                readings[port] = Reading(values.Gap(values.shape(x), values.shape(y), problem="absent"))
+                readings[port] = Reading(elements.Gap(elements.shape(x), elements.shape(y), problem="absent"))
                 continue
-            gap, row_a, row_b = values.measure(x, y), values.flatten(x)[1], values.flatten(y)[1]
+            gap, row_a, row_b = elements.measure(x, y), elements.flatten(x)[1], elements.flatten(y)[1]
             differs = not gap.equal and not gap.problem
             readings[port] = Reading(
                 gap,
                 typical=metrics.typical(row_a) if differs and gap.bits else 0.0,
-                only_nan=values.only_nan(x) and values.only_nan(y),
+                only_nan=elements.only_nan(x) and elements.only_nan(y),
                 blank=not row_a.size or (gap.bits > 0 and not (np.isfinite(row_a) & (row_a != 0)).any()),
                 spooled=self._evidence.spool.put(row_a, row_b) if differs else None,
                 metrics=self._measure(port, x, y) if with_metrics and not gap.problem else (),
@@ -195,7 +197,7 @@ class Sampler:
     def _measure(self, port: Port, a: Any, b: Any) -> tuple[float, ...]:
         figures = []
         for name, metric in self._options.metrics.items():
-            arrays = (np.array(v if isinstance(v, np.ndarray) else values.flatten(v)[1]) for v in (a, b))
+            arrays = (np.array(v if isinstance(v, np.ndarray) else elements.flatten(v)[1]) for v in (a, b))
             try:
                 figures.append(float(metric(*arrays)))
             except Exception as error:  # the user's own code
@@ -212,7 +214,7 @@ class Sampler:
         evidence.samples.append(trial.sample)
         for port, why in feed.why.items():
             value = feed.value(port)
-            dtype, extent = values.summary(value)
-            evidence.fed.append((trial.sample.number, port.name, dtype, values.shape(value), extent, why))
+            dtype, extent = elements.summary(value)
+            evidence.fed.append((trial.sample.number, port.name, dtype, elements.shape(value), extent, why))
         if len(self._kept) < _DEPLOYED_SAMPLES:
             self._kept.append(trial)

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import helper, inliner
 
-from onnxlab.graph import Model, Node, schemas, weights
-from onnxlab.structure import align
+from onnxlab.alignment import align
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ops import schemas
+from onnxlab.graph.storage import weights
 
 
 def random_nodes(model: Model) -> list[Node]:

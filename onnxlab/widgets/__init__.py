@@ -1,6 +1,6 @@
 """Interactive views for Jupyter. They hold no analysis: whatever they show, a public call returns."""
 
-from onnxlab.widgets.explorer import explore
-from onnxlab.widgets.lab import PatternLab
+from onnxlab.widgets.explorer.explorer import explore
+from onnxlab.widgets.lab.lab import PatternLab
 
 __all__ = ["PatternLab", "explore"]

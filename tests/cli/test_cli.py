@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import parse
 
-from onnxlab.cli import main
+from onnxlab.cli.command import main
 
 BODIES = {
     "a": "y = Relu(x)",

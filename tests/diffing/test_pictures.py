@@ -9,7 +9,7 @@ from support import parse
 from support.edits import blocks, edit
 
 from onnxlab import OptionError, diff, examples
-from onnxlab.structure import around, node_details
+from onnxlab.diffing import around, node_details
 
 
 @pytest.fixture(scope="module")

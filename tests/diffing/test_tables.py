@@ -12,9 +12,10 @@ from onnx import helper, numpy_helper
 from support import parse
 
 from onnxlab import Graph, ModelError, diff, examples
+from onnxlab.alignment import align
+from onnxlab.diffing import headline
 from onnxlab.graph import as_model
-from onnxlab.structure import align, headline
-from onnxlab.structure.quantization import quantization
+from onnxlab.graph.ops.quantization import quantization
 
 TABLES = ("summary", "validity", "nodes", "weights", "interface", "metadata", "regions", "changes")
 

@@ -8,8 +8,7 @@ import psutil
 import pytest
 from support import HEADER, parse
 
-from onnxlab import compare
-from onnxlab.runtime import progress
+from onnxlab import compare, progress
 
 RELU_TEXT = "g (float[4] x) => (float[4] y) { y = Relu(x) }"
 RELU = parse(RELU_TEXT)

@@ -9,8 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
-from onnxlab.widgets.picture import Picture
-from onnxlab.widgets.table import Table
+from onnxlab.widgets.common.picture import Picture
+from onnxlab.widgets.common.table import Table
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from widgets.handling import click_node, control, of_type, picture, rows, send, 
 import onnxlab
 from onnxlab import OptionError, PatternLab, RewriteError, examples
 from onnxlab.patterns.starters import STARTERS
-from onnxlab.widgets.picture import Picture
-from onnxlab.widgets.table import Table
+from onnxlab.widgets.common.picture import Picture
+from onnxlab.widgets.common.table import Table
 
 MODEL = parse(
     "g (float[n, 4] x) => (float[n, 4] y) "

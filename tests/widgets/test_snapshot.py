@@ -15,7 +15,7 @@ from widgets.handling import click_node, control, ipython, open_tab, snapshot, w
 
 import onnxlab
 from onnxlab import PatternLab, examples, explore
-from onnxlab.widgets import panel
+from onnxlab.widgets.common import panel
 
 TO_RELU = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = Relu(x)"
 

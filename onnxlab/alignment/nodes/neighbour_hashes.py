@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from onnxlab.structure.flow import DOWN, EXACT, UP, Flow, Vertex
+from onnxlab.alignment.nameless_graph import DOWN, EXACT, UP, Flow, Vertex
 
 CROWD = 32  # a vertex with more neighbours than this is a hub, which must not be scanned again and again
 _LONGEST_GAP = 12  # nodes

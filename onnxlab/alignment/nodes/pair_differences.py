@@ -5,9 +5,9 @@ from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxlab.structure import operators
-from onnxlab.structure.flow import EXACT, UP, Flow, Tensor, Vertex
-from onnxlab.structure.grouping import alike
+from onnxlab.alignment.nameless_graph import EXACT, UP, Flow, Tensor, Vertex
+from onnxlab.alignment.nodes.grouping import alike
+from onnxlab.graph.ops import operators
 
 Origins = Callable[[Tensor], frozenset[Hashable]]
 

@@ -12,10 +12,10 @@ from functools import partial
 from itertools import product, zip_longest
 from operator import attrgetter, itemgetter
 
-from onnxlab.structure.flow import BUILD, DOWN, EXACT, FAMILY, FORM, UP, Flow, Vertex
-from onnxlab.structure.grouping import alike
-from onnxlab.structure.resemblance import resembling
-from onnxlab.structure.surroundings import CROWD, Surroundings, held_by, paired_neighbours
+from onnxlab.alignment.nameless_graph import BUILD, DOWN, EXACT, FAMILY, FORM, UP, Flow, Vertex
+from onnxlab.alignment.nodes.grouping import alike
+from onnxlab.alignment.nodes.neighbour_hashes import CROWD, Surroundings, held_by, paired_neighbours
+from onnxlab.alignment.nodes.similar_weights import resembling
 
 Key = Callable[[Vertex], Hashable]
 Side = dict[Vertex, int]  # unpaired neighbours, each with the tag of the edges that lead to it

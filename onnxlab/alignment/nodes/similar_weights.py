@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxlab.structure import values
-from onnxlab.structure.flow import Vertex
+from onnxlab.alignment import weight_ids
+from onnxlab.alignment.nameless_graph import Vertex
 
 _SAMPLE = 256  # elements
 _FEWEST = 32  # elements; fewer may correlate by chance
@@ -32,7 +32,7 @@ def _sample(vertex: Vertex, size: int) -> np.ndarray:
     """The first values, centred and of length 1; zeros where they say nothing."""
     tensor = vertex.main_weight
     assert tensor and tensor.weight is not None
-    first = values.head(tensor.weight, size) if tensor.value > 0 else np.empty(0)
+    first = weight_ids.head(tensor.weight, size) if tensor.value > 0 else np.empty(0)
     if first.size == size and first.dtype.kind not in "Oc":
         with np.errstate(all="ignore"):
             centred = first.astype(np.float64) - first.astype(np.float64).mean()

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 from onnx import TypeProto
 
-from onnxlab.graph import Model, types
-from onnxlab.structure import encodings, operators, skews
-from onnxlab.structure.edits import Operands, Pair
-from onnxlab.structure.flow import DOWN, Flow, Tensor, Vertex
+from onnxlab.alignment.nameless_graph import DOWN, Flow, Tensor, Vertex
+from onnxlab.alignment.nodes.pair_differences import Operands, Pair
+from onnxlab.alignment.tensors import encodings, transposed_or_scaled
+from onnxlab.graph import Model
+from onnxlab.graph.ops import operators, types
 
 Link = tuple[Tensor, Tensor]
 
@@ -30,7 +31,7 @@ class Links:
         for pair in self._listed:
             if pair.a.role or not confirmed.isdisjoint(pair.a.results) or self._computes_alike(pair):
                 self._link_results(pair)
-        self._skewed = skews.find(self._listed, pairs, self._made)
+        self._skewed = transposed_or_scaled.find(self._listed, pairs, self._made)
         self._made = {x: y for x, y in self._made.items() if self._skewed.isdisjoint((x.maker, y.maker))}
         self._read = [link for pair in self._listed for link in self._operand_links(pair)]
         self._read += _normalised(flow_a, flow_b) + [(x, y) for y, x in _normalised(flow_b, flow_a)]
@@ -122,7 +123,7 @@ class Links:
             return False
         makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
         if not makers.isdisjoint(operators.FRAMING) and (
-            skews.altered(reader)
+            transposed_or_scaled.altered(reader)
             or reader.is_any(("Reshape", "Flatten"))
             or (reader.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands))
         ):
@@ -139,7 +140,11 @@ class Links:
 
 def _undoes(reader: Pair, maker: Pair) -> bool:
     """Two altered nodes in a row may be one change, such as a transposition moved into a MatMul."""
-    return maker.is_any(operators.LAYOUT) and skews.altered(maker) and skews.altered(reader)
+    return (
+        maker.is_any(operators.LAYOUT)
+        and transposed_or_scaled.altered(maker)
+        and transposed_or_scaled.altered(reader)
+    )
 
 
 def _tensor(port: Vertex) -> Tensor:

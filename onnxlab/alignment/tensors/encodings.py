@@ -2,9 +2,9 @@
 
 from enum import Enum, auto
 
+from onnxlab.alignment.nameless_graph import Flow, Tensor, Vertex
 from onnxlab.graph import Node
-from onnxlab.structure import operators
-from onnxlab.structure.flow import Flow, Tensor, Vertex
+from onnxlab.graph.ops import operators
 
 
 class Encoding(Enum):

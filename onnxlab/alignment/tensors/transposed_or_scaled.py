@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnxlab.graph import weights
-from onnxlab.structure import operators
-from onnxlab.structure.edits import Pair
-from onnxlab.structure.flow import DOWN, UP, Tensor, Vertex
+from onnxlab.alignment.nameless_graph import DOWN, UP, Tensor, Vertex
+from onnxlab.alignment.nodes.pair_differences import Pair
+from onnxlab.graph.ops import operators
+from onnxlab.graph.storage import weights
 
 _LONGEST_DETOUR = 8  # nodes
 

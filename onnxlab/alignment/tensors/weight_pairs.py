@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from onnxlab.structure.edits import Pair
-from onnxlab.structure.flow import Flow, Tensor, Vertex
-from onnxlab.structure.grouping import alike
-from onnxlab.structure.regions import Region
+from onnxlab.alignment.nameless_graph import Flow, Tensor, Vertex
+from onnxlab.alignment.nodes.grouping import alike
+from onnxlab.alignment.nodes.pair_differences import Pair
+from onnxlab.alignment.regions import Region
 
 EQUAL = ("same", "renamed")
 

@@ -9,11 +9,12 @@ import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnxlab.errors import ModelError, OptionError
-from onnxlab.graph import constants, edit, schemas, types
+from onnxlab.graph.editing import proto_steps
+from onnxlab.graph.editing.splice import Splice, splice
 from onnxlab.graph.model import Model
 from onnxlab.graph.names import FreshNames, find_tensor
+from onnxlab.graph.ops import constants, schemas, types
 from onnxlab.graph.scope import Node, Scope
-from onnxlab.graph.splice import Splice, splice
 
 
 def replace(
@@ -24,19 +25,19 @@ def replace(
     if wrong := [item for item in new if not isinstance(item, NodeProto | TensorProto)]:
         raise OptionError(f"Only NodeProtos and TensorProtos can be put in, not {type(wrong[0]).__name__}.")
     proto = model.copy_proto()
-    bodies = edit.bodies(model, proto)
+    bodies = proto_steps.bodies(model, proto)
     body, nodes = bodies[scope], [item for item in new if isinstance(item, NodeProto)]
     removed = {node.index for node in old}
     made = {name for node in nodes for name in node.output}
-    edit.forget(body, {name for node in old for name in node.outputs} - made)
+    proto_steps.forget(body, {name for node in old for name in node.outputs} - made)
     kept = [node for index, node in enumerate(body.node) if index not in removed]
     place = min(removed, default=len(kept))
-    stored = edit.store(proto, body, (item for item in new if isinstance(item, TensorProto)))
-    edit.assign(body.node, [*kept[:place], *stored, *nodes, *kept[place:]])
-    edit.import_opsets(proto, opsets)
+    stored = proto_steps.store(proto, body, (item for item in new if isinstance(item, TensorProto)))
+    proto_steps.assign(body.node, [*kept[:place], *stored, *nodes, *kept[place:]])
+    proto_steps.import_opsets(proto, opsets)
     if isinstance(top := bodies[scope.top], FunctionProto):
-        edit.import_opsets(top, opsets)
-    return edit.settle(model, proto, made)
+        proto_steps.import_opsets(top, opsets)
+    return proto_steps.settle(model, proto, made)
 
 
 def set_value(model: Model, name: str, scope: Scope, value: Any) -> Model:
@@ -50,15 +51,15 @@ def set_value(model: Model, name: str, scope: Scope, value: Any) -> Model:
         )
         return splice(model, [Splice(scope, [node])], FreshNames())
     proto = model.copy_proto()
-    body = edit.bodies(model, proto)[scope]
+    body = proto_steps.bodies(model, proto)[scope]
     assert isinstance(body, GraphProto)  # functions have no initializers
-    edit.assign(body.sparse_initializer, (t for t in body.sparse_initializer if t.values.name != name))
+    proto_steps.assign(body.sparse_initializer, (t for t in body.sparse_initializer if t.values.name != name))
     slot = next((t for t in body.initializer if t.name == name), None) or body.initializer.add()
     slot.CopyFrom(tensor)
     for info in body.input if proto.ir_version < 4 else ():
         if info.name == name:
             info.type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
-    return edit.settle(model, proto, [name])
+    return proto_steps.settle(model, proto, [name])
 
 
 def _tensor(name: str, value: Any, element_type: int) -> TensorProto:
@@ -74,7 +75,7 @@ def _tensor(name: str, value: Any, element_type: int) -> TensorProto:
 
 def remove_unused(model: Model) -> Model:
     draft = model.derive(model.copy_proto())
-    edit.prune(draft)
+    proto_steps.prune(draft)
     return model.derive(draft.proto)
 
 
@@ -95,11 +96,13 @@ def add_function(model: Model, function: FunctionProto) -> Model:
     if model.origin.shell is not None:
         raise ModelError("Only a model holds functions. Make the Graph from a ModelProto.")
     proto = model.copy_proto()
-    edit.raise_ir_version(proto, 10 if function.overload else 8)
+    proto_steps.raise_ir_version(proto, 10 if function.overload else 8)
     proto.functions.append(function)
     needed = {schemas.domain(entry.domain): entry.version for entry in function.opset_import}
-    edit.import_opsets(proto, {d: v for d, v in ({domain: 1} | needed).items() if d not in model.opsets})
-    return edit.settle(model, proto, [])
+    proto_steps.import_opsets(
+        proto, {d: v for d, v in ({domain: 1} | needed).items() if d not in model.opsets}
+    )
+    return proto_steps.settle(model, proto, [])
 
 
 def extract(model: Model, inputs: list[str], outputs: list[str]) -> Model:
@@ -111,13 +114,13 @@ def extract(model: Model, inputs: list[str], outputs: list[str]) -> Model:
     for name in fed:
         if node := model.main.producers.get(name):
             graph.node[node.index].output[node.outputs.index(name)] = fresh(model, name)
-    edit.forget(graph, fed)
-    edit.assign(graph.value_info, (info for info in graph.value_info if info.name not in given))
+    proto_steps.forget(graph, fed)
+    proto_steps.assign(graph.value_info, (info for info in graph.value_info if info.name not in given))
     others = list(graph.input)
-    edit.assign(graph.input, fed.values())
-    edit.assign(graph.output, given.values())
+    proto_steps.assign(graph.input, fed.values())
+    proto_steps.assign(graph.output, given.values())
     proto.ClearField("training_info")
-    edit.prune(model.derive(proto))
+    proto_steps.prune(model.derive(proto))
     part = model.derive(proto).main
     if part.captures:
         raise OptionError(f"The outputs also need {part.captures[0]!r}. Add it to the inputs.")

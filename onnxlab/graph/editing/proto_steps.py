@@ -9,9 +9,11 @@ from typing import Any
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import checks, external, schemas, walk
+from onnxlab.graph import walk
 from onnxlab.graph.model import Model
+from onnxlab.graph.ops import checks, schemas
 from onnxlab.graph.scope import Node, Scope
+from onnxlab.graph.storage import external
 
 
 def bodies(model: Model, proto: ModelProto) -> dict[Scope, walk.Body]:

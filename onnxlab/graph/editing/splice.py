@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import edit, schemas, walk
+from onnxlab.graph import walk
+from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.model import Model
 from onnxlab.graph.names import FreshNames, rename_in_node
+from onnxlab.graph.ops import schemas
 from onnxlab.graph.scope import Node, Scope
 
 BYPASS = "onnxlab bypass"  # the doc string of an Identity that should vanish if the names allow it
@@ -39,7 +41,7 @@ def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
     for change in splices:
         by_scope[change.scope].append(change)
         suspects.update(change.defined, (tensor.name for tensor in change.tensors))
-    bodies = edit.bodies(model, proto)
+    bodies = proto_steps.bodies(model, proto)
     for scope, body in bodies.items():
         if changes := by_scope.get(scope):
             retired = {name: fresh(model, name) for change in changes for name in change.redefined}
@@ -47,14 +49,14 @@ def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
             _insert(proto, body, changes, retired)
             _import(proto, bodies[scope.top], {d: v for change in changes for d, v in change.opsets.items()})
     spliced = model.derive(proto)
-    if faults := edit.new_wiring_faults(model, spliced):
+    if faults := proto_steps.new_wiring_faults(model, spliced):
         raise ModelError(faults)
-    edit.prune(spliced, suspects)
+    proto_steps.prune(spliced, suspects)
     if any(node.doc_string == BYPASS for change in splices for node in change.nodes):
         for scope in reversed(model.derive(proto).scopes):
             _bypass(scope)
     readers = (node for c in splices for name in c.redefined for node in c.scope.consumers.get(name, ()))
-    return edit.settle(model, proto, suspects.union(*(node.outputs for node in readers)))
+    return proto_steps.settle(model, proto, suspects.union(*(node.outputs for node in readers)))
 
 
 def _insert(proto: ModelProto, body: walk.Body, changes: list[Splice], retired: dict[str, str]) -> None:
@@ -66,17 +68,17 @@ def _insert(proto: ModelProto, body: walk.Body, changes: list[Splice], retired: 
         old.output[producers[name].outputs.index(name)] = spare
     for change in changes:
         place = min(producers[name].index for name in change.redefined)
-        slots[place] += [*edit.store(proto, body, change.tensors), *change.nodes]
-    edit.assign(body.node, (node for slot in slots for node in slot))
+        slots[place] += [*proto_steps.store(proto, body, change.tensors), *change.nodes]
+    proto_steps.assign(body.node, (node for slot in slots for node in slot))
 
 
 def _import(proto: ModelProto, top: walk.Body, opsets: dict[str, int]) -> None:
     imported = {schemas.domain(entry.domain) for entry in proto.opset_import}
-    edit.import_opsets(
+    proto_steps.import_opsets(
         proto, {domain: version for domain, version in opsets.items() if domain not in imported}
     )
     if isinstance(top, FunctionProto):
-        edit.import_opsets(top, opsets)
+        proto_steps.import_opsets(top, opsets)
 
 
 def _bypass(scope: Scope) -> None:
@@ -98,8 +100,8 @@ def _bypass(scope: Scope) -> None:
             renamed[source] = name
             dropped.add(node)
     renamed |= {name: renamed.get(source, source) for name, source in sources.items()}
-    edit.assign(scope.proto.node, (node.proto for node in scope.nodes if node not in dropped))
-    edit.forget(scope.proto, renamed)
+    proto_steps.assign(scope.proto.node, (node.proto for node in scope.nodes if node not in dropped))
+    proto_steps.forget(scope.proto, renamed)
     for proto in scope.proto.node:
         rename_in_node(proto, renamed)
 

@@ -5,9 +5,12 @@ from copy import deepcopy
 from onnx import ModelProto, defs, helper, inliner, version_converter
 
 from onnxlab.errors import ModelError, OptionError
-from onnxlab.graph import checks, edit, schemas, walk, weights
+from onnxlab.graph import walk
+from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.model import Model
+from onnxlab.graph.ops import checks, schemas
 from onnxlab.graph.scope import Scope
+from onnxlab.graph.storage import weights
 
 _ASIDE = "onnxlab.aside"
 
@@ -24,9 +27,9 @@ def upgrade(model: Model, version: int) -> Model:
     for entry in [*proto.opset_import, *(entry for f in proto.functions for entry in f.opset_import)]:
         if not schemas.domain(entry.domain):
             entry.version = version
-    edit.import_opsets(proto, {"": version})
-    edit.raise_ir_version(proto, helper.find_min_ir_version_for([helper.make_opsetid("", version)]))
-    return edit.settle(model, proto, [])
+    proto_steps.import_opsets(proto, {"": version})
+    proto_steps.raise_ir_version(proto, helper.find_min_ir_version_for([helper.make_opsetid("", version)]))
+    return proto_steps.settle(model, proto, [])
 
 
 def _affected(scope: Scope, version: int) -> bool:
@@ -50,8 +53,8 @@ def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
         raise ModelError(f"onnx cannot convert this model to opset {version}: {detail}") from error
     known = {tensor.name for tensor in proto.graph.initializer}
     proto.graph.initializer.extend(t for t in converted.graph.initializer if t.name not in known)
-    edit.assign(proto.graph.node, converted.graph.node)
-    edit.assign(proto.opset_import, (entry for entry in proto.opset_import if entry.domain != _ASIDE))
+    proto_steps.assign(proto.graph.node, converted.graph.node)
+    proto_steps.assign(proto.opset_import, (entry for entry in proto.opset_import if entry.domain != _ASIDE))
     for node in (node for body in walk.bodies(proto) for node in body.node if node.domain == _ASIDE):
         node.ClearField("domain")
     for tensor, _ in walk.tensors(proto):
@@ -65,7 +68,7 @@ def _set_aside(draft: Model) -> None:
     for node in (node for scope in draft.scopes if scope.top is draft.main for node in scope.nodes):
         if not node.domain and not schemas.schema("", node.op, node.version):
             node.proto.domain = _ASIDE
-            edit.import_opsets(draft.proto, {_ASIDE: 1})
+            proto_steps.import_opsets(draft.proto, {_ASIDE: 1})
 
 
 def _typed_enough(proto: ModelProto) -> ModelProto:

@@ -6,8 +6,10 @@ from copy import deepcopy
 
 from onnx import GraphProto, ModelProto, checker, shape_inference
 
-from onnxlab.graph import schemas, walk, weights
+from onnxlab.graph import walk
+from onnxlab.graph.ops import schemas
 from onnxlab.graph.scope import Scope
+from onnxlab.graph.storage import weights
 
 _REFUSALS = (checker.ValidationError, shape_inference.InferenceError, ValueError, RuntimeError, IndexError)
 _SHOWN = 3  # names in one message

@@ -10,10 +10,11 @@ import numpy as np
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import checks, schemas, types, weights
+from onnxlab.graph.editing.upgrade import upgrade
 from onnxlab.graph.model import Model
+from onnxlab.graph.ops import checks, schemas, types
 from onnxlab.graph.scope import Node, Scope
-from onnxlab.graph.upgrade import upgrade
+from onnxlab.graph.storage import weights
 
 LIMIT = 1 << 28  # elements in any tensor on the way to a computed value
 SMALL = 4096  # elements; the same for `small_value`

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from onnxlab.graph import Node, schemas
+from onnxlab.graph import Node
+from onnxlab.graph.ops import schemas
 
 # These hand on their first input in another number format, so pairing looks through them.
 ADAPTERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxlab.graph import Model, Node, Scope, weights
-from onnxlab.structure import operators
+from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.ops import operators
+from onnxlab.graph.storage import weights
 
 _FURTHEST = 64  # tensors to look at
 

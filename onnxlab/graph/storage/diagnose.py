@@ -1,6 +1,6 @@
 """Say what a file is, when it is not an ONNX model."""
 
-from onnxlab.graph.skim import TooDeepError, TruncatedError
+from onnxlab.graph.storage.skim import TooDeepError, TruncatedError
 
 HEAD = 512  # bytes that tell one kind of file from another
 

@@ -8,7 +8,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto
 
-from onnxlab.graph import wire
+from onnxlab.graph.storage import wire
 
 
 def escape(model: ModelProto) -> dict[str, bytes]:

@@ -9,7 +9,8 @@ from pathlib import Path, PureWindowsPath
 from onnx import ModelProto, TensorProto
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import walk, weights
+from onnxlab.graph import walk
+from onnxlab.graph.storage import weights
 
 
 class Spill:

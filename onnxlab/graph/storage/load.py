@@ -14,9 +14,11 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import diagnose, encoding, external, schemas, walk, weights
+from onnxlab.graph import walk
 from onnxlab.graph.model import Model, Origin
-from onnxlab.graph.skim import skim
+from onnxlab.graph.ops import schemas
+from onnxlab.graph.storage import diagnose, encoding, external, weights
+from onnxlab.graph.storage.skim import skim
 
 _MAX_TEXT_NESTING = 200  # brackets; onnx's text parser recurses, and overflows the stack far beyond this
 

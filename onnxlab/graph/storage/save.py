@@ -15,9 +15,10 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from onnxlab.errors import ModelError, OptionError
-from onnxlab.graph import encoding, walk, weights
-from onnxlab.graph.load import load
+from onnxlab.graph import walk
 from onnxlab.graph.model import Model
+from onnxlab.graph.storage import encoding, weights
+from onnxlab.graph.storage.load import load
 
 INLINE_LIMIT = 2**31 - 2**20  # bytes; protobuf reads no message of 2 GiB
 _ALIGNMENT = 4096  # so that a runtime can map each weight

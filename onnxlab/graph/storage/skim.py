@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from onnxlab.graph import weights, wire
+from onnxlab.graph.storage import weights, wire
 
 # The fields that lead to a dense tensor, by message and field number.
 _LEADS_TO = {

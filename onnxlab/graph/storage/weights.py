@@ -15,7 +15,7 @@ import xxhash
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph import wire
+from onnxlab.graph.storage import wire
 
 Weight = TensorProto | SparseTensorProto
 

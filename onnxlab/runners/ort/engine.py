@@ -13,8 +13,9 @@ import onnxruntime as ort
 import psutil
 from onnx import TypeProto, helper
 
-from onnxlab.runtime import edges, values
-from onnxlab.runtime.settings import Runtime
+from onnxlab.metrics import elements
+from onnxlab.runners.ort import foreign_types
+from onnxlab.runners.settings import Runtime
 
 _LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -71,8 +72,8 @@ class Engine:
     def fetch(self, wanted: Sequence[Held]) -> list[Any]:
         return _sendable([self._get(held) for held in wanted])
 
-    def measure(self, pairs: Sequence[tuple[Held, Held, float]]) -> list[values.Gap]:
-        return [values.measure(self._get(a), self._get(b), eps) for a, b, eps in pairs]
+    def measure(self, pairs: Sequence[tuple[Held, Held, float]]) -> list[elements.Gap]:
+        return [elements.measure(self._get(a), self._get(b), eps) for a, b, eps in pairs]
 
     def steps(self, a: Held, b: Held, scale: np.ndarray, axis: int | None, block: int) -> float:
         """The largest error in units of a quantisation scale: one in all, along `axis`, or per block."""
@@ -117,11 +118,11 @@ class _Session:
             options.enable_cpu_mem_arena = options.enable_mem_pattern = False
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         self._session = _load(model, options, runtime)
-        self._inputs = {arg.name: edges.dtype(arg.type) for arg in self._session.get_inputs()}
-        self._outputs = [edges.dtype(arg.type) for arg in self._session.get_outputs()]
-        if any(map(edges.is_foreign, [*self._inputs.values(), *self._outputs])):
+        self._inputs = {arg.name: foreign_types.dtype(arg.type) for arg in self._session.get_inputs()}
+        self._outputs = [foreign_types.dtype(arg.type) for arg in self._session.get_outputs()]
+        if any(map(foreign_types.is_foreign, [*self._inputs.values(), *self._outputs])):
             del self._session
-            self._session = _load(edges.with_casts(model, self._outputs), options, runtime)
+            self._session = _load(foreign_types.with_casts(model, self._outputs), options, runtime)
 
     def output_types(self) -> list[TypeProto | None]:
         return [
@@ -134,18 +135,18 @@ class _Session:
     def fit(self, name: str, value: np.ndarray) -> np.ndarray:
         """Another model's value in this input's type. It saturates, so that no infinity is made up."""
         dtype = np.dtype(self._inputs[name])
-        if 0 < values.float_bits(dtype) < values.float_bits(value.dtype):
+        if 0 < elements.float_bits(dtype) < elements.float_bits(value.dtype):
             largest = float(ml_dtypes.finfo(dtype).max)
             value = np.where(np.isinf(value), value, value.clip(-largest, largest))
         return value.astype(dtype, copy=False)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        feed = {name: edges.to_runtime(value) for name, value in feed.items()}
+        feed = {name: foreign_types.to_runtime(value) for name, value in feed.items()}
         # For an output that is also an input, older runtimes return a view that dangles after the call.
         made = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
         results = [feed.get(arg.name, result) for arg, result in made]
         return [
-            result.astype(dtype) if edges.is_foreign(dtype) else result
+            result.astype(dtype) if foreign_types.is_foreign(dtype) else result
             for result, dtype in zip(results, self._outputs, strict=True)
         ]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
+from onnxlab.graph.editing.cutting import fresh
 from onnxlab.graph.names import rename
-from onnxlab.runtime.slices import fresh
 
 
 def dtype(runtime_type: str) -> np.dtype | None:

@@ -12,9 +12,10 @@ from typing import Any
 from onnx import ModelProto, TypeProto
 
 from onnxlab.errors import RunError
-from onnxlab.graph import Model, as_model, walk, weights
-from onnxlab.runtime.settings import Runtime
-from onnxlab.runtime.worker import Timeout, Worker, borrow
+from onnxlab.graph import Model, as_model, walk
+from onnxlab.graph.storage import weights
+from onnxlab.runners.process.worker import Timeout, Worker, borrow
+from onnxlab.runners.settings import Runtime
 
 _keys = itertools.count()
 

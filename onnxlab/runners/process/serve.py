@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnxlab.runtime.engine import Engine, explain
+from onnxlab.runners.ort.engine import Engine, explain
 
 
 def serve() -> None:

@@ -20,10 +20,10 @@ from typing import IO, Any
 
 import psutil
 
+from onnxlab import progress
 from onnxlab.errors import RunError
-from onnxlab.runtime import progress
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from onnxlab.runtime.serve import serve; serve()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from onnxlab.runners.process.serve import serve; serve()"
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 0.3  # a cancelled call may still finish in this time, which keeps the worker warm
 _MEMORY_RESERVE = 512 << 20  # bytes that must stay free for everything else

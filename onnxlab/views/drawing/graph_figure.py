@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch
 from matplotlib.path import Path
 
-from onnxlab.views.boxes import Rect, Text
+from onnxlab.views.drawing.boxes import Rect, Text
+from onnxlab.views.drawing.scene import Wire, compose
 from onnxlab.views.figure import DPI, LITERAL, drawable, new_figure
-from onnxlab.views.scene import Wire, compose
 
 _POINTS = 72 / DPI  # in a pixel
 _LONGEST_SIDE = 12_000  # pixels; a larger picture is scaled down, so that it can still be rendered

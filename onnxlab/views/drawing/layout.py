@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from onnxlab.views.rows import Rows, Slot, lowest_rank, rank
+from onnxlab.views.drawing.rows import Rows, Slot, lowest_rank, rank
 
 Point = tuple[float, float]
 Sizes = Mapping[str, tuple[float, float]]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from onnxlab.views.layout import Curve, Point
+from onnxlab.views.drawing.layout import Curve, Point
 
 _STRIP = 64  # rectangles are filed by the horizontal strips that they touch
 

@@ -4,11 +4,11 @@ from html import escape
 
 import networkx as nx
 
-from onnxlab.views.boxes import Rect, Text
 from onnxlab.views.cells import plain
-from onnxlab.views.layout import Point
+from onnxlab.views.drawing.boxes import Rect, Text
+from onnxlab.views.drawing.layout import Point
+from onnxlab.views.drawing.scene import Node, Wire, compose
 from onnxlab.views.palette import INK, MUTED, PAPER
-from onnxlab.views.scene import Node, Wire, compose
 
 _THEMED = {
     INK: f"var(--jp-ui-font-color0,{INK})",

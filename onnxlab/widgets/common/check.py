@@ -7,20 +7,20 @@ from inspect import signature
 from itertools import tee
 from typing import Any
 
+from onnxlab import progress
+from onnxlab.comparing import Comparison, compare, report
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model
 from onnxlab.graph.names import suggestion
-from onnxlab.numerics import Comparison, compare, report
-from onnxlab.numerics.judging import default_rtol
-from onnxlab.numerics.options import Tolerances
-from onnxlab.runtime import progress
-from onnxlab.runtime.ports import pair_ports
-from onnxlab.runtime.sizes import CHOICES, Dimensions
+from onnxlab.inputs.dimensions import CHOICES, Dimensions
+from onnxlab.inputs.ports import pair_ports
+from onnxlab.verdict.judging import default_rtol
+from onnxlab.verdict.options import Tolerances
 from onnxlab.views import html
 from onnxlab.views.cells import shorten
-from onnxlab.widgets import snapshot
-from onnxlab.widgets.controls import Controls
-from onnxlab.widgets.elements import Text, mark
+from onnxlab.widgets.common import snapshot
+from onnxlab.widgets.common.controls import Controls
+from onnxlab.widgets.common.elements import Text, mark
 
 _FEEDING = ("inputs", "seed", "samples", "dims", "ranges", "fill", "timeout", "runtime_a")
 _LONGEST_REASON = 2_000

@@ -9,11 +9,11 @@ from typing import Any
 
 import ipywidgets as w
 
-from onnxlab.runtime import Runtime
-from onnxlab.runtime.feeds import FILLS
-from onnxlab.runtime.settings import LEVELS
+from onnxlab.inputs.feeds import FILLS
+from onnxlab.runners import Runtime
+from onnxlab.runners.settings import LEVELS
 from onnxlab.views.cells import plain
-from onnxlab.widgets.elements import box, mark
+from onnxlab.widgets.common.elements import box, mark
 
 _LOWEST, _HIGHEST, _NOTCH = -10, 2, 0.25  # of the tolerance sliders, in powers of ten
 _TOLERANCES = {

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from onnxlab.runtime import progress
+from onnxlab import progress
 
 DEBOUNCE = 0.15  # seconds without a new request before work starts
 

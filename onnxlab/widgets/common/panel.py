@@ -16,9 +16,9 @@ from IPython.display import display
 from onnxlab.errors import OnnxLabError
 from onnxlab.views import html
 from onnxlab.views.cells import shorten
-from onnxlab.widgets import snapshot
-from onnxlab.widgets.elements import Text, box, close_all, show
-from onnxlab.widgets.jobs import Jobs
+from onnxlab.widgets.common import snapshot
+from onnxlab.widgets.common.elements import Text, box, close_all, show
+from onnxlab.widgets.common.jobs import Jobs
 
 _HERE = Path(__file__).parent
 

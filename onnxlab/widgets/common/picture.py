@@ -10,7 +10,7 @@ import traitlets
 
 from onnxlab.views import html
 from onnxlab.views.cells import plain, shorten
-from onnxlab.views.svg import svg
+from onnxlab.views.drawing.svg import svg
 
 
 class Picture(anywidget.AnyWidget):
@@ -43,7 +43,7 @@ class Picture(anywidget.AnyWidget):
     @property
     def html(self) -> html.Html:
         """As a PNG, since an untrusted notebook loses SVG."""
-        from onnxlab.views.draw import draw
+        from onnxlab.views.drawing.graph_figure import draw
         from onnxlab.views.figure import png
 
         graph, state = self.graph, (self.value, self.caption)

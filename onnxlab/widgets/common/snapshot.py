@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import onnxlab
+from onnxlab import progress
 from onnxlab.graph import Model
-from onnxlab.runtime import Runtime, progress
+from onnxlab.runners import Runtime
 from onnxlab.views import html
 from onnxlab.views.cells import plain, shorten
 from onnxlab.views.tables import frame
-from onnxlab.widgets import markup
+from onnxlab.widgets.common import markup
 
 _MOST_BYTES = 440_000  # the notebook's JSON adds a tenth at most
 _LONGEST_CODE = 8_000

@@ -11,7 +11,7 @@ import traitlets
 
 from onnxlab.views import html
 from onnxlab.views.cells import columns
-from onnxlab.widgets.elements import box
+from onnxlab.widgets.common.elements import box
 
 
 class Table(anywidget.AnyWidget):

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from onnxlab.comparing import Comparison
+from onnxlab.diffing import Diff, diff, headline
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, ModelLike, as_model
-from onnxlab.numerics import Comparison
-from onnxlab.structure import Diff, diff, headline
 from onnxlab.views import html
 from onnxlab.views.cells import plain
-from onnxlab.widgets import markup, snapshot
-from onnxlab.widgets.check import Check, known_options
-from onnxlab.widgets.elements import Text, box, show
-from onnxlab.widgets.lab import PatternLab
-from onnxlab.widgets.panel import Panel
-from onnxlab.widgets.tabs import Tabs
-from onnxlab.widgets.viewer import Viewer
+from onnxlab.widgets.common import markup, snapshot
+from onnxlab.widgets.common.check import Check, known_options
+from onnxlab.widgets.common.elements import Text, box, show
+from onnxlab.widgets.common.panel import Panel
+from onnxlab.widgets.explorer.tabs import Tabs
+from onnxlab.widgets.explorer.viewer import Viewer
+from onnxlab.widgets.lab.lab import PatternLab
 
 
 def explore(

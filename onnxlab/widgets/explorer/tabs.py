@@ -6,16 +6,16 @@ from typing import Any
 import ipywidgets as w
 import pandas as pd
 
+from onnxlab import progress
+from onnxlab.alignment.tensors.weight_pairs import EQUAL
+from onnxlab.comparing import Comparison, report
+from onnxlab.diffing import Diff
 from onnxlab.errors import OnnxLabError
-from onnxlab.numerics import Comparison, report
-from onnxlab.runtime import progress
-from onnxlab.structure import Diff
-from onnxlab.structure.weight_pairs import EQUAL
 from onnxlab.views import html
-from onnxlab.widgets import markup
-from onnxlab.widgets.elements import Text, box, close_all, show
-from onnxlab.widgets.table import Table, without_blanks
-from onnxlab.widgets.viewer import Viewer
+from onnxlab.widgets.common import markup
+from onnxlab.widgets.common.elements import Text, box, close_all, show
+from onnxlab.widgets.common.table import Table, without_blanks
+from onnxlab.widgets.explorer.viewer import Viewer
 
 _NEED_A_RUN = ("Culprits", "Layers", "Outputs", "Inputs")
 _NODES = ["status", "region", "op_a", "op_b", "detail", "output_a", "output_b", "name_a", "name_b", "scope"]

@@ -6,15 +6,15 @@ from typing import Any
 import networkx as nx
 import pandas as pd
 
+from onnxlab.diffing import Diff, around, node_details
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.patterns import Pattern
-from onnxlab.structure import Diff, around, node_details
 from onnxlab.views import html
 from onnxlab.views.cells import plain
-from onnxlab.widgets.elements import Text, show
-from onnxlab.widgets.picture import Picture
-from onnxlab.widgets.table import as_fields, without_blanks
+from onnxlab.widgets.common.elements import Text, show
+from onnxlab.widgets.common.picture import Picture
+from onnxlab.widgets.common.table import as_fields, without_blanks
 
 _ERRORS = ["name_a", "status", "own_rel_l2", "rel_l2", "max_abs"]
 

@@ -8,22 +8,22 @@ from typing import Any
 import ipywidgets as w
 import pandas as pd
 
+from onnxlab.comparing import Comparison
 from onnxlab.errors import OptionError, PatternError
 from onnxlab.graph import Graph, Model, ModelLike, as_model, collector
-from onnxlab.numerics import Comparison
 from onnxlab.patterns import Matches, Pattern, rewrite
 from onnxlab.patterns.matches import counted
 from onnxlab.patterns.starters import STARTERS
 from onnxlab.views import html
-from onnxlab.widgets import markup, snapshot
-from onnxlab.widgets.check import Check, known_options
-from onnxlab.widgets.elements import Text, box, mark, show
-from onnxlab.widgets.history import History
-from onnxlab.widgets.panel import Panel
-from onnxlab.widgets.picker import Picker
-from onnxlab.widgets.picture import Picture
-from onnxlab.widgets.search import Search, mistake
-from onnxlab.widgets.table import Table
+from onnxlab.widgets.common import markup, snapshot
+from onnxlab.widgets.common.check import Check, known_options
+from onnxlab.widgets.common.elements import Text, box, mark, show
+from onnxlab.widgets.common.panel import Panel
+from onnxlab.widgets.common.picture import Picture
+from onnxlab.widgets.common.table import Table
+from onnxlab.widgets.lab.history import History
+from onnxlab.widgets.lab.picker import Picker
+from onnxlab.widgets.lab.search import Search, mistake
 
 _PLACEHOLDER = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = HardSwish(x)"
 _INVITATION = "Type a pattern, choose a starter, or click nodes in the picture."

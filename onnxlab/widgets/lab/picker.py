@@ -12,8 +12,8 @@ from onnxlab.graph.picture import neighbourhood
 from onnxlab.patterns import Pattern
 from onnxlab.patterns.matches import counted
 from onnxlab.views.tables import frame
-from onnxlab.widgets.elements import show
-from onnxlab.widgets.table import Table, without_blanks
+from onnxlab.widgets.common.elements import show
+from onnxlab.widgets.common.table import Table, without_blanks
 
 _COLUMNS = dict.fromkeys(("op", "name", "node", "scope"), "string")
 _FIRST_NODES = 5

@@ -13,7 +13,7 @@ from onnxlab.graph.picture import neighbourhood
 from onnxlab.patterns import Pattern, Rewrite, rewrite
 from onnxlab.patterns.matches import counted
 from onnxlab.views import html
-from onnxlab.widgets.table import without_blanks
+from onnxlab.widgets.common.table import without_blanks
 
 
 class Search:

@@ -17,7 +17,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def past_the_limit(monkeypatch):
-    monkeypatch.setattr("onnxlab.graph.save.INLINE_LIMIT", 1000)
+    monkeypatch.setattr("onnxlab.graph.storage.save.INLINE_LIMIT", 1000)
 
 
 def files(path):
@@ -61,7 +61,7 @@ def test_a_failed_save_leaves_model_and_data_as_they_were(path, past_the_limit, 
     def disk_full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("onnxlab.graph.save._write", disk_full)
+    monkeypatch.setattr("onnxlab.graph.storage.save._write", disk_full)
     with pytest.raises(ModelError, match="No space left"):
         graph.save(path)
     assert {name: (path.parent / name).read_bytes() for name in files(path)} == before

@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 from support.models import weights_everywhere
 
 from onnxlab import Graph, ModelError
-from onnxlab.graph import walk, weights
+from onnxlab.graph import walk
+from onnxlab.graph.storage import weights
 
 ROUNDS = int(os.environ.get("ONNXLAB_FUZZ_ROUNDS", 150))
 

@@ -4,7 +4,7 @@ from itertools import combinations
 import networkx as nx
 import pytest
 
-from onnxlab.views.layout import layout
+from onnxlab.views.drawing.layout import layout
 
 WIDTH, HEIGHT = 60, 24
 

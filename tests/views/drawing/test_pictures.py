@@ -12,9 +12,9 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 from PIL import Image
 
-from onnxlab.views.draw import draw
+from onnxlab.views.drawing.graph_figure import draw
+from onnxlab.views.drawing.svg import svg
 from onnxlab.views.figure import new_figure, png
-from onnxlab.views.svg import svg
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a missing glyph is one
 

@@ -1,0 +1,1 @@
+"""Find the layers that make the error, given which tensors of two models belong together."""

@@ -1,0 +1,1 @@
+"""Edits. Each takes a model and gives a new one."""

@@ -1,0 +1,1 @@
+"""What operators mean: their schemas, types, families and constant results."""

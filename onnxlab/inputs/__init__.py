@@ -1,0 +1,1 @@
+"""What two models are fed: the inputs that the user gives, and those that are generated."""

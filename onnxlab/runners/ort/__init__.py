@@ -1,0 +1,1 @@
+"""ONNX Runtime as a runner. Only the worker process ever imports onnxruntime."""

@@ -1,0 +1,1 @@
+"""Run two models on the same samples, and judge whether their outputs agree."""

@@ -1,0 +1,1 @@
+"""The parts that the explorer and the pattern lab are both built from."""
