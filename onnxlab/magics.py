@@ -15,11 +15,11 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, nee
 from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import as_model
-from onnxlab.views.cells import plain
 from onnxlab.widgets import PatternLab
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.explorer.explorer import Explorer
+from onnxlab.wording import plain
 
 _MODEL = "a path, or $variable for a variable that holds any kind of model"
 _MATCH_HELP = f"usage: %%onnxmatch MODEL\n\nMODEL is {_MODEL}. The cell's body is a pattern or a rule."

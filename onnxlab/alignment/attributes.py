@@ -11,7 +11,7 @@ from onnxlab.graph import Node
 from onnxlab.graph.ops import types
 from onnxlab.graph.storage import weights
 from onnxlab.graph.storage.weights import Weight
-from onnxlab.views.cells import shorten
+from onnxlab.wording import shorten
 
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "ConvInteger", "FusedConv"})
 _WINDOWED = CONVOLUTIONS | {"QLinearConv", "MaxPool", "AveragePool", "LpPool"}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from onnxlab.errors import RunError
 from onnxlab.graph.editing import cutting
+from onnxlab.runners import Run
 from onnxlab.runners.ort.session import Session
 from onnxlab.runners.process.worker import Timeout, Worker
-from onnxlab.verdict.records import Run
 
 _MOST_FAILURES = 8  # each one costs a binary search
 

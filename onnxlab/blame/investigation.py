@@ -10,28 +10,27 @@ from onnx import helper
 from onnxlab import progress
 from onnxlab.blame import ranking
 from onnxlab.blame.capture import Probe
+from onnxlab.blame.case import Case
 from onnxlab.blame.layer import Layer, cuts
 from onnxlab.blame.measure import Survey
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
-from onnxlab.inputs.ports import quoted
-from onnxlab.metrics.elements import Gap
+from onnxlab.metrics import Gap
 from onnxlab.runners.process.worker import Worker, borrow
-from onnxlab.verdict.records import Evidence
+from onnxlab.wording import quoted
 
 
 class Blame:
     """It depends on no tolerance, so a comparison shares it with those that are rejudged from it."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        if evidence.worst is None:
-            raise RunError("Layers need a run that finishes. Raise timeout, or feed smaller inputs.")
-        self._evidence, self._timeout = evidence, evidence.options.timeout
-        self._sample, self.a, self.b = evidence.worst
-        chosen = [port.b for port in evidence.outputs if port.b] if evidence.options.outputs else None
+    def __init__(self, case: Case) -> None:
+        self.case, self._timeout = case, case.timeout
+        self._sample, self.a, self.b = case.sample, case.a, case.b
+        chosen = [port.b for port in case.outputs if port.b]
+        chosen = [] if set(chosen) == set(self.b.model.main.outputs) else chosen
         with borrow(self._timeout) as worker:
-            survey = Survey(worker, self.a, self.b, chosen, evidence.options.names)
-            survey.run(evidence.options.memory_budget)
+            survey = Survey(worker, self.a, self.b, chosen, case.names)
+            survey.run(case.memory_budget)
         self.layers = survey.layers
         self.culprits = ranking.rank(self.layers, set(self.b.model.main.outputs))
         self.notes = list(self._notes(survey.disturbed))
@@ -70,7 +69,7 @@ class Blame:
 
     def _transplant(self, worker: Worker, layer: Layer) -> dict[str, Gap]:
         """Everything before the layer is A's, so B's piece on A's values is all that the rest of A needs."""
-        outputs = [port.a for port in self._evidence.outputs if port.a and port.a in self.a.outputs]
+        outputs = [port.a for port in self.case.outputs if port.a and port.a in self.a.outputs]
         if layer.own is None or not outputs:
             return {}
         before = Probe(worker, self.a, "a")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from onnxlab.metrics.elements import Gap
+from onnxlab.metrics import Gap
 
 
 @dataclass(eq=False)

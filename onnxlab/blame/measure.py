@@ -19,10 +19,9 @@ from onnxlab.graph import Model, Node
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import types
 from onnxlab.graph.ops.quantization import quantization
-from onnxlab.metrics import elements
-from onnxlab.metrics.elements import Gap
+from onnxlab.metrics import Gap, elements
+from onnxlab.runners import Run
 from onnxlab.runners.process.worker import Worker
-from onnxlab.verdict.records import Run
 
 _NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
 _NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from onnxlab.blame.layer import Layer
 from onnxlab.graph.ops import types
-from onnxlab.inputs.ports import quote
+from onnxlab.wording import quote
 
 _BREAKING = ("failed", "shape", "type", "nonfinite")  # these come first, in graph order
 

@@ -1,7 +1,7 @@
 """One layer as two small models and their real inputs, in ONNX's test-data layout."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from onnxlab.graph.ports import Port
 from onnxlab.graph.storage.save import save
 
 
-def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.PathLike[str]) -> Path:
+def save_repro(blame: Blame, layer: Layer, inputs: Sequence[Port], folder: str | os.PathLike[str]) -> Path:
     """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names."""
     a, b = blame.a.model, blame.b.model
     feed, sources = _shared_inputs(blame, layer, inputs)
@@ -41,7 +41,9 @@ def save_repro(blame: Blame, layer: Layer, inputs: list[Port], folder: str | os.
     return _write(Path(folder).expanduser(), {"a": a.derive(piece_a), "b": b.derive(piece_b)}, feed, expected)
 
 
-def _shared_inputs(blame: Blame, layer: Layer, inputs: list[Port]) -> tuple[dict[str, Any], dict[str, str]]:
+def _shared_inputs(
+    blame: Blame, layer: Layer, inputs: Sequence[Port]
+) -> tuple[dict[str, Any], dict[str, str]]:
     """The values that the two pieces start from, and for each tensor that B's reads, its name among them."""
     a, b = blame.a, blame.b
     in_a = {name_b: name_a for name_b, (name_a, _) in cuts([layer]).items()}

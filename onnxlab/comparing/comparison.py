@@ -2,21 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import fields, replace
 
 import pandas as pd
 
-from onnxlab.blame.investigation import Blame
-from onnxlab.blame.repro import save_repro
+from onnxlab.blame.case import Case
 from onnxlab.comparing import report, tables
+from onnxlab.comparing.layers import Inquiry, LayerMembers
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike, as_model
 from onnxlab.graph.ports import Port
-from onnxlab.inputs.ports import pair_ports, quoted
+from onnxlab.inputs.ports import pair_ports
 from onnxlab.inputs.user import Inputs
-from onnxlab.metrics import elements
 from onnxlab.runners import Runtime
 from onnxlab.runners.process.worker import borrow
 from onnxlab.verdict.judging import Judge
@@ -25,9 +22,7 @@ from onnxlab.verdict.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, Metric, Opt
 from onnxlab.verdict.records import Evidence
 from onnxlab.verdict.sampling import Sampler
 from onnxlab.views import html
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from onnxlab.wording import quoted
 
 
 def compare(
@@ -91,7 +86,7 @@ def compare(
     with borrow(timeout) as worker:
         sampler = Sampler(evidence, worker)
         sampler.run()
-        comparison = Comparison(_Case(evidence), tolerances)
+        comparison = Comparison(evidence, Inquiry(_case(evidence)), tolerances)
         if comparison and runtime_b is None:
             sampler.run_deployed()
     return comparison
@@ -108,30 +103,33 @@ def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
     return list(dict.fromkeys(by_name[name] for name in wanted)) if wanted else ports
 
 
+def _case(evidence: Evidence) -> Case | None:
+    """What blame is to explain; None if no run finished."""
+    if evidence.worst is None:
+        return None
+    options = evidence.options
+    return Case(
+        *evidence.worst,
+        evidence.inputs,
+        evidence.outputs,
+        options.names,
+        options.timeout,
+        options.memory_budget,
+    )
+
+
 def _output_names(evidence: Evidence) -> list[str]:
     return list(dict.fromkeys([*evidence.a.main.outputs, *evidence.b.main.outputs]))
 
 
-@dataclass
-class _Case:
-    """What a comparison shares with those that are rejudged from it."""
-
-    evidence: Evidence
-    blame: Blame | None = None
-
-    def investigate(self) -> Blame:
-        self.blame = self.blame or Blame(self.evidence)
-        return self.blame
-
-
-class Comparison:
+class Comparison(LayerMembers):
     """Whether two models compute the same. It is true only on a match. Made by `compare`."""
 
-    __slots__ = ("_case", "_judge", "_tolerances")
+    __slots__ = ("_evidence", "_judge", "_tolerances")
 
-    def __init__(self, case: _Case, tolerances: Tolerances) -> None:
-        self._case, self._tolerances = case, tolerances
-        self._judge = Judge(case.evidence, tolerances)
+    def __init__(self, evidence: Evidence, inquiry: Inquiry, tolerances: Tolerances) -> None:
+        self._evidence, self._inquiry, self._tolerances = evidence, inquiry, tolerances
+        self._judge = Judge(evidence, tolerances)
 
     def __bool__(self) -> bool:
         return self.verdict == "match"
@@ -154,73 +152,33 @@ class Comparison:
     @property
     def samples(self) -> pd.DataFrame:
         """A row per sample and output, with a column for each of the user's metrics."""
-        return tables.samples(self._judge.findings, list(self._case.evidence.options.metrics))
+        return tables.samples(self._judge.findings, list(self._evidence.options.metrics))
 
     @property
     def inputs(self) -> pd.DataFrame:
         """What was fed: a row per sample and input."""
-        return tables.inputs(self._case.evidence)
+        return tables.inputs(self._evidence)
 
     @property
     def notes(self) -> list[str]:
         """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
-        blame = self._case.blame
-        return [*notes(self._case.evidence, self.verdict), *(blame.notes if blame else ())]
-
-    @property
-    def layers(self) -> pd.DataFrame:
-        """A row per paired tensor, in graph order. The first use runs both models again."""
-        return tables.layers(self._case.investigate().layers)
-
-    @property
-    def culprits(self) -> pd.DataFrame:
-        """The layers that add error of their own, worst first."""
-        return tables.layers(self._case.investigate().culprits)
+        return [*notes(self._evidence, self.verdict), *self._inquiry.notes]
 
     def rejudge(self, **tolerances: Tolerance) -> "Comparison":
         """The same runs under other tolerances. Those not given stay; None restores a default."""
         known = [field.name for field in fields(Tolerances)]
         if unknown := [name for name in tolerances if name not in known]:
             raise OptionError(f"rejudge takes {quoted(known)}. To change {unknown[0]!r}, call compare again.")
-        changed = replace(self._tolerances, **tolerances).check(_output_names(self._case.evidence))
-        return Comparison(self._case, changed)
-
-    def impact(self, top: int = 10) -> pd.DataFrame:
-        """For the top culprits: the worst output's error when that layer alone is taken from B."""
-        if not isinstance(top, int) or top < 0:
-            raise OptionError(f"top is {top!r}. Give the number of culprits to measure.")
-        return tables.impact(list(self._case.investigate().impacts(top)))
-
-    def tensors(self, name: str) -> tuple[Any, Any]:
-        """A layer's value in A and in B."""
-        blame = self._case.investigate()
-        return blame.tensors(blame.find(name))
-
-    def save_repro(self, name: str, folder: str | os.PathLike[str]) -> Path:
-        """Write a layer and its real inputs as `a.onnx`, `b.onnx` and `test_data_set_0/` in a folder."""
-        blame = self._case.investigate()
-        return save_repro(blame, blame.find(name), self._case.evidence.inputs, folder)
-
-    def plot(self, name: str | None = None) -> "Figure":
-        """Accumulated and own error by depth; or one layer's two distributions and their difference."""
-        from onnxlab.views import plots
-
-        if name is None:
-            return plots.error_by_depth(self.layers, self.culprits)
-        a, b = (
-            value if hasattr(value, "dtype") else elements.flatten(value)[1] for value in self.tensors(name)
-        )
-        if "string" in (elements.kind(a.dtype), elements.kind(b.dtype)):
-            raise OptionError(f"{name!r} holds strings, which have no distribution. Use tensors({name!r}).")
-        return plots.distributions(a, b, name)
+        changed = replace(self._tolerances, **tolerances).check(_output_names(self._evidence))
+        return Comparison(self._evidence, self._inquiry, changed)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page, also written to `path`. It has the layers if they were computed."""
-        evidence = self._case.evidence
+        evidence = self._evidence
         return html.page(f"{evidence.a.name} against {evidence.b.name}", self._repr_html_(), path)
 
     def _repr_html_(self) -> str:
-        return report.as_html(self, with_layers=self._case.blame is not None)
+        return report.as_html(self, with_layers=self.has_layers)
 
     def __repr__(self) -> str:
         return report.as_text(self)

@@ -15,7 +15,7 @@ from onnxlab.graph.model import Model, Origin
 from onnxlab.graph.names import listed, rename_in_node
 from onnxlab.graph.ops import checks, constants
 from onnxlab.patterns import Pattern, search
-from onnxlab.views.cells import plain
+from onnxlab.wording import plain
 
 __all__ = [
     "Matcher",

@@ -8,7 +8,7 @@ import pandas as pd
 
 from onnxlab.alignment.tensors.weight_pairs import EQUAL
 from onnxlab.views import html, text
-from onnxlab.views.cells import plain
+from onnxlab.wording import plain
 
 if TYPE_CHECKING:
     from onnxlab.diffing.result import Diff

@@ -13,7 +13,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import entries, picture
-from onnxlab.graph.editing import edits
+from onnxlab.graph.editing import cutting, edits
 from onnxlab.graph.editing.upgrade import upgrade
 from onnxlab.graph.entries import Entry
 from onnxlab.graph.model import Model
@@ -177,7 +177,7 @@ class Graph:
 
     def extract(self, inputs: str | Iterable[str], outputs: str | Iterable[str]) -> "Graph":
         """A new, runnable model that computes the tensors `outputs` from the tensors `inputs`."""
-        return Graph(edits.extract(self._model, listed(inputs), listed(outputs)))
+        return Graph(cutting.extract(self._model, listed(inputs), listed(outputs)))
 
     def _edit(self, change: Callable[..., Model], *arguments: Any) -> None:
         try:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto
@@ -12,6 +11,7 @@ from onnxlab.graph import walk
 from onnxlab.graph.model import Model
 from onnxlab.graph.scope import Node, Scope
 from onnxlab.graph.storage import weights
+from onnxlab.wording import suggest
 
 NodeLike = NodeProto | str  # a node, its name, or the name of one of its outputs
 
@@ -55,18 +55,11 @@ def listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
-    spellings = {name.lower(): name for name in known}
-    close = get_close_matches(word.lower(), spellings, n=1)
-    return f" Did you mean {spellings[close[0]]!r}?" if close else ""
-
-
 def find_scope(model: Model, path: str) -> Scope:
     for scope in model.scopes:
         if scope.path == path:
             return scope
-    raise OptionError(f"There is no scope {path!r}.{suggestion(path, (s.path for s in model.scopes))}")
+    raise OptionError(f"There is no scope {path!r}.{suggest(path, (s.path for s in model.scopes))}")
 
 
 def _searched(model: Model, path: str | None) -> list[Scope]:
@@ -83,7 +76,7 @@ def find_tensor(model: Model, name: str, path: str | None = None) -> Scope:
     if inner := next((scope for scope in model.scopes if name in scope.defined), None):
         raise OptionError(f"{name!r} is in {inner.path}, and cannot be seen from {path or 'the main graph'}.")
     known = (known for scope in model.scopes for known in scope.defined)
-    raise OptionError(f"There is no tensor {name!r}.{suggestion(name, known)}")
+    raise OptionError(f"There is no tensor {name!r}.{suggest(name, known)}")
 
 
 def find_nodes(model: Model, nodes: NodeLike | Iterable[NodeLike], path: str | None = None) -> list[Node]:
@@ -112,7 +105,7 @@ def _candidates(model: Model, node: NodeLike, scopes: list[Scope]) -> dict[Scope
         found = {s: mine for s in scopes if (mine := found.get(s) or _named(s, name))}
     if not found:
         known = (known for scope in scopes for mine in scope.nodes for known in (mine.name, mine.id))
-        raise OptionError(f"{model.name} has no node {name!r}.{suggestion(name, known)}")
+        raise OptionError(f"{model.name} has no node {name!r}.{suggest(name, known)}")
     return found
 
 

@@ -9,6 +9,7 @@ from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
 from onnxlab.inputs import constraints, ports
 from onnxlab.metrics import elements
+from onnxlab.wording import quoted
 
 
 class Choice(NamedTuple):
@@ -160,12 +161,12 @@ class Dimensions:
             )
             raise OptionError(
                 f"dims names {name!r}, which no input has. The dynamic dimensions are "
-                f"{ports.quoted(self.names)} ({found[:400]})."
+                f"{quoted(self.names)} ({found[:400]})."
             )
         if not hasattr(size, "__index__") or size < 0:  # type: ignore[operator]
             users = [port.name for port, shape in self.shapes.items() if self._main(name) in shape]
             raise OptionError(
-                f"dims gives {name!r} of {ports.quoted(users)} the size {size!r}. Give a whole number."
+                f"dims gives {name!r} of {quoted(users)} the size {size!r}. Give a whole number."
             )
         return self._main(name)
 

@@ -1,6 +1,6 @@
 """The inputs and outputs that a comparison feeds and reads, and how to word them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from onnx import TypeProto, helper
@@ -9,7 +9,7 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port, pair_names
-from onnxlab.views.cells import plain
+from onnxlab.wording import quoted
 
 
 def pair_ports(a: Model, b: Model, names: Mapping[str, str]) -> tuple[list[Port], list[Port]]:
@@ -50,13 +50,3 @@ def describe(type_: TypeProto) -> str:
     """Such as `float32[batch×3]`."""
     shape = types.shape(type_)
     return types.type_name(type_) + (f"[{types.shape_text(shape)}]" if shape else "")
-
-
-def quote(name: object) -> str:
-    """A name as it is, in quotes: `repr` would double its backslashes."""
-    return f"'{plain(name)}'"
-
-
-def quoted(names: Sequence[object], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(quote, names[:most])) + more or "none"

@@ -17,6 +17,7 @@ from onnxlab.graph import Model
 from onnxlab.graph.ops import types
 from onnxlab.inputs import ports
 from onnxlab.metrics import elements
+from onnxlab.wording import quoted
 
 Inputs = Mapping[str, Any] | Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 
@@ -68,7 +69,7 @@ def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
 
 def _stored_value(file: Path, position: int, model: Model) -> tuple[str, Any]:
     if position >= len(model.fed_inputs):
-        raise OptionError(f"{file} is one input too many: the model takes {ports.quoted(model.fed_inputs)}.")
+        raise OptionError(f"{file} is one input too many: the model takes {quoted(model.fed_inputs)}.")
     name = model.fed_inputs[position]
     readers: dict[str | None, Any] = {
         "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxlab.graph import Model, Node
-from onnxlab.graph.names import suggestion
 from onnxlab.patterns import conditions
 from onnxlab.patterns.plan import Step, plan
 from onnxlab.patterns.search import Partial, Search, distinct, with_aliases
 from onnxlab.patterns.syntax import Call, Line, Rule, Variant
+from onnxlab.wording import suggest
 
 COLUMNS = {"line": "int64", "node": "string", "reason": "string"}
 _MISSES_PER_LINE = 5
@@ -141,7 +141,7 @@ def _nowhere(model: Model, line: Line, searched_all: bool) -> str:
     if not searched_all:
         return "but too few nodes lead to the given one"
     present = sorted({node.label for scope in model.scopes for node in scope.nodes})
-    return f"but the model has none.{suggestion(line.ops[0], present)}".removesuffix(".")
+    return f"but the model has none.{suggest(line.ops[0], present)}".removesuffix(".")
 
 
 def _dead_end(step: Step, partial: Partial) -> str:

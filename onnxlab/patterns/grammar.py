@@ -6,9 +6,9 @@ from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
-from onnxlab.graph.names import suggestion
 from onnxlab.graph.ops import types
 from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Call, Capture, Condition, Line, Literal, is_variable
+from onnxlab.wording import suggest
 
 ARROW, SEPARATOR = "=>", "---"
 TESTS, MEASURES = ("const", "single_use"), ("rank", "dtype", "shape")
@@ -186,7 +186,7 @@ class _Builder(Transformer):
 
     def dtype(self, name: Token) -> Literal:
         if (number := types.dtypes().get(name.lower())) is None:
-            hint = suggestion(name, types.dtypes()) or " Text goes in quotes."
+            hint = suggest(name, types.dtypes()) or " Text goes in quotes."
             raise LineError(f"expected a value or a type, found {str(name)!r}.{hint}", name.column)
         return Literal(number)
 

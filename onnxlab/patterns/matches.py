@@ -10,12 +10,13 @@ from onnx import NodeProto
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, picture
-from onnxlab.graph.names import detached, suggestion
+from onnxlab.graph.names import detached
 from onnxlab.graph.ops import constants
 from onnxlab.patterns.search import Found
 from onnxlab.patterns.syntax import MORE
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
+from onnxlab.wording import count, suggest
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -53,7 +54,7 @@ class Match:
     def constant(self, variable: str) -> Any:
         """The value of the constant that a variable stands for, as an array."""
         if variable not in (known := self.values):
-            raise OptionError(f"The match has no variable {variable!r}.{suggestion(variable, known)}")
+            raise OptionError(f"The match has no variable {variable!r}.{suggest(variable, known)}")
         return deepcopy(constants.value(self._model, known[variable], self._found.nodes[0].scope))
 
     def __repr__(self) -> str:
@@ -106,7 +107,7 @@ class Matches(Sequence[Match]):
         return html.page(f"Matches in {self._model.name}", self._html(len(self)), path)
 
     def __repr__(self) -> str:
-        headline = text.plain(f"{counted(len(self), 'match', 'matches')} in {self._model.name}")
+        headline = text.plain(f"{count(len(self), 'match', 'matches')} in {self._model.name}")
         return f"{headline}\n{text.table(self._shown(), 10)}" if self else headline
 
     def _repr_html_(self) -> str:
@@ -116,14 +117,14 @@ class Matches(Sequence[Match]):
         return without_empty_scope(self.to_frame().drop(columns="nodes"))
 
     def _html(self, rows: int) -> html.Html:
-        count, where = counted(len(self), "match", "matches"), f"in {self._model.name}"
+        found, where = count(len(self), "match", "matches"), f"in {self._model.name}"
         if not self:
             hint = f"{where}. The pattern's explain() lists the near misses."
-            return html.join(html.verdict(count, hint, "warn"), html.code(self._pattern))
+            return html.join(html.verdict(found, hint, "warn"), html.code(self._pattern))
         from onnxlab.views.figure import png
 
         return html.join(
-            html.verdict(count, where, "good"),
+            html.verdict(found, where, "good"),
             html.code(self._pattern),
             html.table(self._shown(), rows),
             html.image(png(self.draw()), "The first match and its neighbours"),
@@ -134,13 +135,7 @@ def without_empty_scope(table: "pd.DataFrame") -> "pd.DataFrame":
     return table if (table["scope"] != "").any() else table.drop(columns="scope")
 
 
-def counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"
-
-
-def checked_index(index: int, count: int) -> int:
-    if not -count <= index < count:
-        raise OptionError(
-            f"There is no match {index}: {counted(count, 'was', 'were')} found, counted from 0."
-        )
+def checked_index(index: int, total: int) -> int:
+    if not -total <= index < total:
+        raise OptionError(f"There is no match {index}: {count(total, 'was', 'were')} found, counted from 0.")
     return index

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from onnxlab.errors import PatternError
-from onnxlab.graph.names import suggestion
 from onnxlab.graph.ops import schemas
 from onnxlab.patterns.grammar import SEPARATOR, LineError, Statement, parse_line
 from onnxlab.patterns.plan import connected
 from onnxlab.patterns.syntax import ANY, Condition, Line, Literal, Rule
+from onnxlab.wording import suggest
 
 MAX_CHARACTERS, MAX_NODES, MAX_OPTIONAL = 100_000, 1000, 8
 
@@ -31,7 +31,7 @@ def unknown_operators(rules: list[Rule]) -> Iterator[str]:
             domain, dot, op = text.rpartition(".")
             names = known.get(schemas.domain(domain)) if dot else everywhere
             if names and op != ANY and op not in names:
-                yield f"line {line.number}: ONNX has no operator {text!r}.{suggestion(op, sorted(names))}"
+                yield f"line {line.number}: ONNX has no operator {text!r}.{suggest(op, sorted(names))}"
 
 
 class _Parser:
@@ -160,7 +160,7 @@ class _Parser:
         uses += [(line.number, x, visible) for line in rule.right for x in (*line.reads, *line.captures)]
         for number, name, names in uses:
             if name not in names:
-                raise self.error(number, name, f"{name} is not defined.{suggestion(name, sorted(names))}")
+                raise self.error(number, name, f"{name} is not defined.{suggest(name, sorted(names))}")
         if new.keys().isdisjoint(made) and rule.right:
             last = next((line.defines[0] for line in reversed(rule.lines) if line.defines), "an output")
             message = f"the right side redefines nothing; expected a line that defines {last}."

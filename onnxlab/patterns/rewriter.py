@@ -9,10 +9,11 @@ from onnxlab.errors import OptionError, RewriteError
 from onnxlab.graph import Graph, Model, ModelLike, Node, as_model, picture
 from onnxlab.graph.names import detached
 from onnxlab.patterns import passes
-from onnxlab.patterns.matches import checked_index, counted, without_empty_scope
+from onnxlab.patterns.matches import checked_index, without_empty_scope
 from onnxlab.patterns.pattern import Pattern
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
+from onnxlab.wording import count
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -125,7 +126,7 @@ class Rewrite:
     def _headline(self) -> tuple[str, str]:
         skipped = sum(bool(outcome.reason) for outcome in self._last_pass)
         sizes = f"in {self._before.name}: {_size(self._before):,} → {_size(self._after):,} nodes"
-        return f"{counted(self.count, 'match', 'matches')} replaced", f"{sizes}, {skipped:,} skipped"
+        return f"{count(self.count, 'match', 'matches')} replaced", f"{sizes}, {skipped:,} skipped"
 
     def __repr__(self) -> str:
         headline, skipped = text.plain(" ".join(self._headline())), without_empty_scope(self.skipped)

@@ -1,5 +1,6 @@
-"""Inputs and execution. ONNX Runtime itself is only ever imported by the worker process."""
+"""Things that run. ONNX Runtime itself is only ever imported by the worker process."""
 
+from onnxlab.runners.run import Run
 from onnxlab.runners.settings import Runtime
 
-__all__ = ["Runtime"]
+__all__ = ["Run", "Runtime"]

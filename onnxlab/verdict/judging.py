@@ -9,9 +9,9 @@ import numpy as np
 from onnxlab import metrics
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.inputs.ports import quote, quoted
 from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.records import Evidence, Reading, Sample
+from onnxlab.wording import quote, quoted
 
 NARROW_RTOL = 2e-2
 _SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}

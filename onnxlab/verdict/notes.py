@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from onnxlab.graph.ops import types
-from onnxlab.inputs.ports import input_type, quote, quoted
+from onnxlab.inputs.ports import input_type
 from onnxlab.verdict import seeding
 from onnxlab.verdict.records import Evidence
+from onnxlab.wording import quote, quoted
 
 
 def notes(evidence: Evidence, verdict: str) -> Iterator[str]:

@@ -10,9 +10,9 @@ import numpy as np
 
 from onnxlab.errors import OptionError
 from onnxlab.inputs.feeds import FILLS
-from onnxlab.inputs.ports import quoted
 from onnxlab.inputs.user import Inputs
 from onnxlab.runners import Runtime
+from onnxlab.wording import quoted
 
 Tolerance = float | Mapping[str, float] | None
 Metric = Callable[[np.ndarray, np.ndarray], float]

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxlab import metrics
 from onnxlab.graph import Model, Node
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
 from onnxlab.graph.storage import weights
-from onnxlab.metrics import elements
-from onnxlab.runners import Runtime
+from onnxlab.runners import Run
 from onnxlab.verdict.options import Options
 
 
@@ -42,7 +42,7 @@ class Spool:
 class Reading(NamedTuple):
     """One output in one sample."""
 
-    gap: elements.Gap
+    gap: metrics.Gap
     typical: float = 0.0  # the reference's median magnitude
     only_nan: bool = False  # on both sides
     blank: bool = False  # the reference holds nothing but zeros, NaN and infinities
@@ -56,15 +56,6 @@ class Sample(NamedTuple):
     errors: dict[str, str]  # by side, "A" or "B"
     timed_out: bool = False
     sizes: str = ""
-
-
-class Run(NamedTuple):
-    """One model on one sample: all that is needed to run it again."""
-
-    model: Model
-    runtime: Runtime
-    feed: dict[str, Any]
-    outputs: dict[str, Any]  # empty if it failed
 
 
 @dataclass

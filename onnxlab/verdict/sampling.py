@@ -14,14 +14,14 @@ from onnxlab.graph.ports import Port
 from onnxlab.inputs import user
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
-from onnxlab.inputs.ports import quote
 from onnxlab.metrics import elements
-from onnxlab.runners import Runtime
+from onnxlab.runners import Run, Runtime
 from onnxlab.runners.ort.session import Session
 from onnxlab.runners.process.worker import Timeout, Worker
 from onnxlab.verdict import seeding
 from onnxlab.verdict.options import DEFAULT_SAMPLES
-from onnxlab.verdict.records import Evidence, Reading, Run, Sample
+from onnxlab.verdict.records import Evidence, Reading, Sample
+from onnxlab.wording import quote
 
 _DEPLOYED_SAMPLES = 3
 
@@ -180,9 +180,9 @@ class Sampler:
         for port in self._evidence.outputs:
             x, y = a.outputs.get(port.a or ""), b.outputs.get(port.b or "")
             if port.a not in a.outputs or port.b not in b.outputs:
-                readings[port] = Reading(elements.Gap(elements.shape(x), elements.shape(y), problem="absent"))
+                readings[port] = Reading(metrics.Gap(elements.shape(x), elements.shape(y), problem="absent"))
                 continue
-            gap, row_a, row_b = elements.measure(x, y), elements.flatten(x)[1], elements.flatten(y)[1]
+            gap, row_a, row_b = metrics.measure(x, y), elements.flatten(x)[1], elements.flatten(y)[1]
             differs = not gap.equal and not gap.problem
             readings[port] = Reading(
                 gap,

@@ -1,15 +1,12 @@
 """How values read in a table, in HTML and in the terminal alike."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-# Control characters, lone surrogates, and the invisible marks that reorder or break text.
-_INVISIBLE = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
-)
+from onnxlab.wording import count, plain, shorten
+
 _LONGEST_CELL = 120
 
 
@@ -17,20 +14,6 @@ class Column(NamedTuple):
     name: str
     cells: list[str]
     numeric: bool
-
-
-def plain(text: object) -> str:
-    """`text` on one line, with its control and escape characters spelled out."""
-    text = text.decode(errors="backslashreplace") if isinstance(text, bytes) else str(text)
-    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def shorten(text: str, width: int) -> str:
-    """At most `width` characters. The middle goes, since names differ at both ends."""
-    if len(text) <= width:
-        return text
-    head = (width - 1) // 2
-    return f"{text[:head]}…{text[head + 1 - width :]}"
 
 
 def number(value: float, is_cosine: bool = False) -> str:
@@ -64,7 +47,7 @@ def more_rows(df: pd.DataFrame, limit: int) -> str:
     """The line under a table that says what it leaves out, or nothing."""
     hidden = len(df) - limit
     if hidden > 0:
-        return f"… {hidden:,} more row{'s' * (hidden > 1)}"
+        return f"… {count(hidden, 'more row')}"
     return "" if len(df) else "(no rows)"
 
 

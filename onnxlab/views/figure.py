@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from PIL import Image
 
-from onnxlab.views.cells import plain
 from onnxlab.views.palette import PAPER
+from onnxlab.wording import plain
 
 DPI = 96  # so that a figure's pixel is a CSS pixel
 FONT = "DejaVu Sans"  # comes with matplotlib

@@ -13,8 +13,9 @@ from pathlib import Path
 import pandas as pd
 
 from onnxlab.errors import OptionError
-from onnxlab.views.cells import Column, columns, more_rows, plain
+from onnxlab.views.cells import Column, columns, more_rows
 from onnxlab.views.palette import TONES, look
+from onnxlab.wording import plain
 
 # MathJax 2, 3 and 4 leave elements of these classes alone.
 _NO_MATH = "tex2jax_ignore mathjax_ignore"

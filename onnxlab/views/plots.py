@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from onnxlab.views.cells import number, shorten
+from onnxlab.views.cells import number
 from onnxlab.views.figure import FONT, LITERAL, drawable, new_figure
 from onnxlab.views.palette import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PURPLE, RED
+from onnxlab.wording import shorten
 
 _LABELLED = 5
 _DECADES = 12  # an error so far below the largest is drawn with the zeros

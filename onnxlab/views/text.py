@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from onnxlab.views.cells import Column, columns, more_rows, plain, shorten
+from onnxlab.views.cells import Column, columns, more_rows
 from onnxlab.views.palette import STATUSES
+from onnxlab.wording import plain, shorten
 
 if TYPE_CHECKING:
     from rich.table import Table

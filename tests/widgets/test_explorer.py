@@ -250,7 +250,7 @@ def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
     known = set(w.widget._instances)
     view = explore(ONE, MORE, synchronous=False, run=run, layers=run)
     control(view, "Open as pattern").click()
-    evidence = weakref.ref(view.comparison._case.evidence) if run else lambda: None
+    evidence = weakref.ref(view.comparison._evidence) if run else lambda: None
     control(view, "seed" if run else "pattern").value = 4 if run else "Neg(?, ?)"
     view.close()
     gc.collect()

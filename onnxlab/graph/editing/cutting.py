@@ -1,10 +1,16 @@
 """Runnable parts of a model's main graph, for looking at the tensors inside it."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 
 from onnx import ModelProto, ValueInfoProto, helper
 
-from onnxlab.graph import Model, Node
+from onnxlab.errors import ModelError, OptionError
+from onnxlab.graph.editing import proto_steps
+from onnxlab.graph.model import Model
+from onnxlab.graph.names import FreshNames, find_tensor
+from onnxlab.graph.scope import Node
 
 
 def upstream(model: Model, names: Iterable[str], stops: Collection[str]) -> tuple[list[Node], list[str]]:
@@ -71,3 +77,34 @@ def fresh(name: str, taken: set[str]) -> str:
         pass
     taken.add(name)
     return name
+
+
+def extract(model: Model, inputs: list[str], outputs: list[str]) -> Model:
+    if not outputs:
+        raise OptionError("There is nothing to extract. Name at least one output.")
+    fed, given = ({name: _typed(model, name) for name in names} for names in (inputs, outputs))
+    proto, fresh = model.copy_proto(), FreshNames()
+    graph = proto.graph
+    for name in fed:
+        if node := model.main.producers.get(name):
+            graph.node[node.index].output[node.outputs.index(name)] = fresh(model, name)
+    proto_steps.forget(graph, fed)
+    proto_steps.assign(graph.value_info, (info for info in graph.value_info if info.name not in given))
+    others = list(graph.input)
+    proto_steps.assign(graph.input, fed.values())
+    proto_steps.assign(graph.output, given.values())
+    proto.ClearField("training_info")
+    proto_steps.prune(model.derive(proto))
+    part = model.derive(proto).main
+    if part.captures:
+        raise OptionError(f"The outputs also need {part.captures[0]!r}. Add it to the inputs.")
+    graph.input.extend(info for info in others if info.name in part.initializers)
+    return Model(deepcopy(proto), dataclasses.replace(model.origin, shell=None))
+
+
+def _typed(model: Model, name: str) -> ValueInfoProto:
+    if (type_ := model.type_of(name, find_tensor(model, name, ""))) is None:
+        raise ModelError(
+            f"The type of {name!r} cannot be inferred. Cut at another tensor, or declare its type."
+        )
+    return helper.make_value_info(name, type_)

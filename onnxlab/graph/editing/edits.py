@@ -1,18 +1,16 @@
 """The edits that `Graph` offers. Each takes a model and returns a new one."""
 
-import dataclasses
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import ModelError, OptionError
 from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.editing.splice import Splice, splice
 from onnxlab.graph.model import Model
-from onnxlab.graph.names import FreshNames, find_tensor
+from onnxlab.graph.names import FreshNames
 from onnxlab.graph.ops import constants, schemas, types
 from onnxlab.graph.scope import Node, Scope
 
@@ -103,34 +101,3 @@ def add_function(model: Model, function: FunctionProto) -> Model:
         proto, {d: v for d, v in ({domain: 1} | needed).items() if d not in model.opsets}
     )
     return proto_steps.settle(model, proto, [])
-
-
-def extract(model: Model, inputs: list[str], outputs: list[str]) -> Model:
-    if not outputs:
-        raise OptionError("There is nothing to extract. Name at least one output.")
-    fed, given = ({name: _typed(model, name) for name in names} for names in (inputs, outputs))
-    proto, fresh = model.copy_proto(), FreshNames()
-    graph = proto.graph
-    for name in fed:
-        if node := model.main.producers.get(name):
-            graph.node[node.index].output[node.outputs.index(name)] = fresh(model, name)
-    proto_steps.forget(graph, fed)
-    proto_steps.assign(graph.value_info, (info for info in graph.value_info if info.name not in given))
-    others = list(graph.input)
-    proto_steps.assign(graph.input, fed.values())
-    proto_steps.assign(graph.output, given.values())
-    proto.ClearField("training_info")
-    proto_steps.prune(model.derive(proto))
-    part = model.derive(proto).main
-    if part.captures:
-        raise OptionError(f"The outputs also need {part.captures[0]!r}. Add it to the inputs.")
-    graph.input.extend(info for info in others if info.name in part.initializers)
-    return Model(deepcopy(proto), dataclasses.replace(model.origin, shell=None))
-
-
-def _typed(model: Model, name: str) -> ValueInfoProto:
-    if (type_ := model.type_of(name, find_tensor(model, name, ""))) is None:
-        raise ModelError(
-            f"The type of {name!r} cannot be inferred. Cut at another tensor, or declare its type."
-        )
-    return helper.make_value_info(name, type_)

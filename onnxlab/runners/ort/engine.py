@@ -13,6 +13,7 @@ import onnxruntime as ort
 import psutil
 from onnx import TypeProto, helper
 
+from onnxlab import metrics
 from onnxlab.metrics import elements
 from onnxlab.runners.ort import foreign_types
 from onnxlab.runners.settings import Runtime
@@ -72,8 +73,8 @@ class Engine:
     def fetch(self, wanted: Sequence[Held]) -> list[Any]:
         return _sendable([self._get(held) for held in wanted])
 
-    def measure(self, pairs: Sequence[tuple[Held, Held, float]]) -> list[elements.Gap]:
-        return [elements.measure(self._get(a), self._get(b), eps) for a, b, eps in pairs]
+    def measure(self, pairs: Sequence[tuple[Held, Held, float]]) -> list[metrics.Gap]:
+        return [metrics.measure(self._get(a), self._get(b), eps) for a, b, eps in pairs]
 
     def steps(self, a: Held, b: Held, scale: np.ndarray, axis: int | None, block: int) -> float:
         """The largest error in units of a quantisation scale: one in all, along `axis`, or per block."""

@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 from unicodedata import east_asian_width
 
-from onnxlab.views.cells import plain, shorten
 from onnxlab.views.palette import GREY, INK, MUTED, look
+from onnxlab.wording import plain, shorten
 
 # Turns text from a model into text that the medium can show.
 Spell = Callable[[object], str]

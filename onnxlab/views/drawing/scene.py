@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from onnxlab.views.cells import plain, shorten
 from onnxlab.views.drawing.boxes import Box, Rect, Spell, Text, badge, is_marked, on_side, text_width
 from onnxlab.views.drawing.layout import Curve, Layout, Point, layout
 from onnxlab.views.drawing.space import Space
 from onnxlab.views.palette import GREY, MUTED, STATUSES, look
+from onnxlab.wording import plain, shorten
 
 _MARGIN, _PADDING, _PANEL_GAP, _NARROWEST = 10, 16, 12, 240
 _HEADING, _LEGEND = 26, 26

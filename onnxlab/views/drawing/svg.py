@@ -4,11 +4,11 @@ from html import escape
 
 import networkx as nx
 
-from onnxlab.views.cells import plain
 from onnxlab.views.drawing.boxes import Rect, Text
 from onnxlab.views.drawing.layout import Point
 from onnxlab.views.drawing.scene import Node, Wire, compose
 from onnxlab.views.palette import INK, MUTED, PAPER
+from onnxlab.wording import plain
 
 _THEMED = {
     INK: f"var(--jp-ui-font-color0,{INK})",

@@ -11,16 +11,15 @@ from onnxlab import progress
 from onnxlab.comparing import Comparison, compare, report
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model
-from onnxlab.graph.names import suggestion
 from onnxlab.inputs.dimensions import CHOICES, Dimensions
 from onnxlab.inputs.ports import pair_ports
 from onnxlab.verdict.judging import default_rtol
 from onnxlab.verdict.options import Tolerances
 from onnxlab.views import html
-from onnxlab.views.cells import shorten
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, mark
+from onnxlab.wording import shorten, suggest
 
 _FEEDING = ("inputs", "seed", "samples", "dims", "ranges", "fill", "timeout", "runtime_a")
 _LONGEST_REASON = 2_000
@@ -99,7 +98,7 @@ class Check:
             if isinstance(error, OptionError) and not self.controls.chosen:
                 raise  # the caller's mistake; one made with the controls is shown, to be mended there
             self.error = error.with_traceback(None)
-        found = self.comparison is not None and self.comparison._case.evidence.dimensions
+        found = self.comparison is not None and self.comparison._evidence.dimensions
         self.controls.show_sizes(found or {**_usual_sizes(a, b), **(options.get("dims") or {})})
 
     def _show(self) -> None:
@@ -111,7 +110,7 @@ class Check:
         self.outputs.value = html.table(report.brief_outputs(comparison), 6)
         if (worst := comparison._judge.worst) and worst.reading.gap.bits:
             rtol = comparison._tolerances.of("rtol", worst.port[:2])
-            rtol = default_rtol(comparison._case.evidence, worst.reading.gap.bits) if rtol is None else rtol
+            rtol = default_rtol(comparison._evidence, worst.reading.gap.bits) if rtol is None else rtol
             typical = worst.reading.typical or 1.0  # it is not measured where the outputs are equal
             self.controls.show_defaults({"rtol": rtol, "atol": rtol * typical})
 
@@ -119,7 +118,7 @@ class Check:
 def known_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
     for name in options:
         if name not in _OPTIONS:
-            raise OptionError(f"{name!r} is no option of compare.{suggestion(name, _OPTIONS)}")
+            raise OptionError(f"{name!r} is no option of compare.{suggest(name, _OPTIONS)}")
     return options
 
 

@@ -12,8 +12,8 @@ import ipywidgets as w
 from onnxlab.inputs.feeds import FILLS
 from onnxlab.runners import Runtime
 from onnxlab.runners.settings import LEVELS
-from onnxlab.views.cells import plain
 from onnxlab.widgets.common.elements import box, mark
+from onnxlab.wording import plain
 
 _LOWEST, _HIGHEST, _NOTCH = -10, 2, 0.25  # of the tolerance sliders, in powers of ten
 _TOLERANCES = {

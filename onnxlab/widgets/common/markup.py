@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from onnxlab.views.cells import plain, shorten
 from onnxlab.views.html import Html, join
+from onnxlab.wording import plain, shorten
 
 _BADGE = "padding:1px 7px;margin-right:7px;border-radius:4px;background-color:rgba(128,128,128,0.2)"
 

@@ -15,10 +15,10 @@ from IPython.display import display
 
 from onnxlab.errors import OnnxLabError
 from onnxlab.views import html
-from onnxlab.views.cells import shorten
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.elements import Text, box, close_all, show
 from onnxlab.widgets.common.jobs import Jobs
+from onnxlab.wording import shorten
 
 _HERE = Path(__file__).parent
 

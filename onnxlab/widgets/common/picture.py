@@ -9,8 +9,8 @@ import networkx as nx
 import traitlets
 
 from onnxlab.views import html
-from onnxlab.views.cells import plain, shorten
 from onnxlab.views.drawing.svg import svg
+from onnxlab.wording import plain, shorten
 
 
 class Picture(anywidget.AnyWidget):

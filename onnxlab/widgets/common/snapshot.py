@@ -16,9 +16,9 @@ from onnxlab import progress
 from onnxlab.graph import Model
 from onnxlab.runners import Runtime
 from onnxlab.views import html
-from onnxlab.views.cells import plain, shorten
 from onnxlab.views.tables import frame
 from onnxlab.widgets.common import markup
+from onnxlab.wording import plain, shorten
 
 _MOST_BYTES = 440_000  # the notebook's JSON adds a tenth at most
 _LONGEST_CODE = 8_000

@@ -8,7 +8,6 @@ from onnxlab.diffing import Diff, diff, headline
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, ModelLike, as_model
 from onnxlab.views import html
-from onnxlab.views.cells import plain
 from onnxlab.widgets.common import markup, snapshot
 from onnxlab.widgets.common.check import Check, known_options
 from onnxlab.widgets.common.elements import Text, box, show
@@ -16,6 +15,7 @@ from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.explorer.tabs import Tabs
 from onnxlab.widgets.explorer.viewer import Viewer
 from onnxlab.widgets.lab.lab import PatternLab
+from onnxlab.wording import plain
 
 
 def explore(

@@ -197,7 +197,7 @@ class Tabs:
 
 def _runs(comparison: Comparison | None) -> object:
     """What a comparison shares with those rejudged from it."""
-    return None if comparison is None else comparison._case
+    return None if comparison is None else comparison._inquiry
 
 
 def _differing_first(table: pd.DataFrame) -> pd.DataFrame:

@@ -11,10 +11,10 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.patterns import Pattern
 from onnxlab.views import html
-from onnxlab.views.cells import plain
 from onnxlab.widgets.common.elements import Text, show
 from onnxlab.widgets.common.picture import Picture
 from onnxlab.widgets.common.table import as_fields, without_blanks
+from onnxlab.wording import plain
 
 _ERRORS = ["name_a", "status", "own_rel_l2", "rel_l2", "max_abs"]
 

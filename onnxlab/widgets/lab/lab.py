@@ -12,7 +12,6 @@ from onnxlab.comparing import Comparison
 from onnxlab.errors import OptionError, PatternError
 from onnxlab.graph import Graph, Model, ModelLike, as_model, collector
 from onnxlab.patterns import Matches, Pattern, rewrite
-from onnxlab.patterns.matches import counted
 from onnxlab.patterns.starters import STARTERS
 from onnxlab.views import html
 from onnxlab.widgets.common import markup, snapshot
@@ -24,6 +23,7 @@ from onnxlab.widgets.common.table import Table
 from onnxlab.widgets.lab.history import History
 from onnxlab.widgets.lab.picker import Picker
 from onnxlab.widgets.lab.search import Search, mistake
+from onnxlab.wording import count
 
 _PLACEHOLDER = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = HardSwish(x)"
 _INVITATION = "Type a pattern, choose a starter, or click nodes in the picture."
@@ -92,7 +92,7 @@ class PatternLab(Panel):
         ready = search.preview if search and (search.model, search.pattern.text) == (model, text) else None
         result = ready or rewrite(model, text)
         self._history.apply(text, result)
-        self._moved(f"Applied: {counted(result.count, 'match', 'matches')} replaced.")
+        self._moved(f"Applied: {count(result.count, 'match', 'matches')} replaced.")
 
     def undo(self) -> None:
         """Take back the last rule that was applied."""
@@ -102,7 +102,7 @@ class PatternLab(Panel):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the lab's graph to a file."""
         self._history.save(path)
-        applied = counted(len(self._history.steps), "rule", "rules")
+        applied = count(len(self._history.steps), "rule", "rules")
         self._moved(f"Saved as {Path(path).name}, with {applied} applied.")
 
     def _bench(self) -> w.Box:
@@ -172,9 +172,9 @@ class PatternLab(Panel):
         self._verify(model)
 
     def _name(self, model: Model) -> None:
-        remark = counted(sum(len(scope.nodes) for scope in model.scopes), "node", "nodes")
+        remark = count(sum(len(scope.nodes) for scope in model.scopes), "node", "nodes")
         if steps := self._history.steps:
-            remark += f", {counted(len(steps), 'rule', 'rules')} applied"
+            remark += f", {count(len(steps), 'rule', 'rules')} applied"
         self._title.value = markup.heading([("Pattern lab", model.name, remark)])
 
     def _match(self, model: Model, text: str) -> None:

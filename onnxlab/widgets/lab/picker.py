@@ -10,10 +10,10 @@ from onnxlab.graph import Model, Node
 from onnxlab.graph.names import find_nodes
 from onnxlab.graph.picture import neighbourhood
 from onnxlab.patterns import Pattern
-from onnxlab.patterns.matches import counted
 from onnxlab.views.tables import frame
 from onnxlab.widgets.common.elements import show
 from onnxlab.widgets.common.table import Table, without_blanks
+from onnxlab.wording import count
 
 _COLUMNS = dict.fromkeys(("op", "name", "node", "scope"), "string")
 _FIRST_NODES = 5
@@ -54,7 +54,7 @@ class Picker:
     def picture(self) -> tuple[nx.DiGraph, str]:
         """The selection in its neighbourhood, or else the model's first nodes; and a caption."""
         if selection := self.selection:
-            caption = f"{counted(len(selection), 'node', 'nodes')} selected"
+            caption = f"{count(len(selection), 'node', 'nodes')} selected"
             return neighbourhood(self._model, selection, "selected"), caption
         first = [node for node in self._model.main.order if node.op != "Constant"][:_FIRST_NODES]
         return neighbourhood(self._model, first, "same"), "The model's first nodes"

@@ -11,9 +11,9 @@ from onnxlab.graph import Model
 from onnxlab.graph.names import find_nodes
 from onnxlab.graph.picture import neighbourhood
 from onnxlab.patterns import Pattern, Rewrite, rewrite
-from onnxlab.patterns.matches import counted
 from onnxlab.views import html
 from onnxlab.widgets.common.table import without_blanks
+from onnxlab.wording import count
 
 
 class Search:
@@ -35,18 +35,18 @@ class Search:
 
     @property
     def report(self) -> html.Html:
-        count = counted(len(self.matches), "match", "matches")
+        found = count(len(self.matches), "match", "matches")
         hints = [html.verdict("Warning", warning, "warn") for warning in self.pattern.warnings]
         if self.matches:
-            return html.join(html.verdict(count, f"in {self.model.name}", "good"), *hints)
+            return html.join(html.verdict(found, f"in {self.model.name}", "good"), *hints)
         if self._applied:
-            return html.verdict(count, "left: the rule has been applied.", "neutral")
+            return html.verdict(found, "left: the rule has been applied.", "neutral")
         lines, counts = self.pattern.text.split("\n"), self._explained[self._is_count]
         funnel = (
             f"{reason.split()[0]:>5}  {lines[line - 1].strip()}"
             for line, reason in zip(counts.line, counts.reason, strict=True)
         )
-        banner = html.verdict(count, "Candidates left after each line, and near misses:", "warn")
+        banner = html.verdict(found, "Candidates left after each line, and near misses:", "warn")
         return html.join(banner, *hints, html.code("\n".join(funnel)))
 
     def picture(self, row: int) -> tuple[nx.DiGraph, str] | None:
@@ -73,8 +73,8 @@ class Search:
             return html.Html()
         if isinstance(result, OnnxLabError):
             return html.verdict("Cannot rewrite", str(result), "bad")
-        skipped, count = result.skipped, counted(result.count, "match", "matches")
-        text = f"{count} would be replaced, and {len(skipped):,} skipped."
+        skipped, found = result.skipped, count(result.count, "match", "matches")
+        text = f"{found} would be replaced, and {len(skipped):,} skipped."
         banner = html.verdict("Preview", text, "warn" if len(skipped) else "neutral")
         return html.join(banner, html.table(without_blanks(skipped), 5) if len(skipped) else "")
 
