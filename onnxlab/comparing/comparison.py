@@ -9,8 +9,9 @@ import pandas as pd
 from onnxlab.blame.case import Case
 from onnxlab.comparing import report, tables
 from onnxlab.comparing.layers import Inquiry, LayerMembers
+from onnxlab.comparing.summary import Summary
 from onnxlab.errors import OptionError
-from onnxlab.graph import ModelLike, as_model
+from onnxlab.graph import Model, ModelLike, as_model
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.ports import pair_ports
 from onnxlab.inputs.user import Inputs
@@ -81,15 +82,14 @@ def compare(
         raise OptionError(f"The metric {clashes[0]!r} has the name of a column. Call it something else.")
     model_a, model_b = as_model(a), as_model(b)
     input_ports, output_ports = pair_ports(model_a, model_b, options.names)
-    evidence = Evidence(model_a, model_b, options, input_ports, _chosen(output_ports, options.outputs))
-    tolerances = Tolerances(atol, rtol, max_rel_l2, min_cosine).check(_output_names(evidence))
+    output_ports = _chosen(output_ports, options.outputs)
+    tolerances = Tolerances(atol, rtol, max_rel_l2, min_cosine).check(_output_names(model_a, model_b))
     with borrow(timeout) as worker:
-        sampler = Sampler(evidence, worker)
-        sampler.run()
-        comparison = Comparison(evidence, Inquiry(_case(evidence)), tolerances)
-        if comparison and runtime_b is None:
-            sampler.run_deployed()
-    return comparison
+        sampler = Sampler(model_a, model_b, options, input_ports, output_ports, worker)
+        evidence = sampler.run()
+        if runtime_b is None and Judge(evidence, tolerances).verdict == "match":
+            evidence = replace(evidence, deployed=list(sampler.run_deployed()))
+    return Comparison(evidence, Inquiry(_case(evidence)), tolerances)
 
 
 def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
@@ -118,8 +118,8 @@ def _case(evidence: Evidence) -> Case | None:
     )
 
 
-def _output_names(evidence: Evidence) -> list[str]:
-    return list(dict.fromkeys([*evidence.a.main.outputs, *evidence.b.main.outputs]))
+def _output_names(a: Model, b: Model) -> list[str]:
+    return list(dict.fromkeys([*a.main.outputs, *b.main.outputs]))
 
 
 class Comparison(LayerMembers):
@@ -160,6 +160,16 @@ class Comparison(LayerMembers):
         return tables.inputs(self._evidence)
 
     @property
+    def dims(self) -> dict[str, int]:
+        """The size of each dynamic dimension in the first sample."""
+        return dict(self._evidence.dimensions)
+
+    @property
+    def tolerances(self) -> pd.DataFrame:
+        """A row per output, with the tolerances in force for its worst sample. Both are 0 for exact types."""
+        return tables.tolerances(self._judge)
+
+    @property
     def notes(self) -> list[str]:
         """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
         return [*notes(self._evidence, self.verdict), *self._inquiry.notes]
@@ -169,8 +179,15 @@ class Comparison(LayerMembers):
         known = [field.name for field in fields(Tolerances)]
         if unknown := [name for name in tolerances if name not in known]:
             raise OptionError(f"rejudge takes {quoted(known)}. To change {unknown[0]!r}, call compare again.")
-        changed = replace(self._tolerances, **tolerances).check(_output_names(self._evidence))
+        changed = replace(self._tolerances, **tolerances).check(
+            _output_names(self._evidence.a, self._evidence.b)
+        )
         return Comparison(self._evidence, self._inquiry, changed)
+
+    def summarize(self) -> Summary:
+        """What a report needs, as plain data. It runs no model."""
+        layers, culprits = (self.layers, self.culprits) if self.has_layers else (None, None)
+        return Summary(self.verdict, self.reason, self.outputs, self.inputs, self.notes, layers, culprits)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page, also written to `path`. It has the layers if they were computed."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from onnxlab.verdict.judging import Finding
+from onnxlab.verdict.judging import Finding, Judge
 from onnxlab.verdict.records import Evidence
 from onnxlab.views.tables import frame
 
@@ -26,6 +26,12 @@ INPUTS = {
     "range": "object",
     "why": "string",
 }
+TOLERANCES = {"output": "string", **dict.fromkeys(("atol", "rtol", "max_rel_l2", "min_cosine"), "float64")}
+
+
+def tolerances(judge: Judge) -> pd.DataFrame:
+    rows = ((each.port.name, *judge.limits(each.port, each.reading)) for each in judge.outputs)
+    return frame(rows, TOLERANCES)
 
 
 def outputs(findings: Sequence[Finding]) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Apply tolerances to the evidence: a status for each output and sample, then the verdict and its reason."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +35,18 @@ def default_rtol(evidence: Evidence, bits: int) -> float:
     return NARROW_RTOL if evidence.narrow_floats or bits <= 16 else 1e-9 if bits == 64 else 1e-4
 
 
+class Limits(NamedTuple):
+    """The tolerances in force for one output in one sample, with the defaults filled in."""
+
+    atol: float
+    rtol: float
+    max_rel_l2: float | None
+    min_cosine: float | None
+
+
 class Judge:
+    """The verdict that one set of tolerances gives on the evidence."""
+
     def __init__(self, evidence: Evidence, tolerances: Tolerances) -> None:
         self._evidence, self._tolerances = evidence, tolerances
         self.findings = self._find(evidence.samples)
@@ -53,7 +64,16 @@ class Judge:
         text = "; ".join([self._lead(), *self._caveats()])
         return f"{text[0].upper()}{text[1:]}."
 
-    def _find(self, samples: list[Sample]) -> list[Finding]:
+    def limits(self, port: Port, reading: Reading) -> Limits:
+        if not reading.gap.bits:
+            return Limits(0.0, 0.0, None, None)
+        atol, rtol, max_rel_l2, min_cosine = (
+            self._tolerances.of(option, (port.a, port.b)) for option in Limits._fields
+        )
+        rtol = default_rtol(self._evidence, reading.gap.bits) if rtol is None else rtol
+        return Limits(rtol * reading.typical if atol is None else atol, rtol, max_rel_l2, min_cosine)
+
+    def _find(self, samples: Sequence[Sample]) -> list[Finding]:
         return [
             Finding(sample, port, reading, *self._judge(sample, port, reading))
             for sample in samples
@@ -87,11 +107,7 @@ class Judge:
         self, port: Port, reading: Reading, a: np.ndarray, b: np.ndarray
     ) -> tuple[str, str, float]:
         gap = reading.gap
-        atol, rtol, max_rel_l2, min_cosine = (
-            self._tolerances.of(option, port[:2]) for option in ("atol", "rtol", "max_rel_l2", "min_cosine")
-        )
-        rtol = default_rtol(self._evidence, gap.bits) if rtol is None else rtol
-        atol = rtol * reading.typical if atol is None else atol
+        atol, rtol, max_rel_l2, min_cosine = self.limits(port, reading)
         fraction = metrics.count_failing(a, b, atol, rtol) / a.size
         if gap.unmatched:
             fault = f"has NaN or infinity in {gap.unmatched:,} places where the other side does not"
@@ -136,7 +152,7 @@ class Judge:
             return ""
         if finding.sample.timed_out:
             return "; raise timeout, or feed smaller inputs with dims or inputs"
-        if all(row[-1] == "given" for row in self._evidence.fed):
+        if all(fed.why == "given" for fed in self._evidence.fed):
             return "; try other inputs"
         sizes = "sizes with dims={...}, " if finding.sample.errors and finding.sample.sizes else ""
         return f"; set {sizes}value ranges with ranges={{...}}, or pass real inputs={{...}}"

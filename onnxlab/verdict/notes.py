@@ -41,7 +41,7 @@ def _interface(evidence: Evidence) -> Iterator[str]:
         compared = {getattr(port, side) for port in evidence.outputs if None not in port[:2]}
         if skipped := [name for name in model.main.outputs if name not in compared]:
             yield f"These outputs of {side.upper()} were not compared: {quoted(skipped)}."
-    fed = {row[1] for row in evidence.fed}
+    fed = {fed.name for fed in evidence.fed}
     stored = (name for model in (a, b) for name in model.main.inputs if model.constant(name) is None)
     if defaults := [name for name in dict.fromkeys(stored) if name not in {*fed, *b.fed_inputs}]:
         yield f"These inputs kept their stored defaults: {quoted(defaults, 3)}."

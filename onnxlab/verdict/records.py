@@ -4,7 +4,8 @@ import pickle
 import tempfile
 import threading
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,29 +51,48 @@ class Reading(NamedTuple):
     metrics: tuple[float, ...] = ()
 
 
+class Fed(NamedTuple):
+    """One input in one sample, as the `inputs` table shows it."""
+
+    sample: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    range: tuple[Any, Any] | None  # the least and the greatest value
+    why: str  # where its values came from
+
+
 class Sample(NamedTuple):
+    """What both models made of one set of inputs. It holds no array, so it is cheap to keep and to pickle."""
+
     number: int
     readings: dict[Port, Reading]
     errors: dict[str, str]  # by side, "A" or "B"
     timed_out: bool = False
-    sizes: str = ""
+    sizes: str = ""  # of the dynamic dimensions, in words
+    fed: tuple[Fed, ...] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Evidence:
+    """Everything that the runs of one comparison showed."""
+
     a: Model
     b: Model
     options: Options
     inputs: list[Port]
     outputs: list[Port]
-    samples: list[Sample] = field(default_factory=list)
-    deployed: list[Sample] = field(default_factory=list)  # with B fully optimised
-    fed: list[tuple[Any, ...]] = field(default_factory=list)  # the rows of the inputs table
-    dimensions: dict[str, int] = field(default_factory=dict)  # the dynamic ones, as in the first sample
-    notes: list[str] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)  # the notes that the verdict's sentence must carry
-    worst: tuple[int, Run, Run] | None = None  # the sample that blame looks into
-    spool: Spool = field(default_factory=Spool)
+    samples: Sequence[Sample]
+    dimensions: Mapping[str, int]  # the dynamic ones, as in the first sample
+    notes: Sequence[str]
+    caveats: Sequence[str]  # the notes that the verdict's sentence must carry
+    worst: tuple[int, Run, Run] | None  # the sample that blame looks into
+    spool: Spool
+    deployed: Sequence[Sample] = ()  # with B fully optimised
+
+    @property
+    def fed(self) -> list[Fed]:
+        return [fed for sample in self.samples for fed in sample.fed]
 
     @cached_property
     def narrow_floats(self) -> list[str]:

@@ -19,8 +19,8 @@ from onnxlab.runners import Run, Runtime
 from onnxlab.runners.ort.session import Session
 from onnxlab.runners.process.worker import Timeout, Worker
 from onnxlab.verdict import seeding
-from onnxlab.verdict.options import DEFAULT_SAMPLES
-from onnxlab.verdict.records import Evidence, Reading, Sample
+from onnxlab.verdict.options import DEFAULT_SAMPLES, Options
+from onnxlab.verdict.records import Evidence, Fed, Reading, Sample, Spool
 from onnxlab.wording import quote
 
 _DEPLOYED_SAMPLES = 3
@@ -28,6 +28,8 @@ _DEPLOYED_SAMPLES = 3
 
 @dataclass
 class _Trial:
+    """Both models' runs on one feed."""
+
     sample: Sample
     feed: Feed
     a: Run
@@ -46,38 +48,56 @@ class _Trial:
 
 
 class Sampler:
-    def __init__(self, evidence: Evidence, worker: Worker) -> None:
-        self._evidence, self._worker, self._options = evidence, worker, evidence.options
-        self._models = seeding.with_separate_draws(evidence.a), seeding.with_separate_draws(evidence.b)
-        options = self._options
-        self._feeds = Feeds(
-            self._models, evidence.inputs, options.seed, options.dims, options.ranges, options.fill
-        )
+    """Runs the samples of one comparison, and tries other usual inputs where both models reject the first."""
+
+    def __init__(
+        self, a: Model, b: Model, options: Options, inputs: list[Port], outputs: list[Port], worker: Worker
+    ) -> None:
+        self._a, self._b, self._inputs, self._outputs = a, b, inputs, outputs
+        self._worker, self._options = worker, options
+        self._models = seeding.with_separate_draws(a), seeding.with_separate_draws(b)
+        self._spool = Spool()
+        self._notes: list[str] = []
+        self._feeds = Feeds(self._models, inputs, options.seed, options.dims, options.ranges, options.fill)
         self._choices = self._feeds.dimensions.choices()
         self._sessions: dict[str, tuple[Model, Runtime, Session]] = {}
         self._kept: list[_Trial] = []
 
-    def run(self) -> None:
+    def run(self) -> Evidence:
         worst = None
+        samples = []
         supplies, total = self._supplies()
         for number, supplied in enumerate(supplies):
             progress.report("Running both models", number, total)
             trial = self._search(number, supplied)
-            self._record(trial)
+            samples.append(trial.sample)
+            if len(self._kept) < _DEPLOYED_SAMPLES:
+                self._kept.append(trial)
             worst = trial if worst is None or trial.badness > worst.badness else worst
             if trial.sample.timed_out:
                 break
         if worst is None:
             raise OptionError("inputs holds no sample. If it is an iterator, it may have been used up.")
-        if not worst.sample.timed_out:
-            self._evidence.worst = worst.sample.number, worst.a, worst.b
-        for name, size in self._feeds.dimensions.fixed.items():
-            if name not in self._options.dims:
-                self._evidence.caveats.append(
-                    f"one model fixes {quote(name)} at {size}, so no other size was tried"
-                )
+        dimensions = self._feeds.dimensions
+        return Evidence(
+            self._a,
+            self._b,
+            self._options,
+            self._inputs,
+            self._outputs,
+            samples=samples,
+            dimensions={name: self._kept[0].feed.sizes[name] for name in dimensions.names},
+            notes=self._notes,
+            caveats=[
+                f"one model fixes {quote(name)} at {size}, so no other size was tried"
+                for name, size in dimensions.fixed.items()
+                if name not in self._options.dims
+            ],
+            worst=None if worst.sample.timed_out else (worst.sample.number, worst.a, worst.b),
+            spool=self._spool,
+        )
 
-    def run_deployed(self) -> None:
+    def run_deployed(self) -> Iterator[Sample]:
         """Run B as users deploy it, with every optimisation on."""
         for trial in self._kept:
             progress.report("Running B fully optimised", trial.sample.number, len(self._kept))
@@ -88,10 +108,10 @@ class Sampler:
             except RunError as error:
                 errors = {"B": str(error).rstrip(".")}
             readings = self._read(trial.a, deployed, with_metrics=False)
-            self._evidence.deployed.append(trial.sample._replace(readings=readings, errors=errors))
+            yield trial.sample._replace(readings=readings, errors=errors)
 
     def _supplies(self) -> tuple[Iterable[Mapping[str, Any]], int]:
-        supplied, wanted = user.read(self._options.inputs, self._evidence.a), self._options.samples
+        supplied, wanted = user.read(self._options.inputs, self._a), self._options.samples
         if not isinstance(supplied, Mapping):
             return itertools.islice(supplied, wanted), wanted or 0
         count = wanted or (DEFAULT_SAMPLES if self._feeds.generates(supplied) else 1)
@@ -131,7 +151,7 @@ class Sampler:
 
     def _note_retry(self, failed: _Trial, choice: Choice) -> None:
         cause = f"failed ({failed.sample.errors['A']})" if failed.sample.errors else "gave only NaN"
-        self._evidence.notes.append(
+        self._notes.append(
             f"Both models {cause} on the inputs first tried for sample {failed.sample.number}, "
             f"so it has {choice.description}."
         )
@@ -153,7 +173,8 @@ class Sampler:
         except Timeout as error:
             errors, timed_out = {side: str(error)}, True
         sizes = ", ".join(f"{name}={feed.sizes[name]}" for name in self._feeds.dimensions.names[:6])
-        sample = Sample(number, self._read(runs["A"], runs["B"]), errors, timed_out, sizes)
+        readings = self._read(runs["A"], runs["B"])
+        sample = Sample(number, readings, errors, timed_out, sizes, tuple(_fed(number, feed)))
         return _Trial(sample, feed, runs["A"], runs["B"])
 
     def _session(self, side: str, run: Run) -> Session:
@@ -177,7 +198,7 @@ class Sampler:
 
     def _read(self, a: Run, b: Run, with_metrics: bool = True) -> dict[Port, Reading]:
         readings = {}
-        for port in self._evidence.outputs:
+        for port in self._outputs:
             x, y = a.outputs.get(port.a or ""), b.outputs.get(port.b or "")
             if port.a not in a.outputs or port.b not in b.outputs:
                 readings[port] = Reading(metrics.Gap(elements.shape(x), elements.shape(y), problem="absent"))
@@ -186,10 +207,10 @@ class Sampler:
             differs = not gap.equal and not gap.problem
             readings[port] = Reading(
                 gap,
-                typical=metrics.typical(row_a) if differs and gap.bits else 0.0,
+                typical=metrics.typical(row_a) if gap.bits else 0.0,
                 only_nan=elements.only_nan(x) and elements.only_nan(y),
                 blank=not row_a.size or (gap.bits > 0 and not (np.isfinite(row_a) & (row_a != 0)).any()),
-                spooled=self._evidence.spool.put(row_a, row_b) if differs else None,
+                spooled=self._spool.put(row_a, row_b) if differs else None,
                 metrics=self._measure(port, x, y) if with_metrics and not gap.problem else (),
             )
         return readings
@@ -207,14 +228,9 @@ class Sampler:
                 ) from error
         return tuple(figures)
 
-    def _record(self, trial: _Trial) -> None:
-        evidence, feed = self._evidence, trial.feed
-        if not evidence.samples:
-            evidence.dimensions = {name: feed.sizes[name] for name in self._feeds.dimensions.names}
-        evidence.samples.append(trial.sample)
-        for port, why in feed.why.items():
-            value = feed.value(port)
-            dtype, extent = elements.summary(value)
-            evidence.fed.append((trial.sample.number, port.name, dtype, elements.shape(value), extent, why))
-        if len(self._kept) < _DEPLOYED_SAMPLES:
-            self._kept.append(trial)
+
+def _fed(number: int, feed: Feed) -> Iterator[Fed]:
+    for port, why in feed.why.items():
+        value = feed.value(port)
+        dtype, extent = elements.summary(value)
+        yield Fed(number, port.name, dtype, elements.shape(value), extent, why)
