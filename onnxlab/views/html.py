@@ -8,14 +8,15 @@ import base64
 import os
 from collections.abc import Iterable
 from html import escape
-from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
+from markupsafe import Markup
 
-from onnxlab.errors import OptionError
+from onnxlab.files import write_report
 from onnxlab.views.cells import Column, columns, more_rows
 from onnxlab.views.palette import TONES, look
-from onnxlab.wording import plain
+from onnxlab.wording import plain, shorten
 
 # MathJax 2, 3 and 4 leave elements of these classes alone.
 _NO_MATH = "tex2jax_ignore mathjax_ignore"
@@ -23,10 +24,15 @@ _RULE = "1px solid rgba(128,128,128,0.25)"
 _MONOSPACE = "font-family:ui-monospace,Menlo,Consolas,monospace"
 
 
-class Html(str):
-    """Markup that is safe to show. Every function here escapes whatever is not `Html`."""
+class Html(Markup):
+    """Markup that is safe to show. Its `format` and `join`, and every function here, escape all else."""
 
     __slots__ = ()
+
+    @classmethod
+    def escape(cls, text: Any, /) -> Self:
+        """Beyond markupsafe's escaping, control characters are spelled out and MathJax is kept away."""
+        return cls(text if isinstance(text, Markup) else _escape(text))
 
     def _repr_html_(self) -> str:
         return str(self)
@@ -34,7 +40,7 @@ class Html(str):
 
 def join(*parts: object) -> Html:
     """The parts one after another."""
-    return Html("".join(part if isinstance(part, Html) else _escape(part) for part in parts))
+    return Html().join(parts)  # type: ignore[arg-type]
 
 
 def verdict(word: str, text: str, tone: str) -> Html:
@@ -65,6 +71,33 @@ def section(title: str, body: str, open: bool = True) -> Html:
     return _block("details", "margin:8px 0", summary, body, attributes=" open" if open else "")
 
 
+def muted(text: str) -> Html:
+    """A line in small print."""
+    return _block("div", "margin:4px 0;font-size:12px;opacity:0.7", text)
+
+
+def beside(*parts: str) -> Html:
+    """Side by side, as far as there is room."""
+    style = "display:inline-block;vertical-align:top;max-width:100%;margin-right:24px"
+    return _tag("div", "", *(_tag("div", style, part) for part in parts if part))
+
+
+def heading(items: Iterable[tuple[str, str, str]]) -> Html:
+    """On one line, for each item: a badge, a name and a remark."""
+    badge_style = "padding:1px 7px;margin-right:7px;border-radius:4px;background-color:rgba(128,128,128,0.2)"
+    parts = (
+        join(
+            _tag("b", badge_style, badge),
+            _tag("b", "", shorten(plain(name), 80)),
+            " ",
+            _tag("span", "opacity:0.65;margin:0 18px 0 4px", remark),
+            " ",
+        )
+        for badge, name, remark in items
+    )
+    return _block("div", "margin:4px 0", *parts)
+
+
 def bullets(lines: Iterable[str]) -> Html:
     """A list, or nothing when there are no lines."""
     items = [_tag("li", "margin:2px 0", line) for line in lines]
@@ -85,7 +118,7 @@ def image(png_bytes: bytes, alt: str) -> Html:
 
 
 def page(title: str, body: str, path: str | os.PathLike[str] | None = None) -> str:
-    """One self-contained page, also written to `path` if that is given."""
+    """One self-contained page, also written to `path` if that is given. It never replaces a model."""
     text = f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -102,12 +135,7 @@ def page(title: str, body: str, path: str | os.PathLike[str] | None = None) -> s
 </html>
 """
     if path is not None:
-        try:
-            Path(path).expanduser().write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise OptionError(
-                f"cannot write {plain(path)}: {error.strerror}. Choose another path."
-            ) from error
+        write_report(path, text)
     return text
 
 

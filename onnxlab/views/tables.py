@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 # pandas 3's own text type. With `pd.NA` for missing values, `if row.op == "Add"` would raise.
-_TEXT = pd.StringDtype("python", na_value=np.nan)
+# Before pandas 2.3 there is no such type, and plain objects behave as it does.
+_TEXT: Any = object if pd.__version__.startswith("2.2.") else pd.StringDtype("python", na_value=np.nan)
 
 
 def frame(rows: Iterable[Sequence[Any] | Mapping[str, Any]], columns: Mapping[str, str]) -> pd.DataFrame:
@@ -25,5 +26,7 @@ def frame(rows: Iterable[Sequence[Any] | Mapping[str, Any]], columns: Mapping[st
 def _column(values: Sequence[Any], dtype: str) -> pd.Series:
     if dtype not in ("string", "object"):
         return pd.Series(values, dtype=dtype)
+    if dtype == "string" and _TEXT is object:
+        values = [np.nan if value is None else value for value in values]
     cells = pd.Series(np.fromiter(values, object, len(values)), dtype=object)  # keeps a tuple in one cell
     return cells if dtype == "object" else cells.astype(_TEXT)

@@ -1,0 +1,218 @@
+"""What a verdict is about: the two models, the options, the versions and the processor.
+
+The live view, its snapshot, a report and the call that reproduces them are all written from this record.
+"""
+
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import onnxlab
+from onnxlab import progress
+from onnxlab.errors import ModelError
+from onnxlab.graph import Model
+from onnxlab.runners import Runtime
+from onnxlab.views import html, naming
+from onnxlab.views.tables import frame
+from onnxlab.wording import plain, shorten
+
+_LONGEST_VALUE, _LONGEST_CODE = 400, 8_000
+_LIBRARIES = ("onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "numpy")
+_PLACEHOLDER = re.compile(r"\bYOUR_[A-Z_]+")
+_hashes: dict[object, str] = {}  # by a model's files and their stamps, so that a cell's next run reads none
+
+
+@dataclass(frozen=True)
+class Source:
+    """One model, or whatever stood in its place: a module, a function or a folder of stored outputs."""
+
+    name: str
+    path: Path | None
+    code: str  # Python for it: a path, the user's variable, or a placeholder
+    model: Model | None = field(default=None, repr=False)
+
+    @property
+    def size(self) -> str:
+        return naming.file_size(self.model.size) if self.model else ""
+
+    @property
+    def sha256(self) -> str:
+        """Computed on first use. Empty for what is no model."""
+        try:
+            return _sha256(self.model) if self.model else ""
+        except ModelError:
+            return "unknown: the file has changed since"
+
+
+def sources(given: Mapping[str, Any]) -> list[Source]:
+    """A source for each model, named so that they can be told apart. A key is the word for a placeholder."""
+    found = [_source(each, f"YOUR_{role.upper()}") for role, each in given.items()]
+    paths = [each.path for each in found if each.path]
+    return [
+        replace(each, name=label, code=repr(naming.discreet(each.path, paths)) if each.path else each.code)
+        for each, label in zip(found, naming.labels(found), strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was compared, and how. `options` holds Python code for each option that is not at its default."""
+
+    a: Source
+    b: Source
+    options: Mapping[str, str]
+
+    @classmethod
+    def of(
+        cls, a: Any, b: Any, options: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> "Subject":
+        """The seed is kept even at its default, since every figure depends on it."""
+        usual = {name: spell(value, name) for name, value in (defaults or {}).items()}
+        spelled = {name: spell(value, name) for name, value in options.items() if value is not None}
+        unusual = {name: code for name, code in spelled.items() if code != usual.get(name)}
+        source_a, source_b = sources({"model_a": a, "model_b": b})
+        return cls(source_a, source_b, {"seed": "0"} | unusual)
+
+    def with_options(self, **options: Any) -> "Subject":
+        """None restores an option's default."""
+        changed = {**self.options, **{name: spell(value, name) for name, value in options.items()}}
+        return replace(self, options={name: code for name, code in changed.items() if code != "None"})
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Subject":
+        """With the names of the user's variables for `a`, `b` and options, in place of placeholders."""
+        a, b = (
+            replace(source, code=variables.get(side, source.code))
+            for side, source in (("a", self.a), ("b", self.b))
+        )
+        return Subject(a, b, {name: _named(code, variables.get(name)) for name, code in self.options.items()})
+
+    @property
+    def title(self) -> str:
+        return f"{self.a.name} → {self.b.name}"
+
+    def call(self, function: str = "compare") -> str:
+        """Such as `onnxlab.compare('a.onnx', 'b.onnx', seed=0)`."""
+        keywords = (f"{name}={code}" for name, code in self.options.items())
+        return f"onnxlab.{function}({', '.join([self.a.code, self.b.code, *keywords])})"
+
+    def as_html(self, function: str = "compare") -> html.Html:
+        """The closing section of a page."""
+        return reproduction([self.call(function)], {"A": self.a, "B": self.b})
+
+
+def reproduction(code: Sequence[str], models: Mapping[str, Source]) -> html.Html:
+    """Code that runs in a new notebook, and all that a reader needs to tell why their figures differ."""
+    body = html.join(html.code(program(code)), html.table(identities(models)), html.muted(environment()))
+    return html.section("To reproduce", body)
+
+
+def program(code: Sequence[str]) -> str:
+    """The lines with their import, and a reminder of what the reader must fill in."""
+    text = "\n".join(code)
+    lines = ["import onnxlab"]
+    if placeholders := dict.fromkeys(_PLACEHOLDER.findall(text)):
+        lines.append(f"# First define {', '.join(placeholders)}, which cannot be written out here.")
+    if f"'{naming.ELIDED}/" in text:
+        lines.append(f"# Complete each path that starts with {naming.ELIDED}. The hashes identify the files.")
+    return shorten("\n".join([*lines, text]), _LONGEST_CODE)
+
+
+def identities(models: Mapping[str, Source]) -> pd.DataFrame:
+    """Enough for a reader to tell whether they hold the same files."""
+    rows = ((role, each.name, each.size, each.sha256) for role, each in models.items())
+    return frame(rows, dict.fromkeys(("", "model", "size", "sha256"), "string"))
+
+
+@cache
+def environment() -> str:
+    """The versions, and the processor, on which int8 figures depend."""
+    found = [f"onnxlab {onnxlab.__version__}"]
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
+    return f"{', '.join(found)}, Python {sys.version.split()[0]}; processor: {_processor()}"
+
+
+def spell(value: Any, role: str) -> str:
+    """A value as Python code; or a placeholder, for what has no short spelling, such as arrays."""
+    code = _literal(Path(value) if role == "inputs" and isinstance(value, str) else value)
+    return code if code and len(code) < _LONGEST_VALUE else f"YOUR_{role.upper()}"
+
+
+def _named(code: str, variable: str | None) -> str:
+    return variable if variable and _PLACEHOLDER.fullmatch(code) else code
+
+
+def _literal(value: Any) -> str | None:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if value is None or isinstance(value, str | int | float):
+        return repr(value)
+    if isinstance(value, os.PathLike):
+        return repr(naming.discreet(Path(os.path.expanduser(value))))
+    if isinstance(value, Runtime):
+        code = f"onnxlab.{value!r}"
+        for library in value.custom_op_libraries:
+            code = code.replace(repr(library), repr(naming.discreet(Path(library))))
+        return code
+    if not isinstance(value, dict | list | tuple) or len(value) > _LONGEST_VALUE:
+        return None
+    keys = [_literal(key) for key in value]
+    values = [_literal(each) for each in value.values()] if isinstance(value, dict) else []
+    if None in keys or None in values:
+        return None
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {each}" for key, each in zip(keys, values, strict=True)) + "}"
+    items = ", ".join(map(str, keys))
+    return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+
+
+def _source(given: Any, placeholder: str) -> Source:
+    if isinstance(given, Model):
+        return Source(given.name, given.path, placeholder, given)
+    if isinstance(given, str | os.PathLike):
+        path = Path(os.path.expanduser(given)).absolute()
+        return Source(path.name, path, placeholder)
+    return Source(getattr(given, "__name__", type(given).__name__), None, placeholder)
+
+
+@progress.shown()
+def _sha256(model: Model) -> str:
+    """Gigabytes take seconds, so another thread reads them while this one shows progress."""
+    files = tuple(model._files()) if model.path else None
+    if files in _hashes:
+        return _hashes[files]
+    pool = ThreadPoolExecutor(1)
+    hashing = pool.submit(lambda: model.sha256)
+    pool.shutdown(wait=False)  # an interrupt must not wait for it
+    while wait([hashing], timeout=0.2).not_done:
+        progress.report(f"Hashing {plain(model.name)}")
+    if files:
+        _hashes[files] = hashing.result()
+    return hashing.result()
+
+
+def _processor() -> str:
+    """Linux also says which of the instructions it has that change ONNX Runtime's int8 results."""
+    with suppress(OSError):
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+        flags = set(facts.get("flags", facts.get("Features", "")).split())
+        known = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm")
+        features = [platform.machine(), *(name for name in known if name in flags)]
+        return f"{facts.get('model name', '')} ({', '.join(features)})".strip()
+    return platform.processor() or platform.machine()
