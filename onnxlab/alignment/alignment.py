@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from weakref import WeakValueDictionary
 
-from onnxlab.alignment import interface, nameless_graph, regions
+from onnxlab.alignment import blocks, interface, nameless_graph, regions
 from onnxlab.alignment.nodes import pair_differences, pairing
 from onnxlab.alignment.tensors import weight_pairs
 from onnxlab.alignment.tensors.counterparts import Links
@@ -42,6 +42,12 @@ class Alignment:
     def region(self) -> dict[Node, int]:
         """The number of the region that a node of either side lies in."""
         return {v.node: number for number, each in enumerate(self.regions) for v in each.vertices if v.node}
+
+    @cached_property
+    def blocks(self) -> dict[Node, str]:
+        """The block of every node of either side. Partners share theirs."""
+        with collector.paused():
+            return blocks.name(self.a, self.b, self.partner, self.regions)
 
     @cached_property
     def tensors(self) -> list[tuple[str, str]]:

@@ -13,10 +13,11 @@ from onnxlab.alignment import interface
 from onnxlab.alignment.alignment import Alignment, align
 from onnxlab.alignment.nameless_graph import Tensor, Vertex
 from onnxlab.alignment.tensors.weight_pairs import EQUAL
-from onnxlab.diffing import details, metadata, overview, pictures, report, weight_table
+from onnxlab.diffing import block_table, details, metadata, overview, pictures, report, weight_table
 from onnxlab.diffing.metadata import Field
+from onnxlab.diffing.outline import Outline, Tally
 from onnxlab.errors import OptionError
-from onnxlab.graph import ModelLike, as_model
+from onnxlab.graph import ModelLike, as_model, blocks
 from onnxlab.views import html
 from onnxlab.views.tables import frame
 
@@ -30,6 +31,14 @@ _NODE_COLUMNS = {
     ),
     "region": "Int64",
     "detail": "string",
+    "block": "string",
+}
+_REGION_COLUMNS = {
+    "region": "int64",
+    "kind": "string",
+    "nodes_a": "int64",
+    "nodes_b": "int64",
+    "block": "string",
 }
 
 
@@ -128,8 +137,34 @@ class Diff:
     @_kept
     def regions(self) -> pd.DataFrame:
         """A row for each connected change, with how many nodes of each model it holds."""
-        rows = [(number, r.kind, len(r.a), len(r.b)) for number, r in enumerate(self._alignment.regions)]
-        return frame(rows, {"region": "int64", "kind": "string", "nodes_a": "int64", "nodes_b": "int64"})
+        rows = []
+        for number, region in enumerate(self._alignment.regions):
+            block = blocks.common(self._alignment.blocks[v.node] for v in region.vertices if v.node)
+            rows.append((number, region.kind, len(region.a), len(region.b), block))
+        return frame(rows, _REGION_COLUMNS)
+
+    @property
+    @_kept
+    def blocks(self) -> pd.DataFrame:
+        """A row for each block, parents included, with its nodes, how many of them differ, and its bytes."""
+        return frame(block_table.rows(self._alignment), block_table.COLUMNS)
+
+    @cached_property
+    def outline(self) -> Outline:
+        """The verdict, its counts and the blocks that changed, as plain data."""
+        alignment = self._alignment
+        changed = [] if self.same_graph else block_table.changed_blocks(alignment)
+        return Outline(
+            name_a=alignment.a.name,
+            name_b=alignment.b.name,
+            identical=self.identical,
+            same_graph=self.same_graph,
+            score=self.score,
+            nodes=Tally(*self._counts["nodes"]),
+            weights=Tally(*self._counts["initializers"]),
+            remarks=tuple(self._remarks),
+            changed_blocks=blocks.phrase(changed, set(alignment.blocks.values())) if changed else "",
+        )
 
     @property
     @_kept
@@ -254,6 +289,7 @@ class Diff:
             node.scope.path,
             self._alignment.region.get(node),
             details.difference(pair, self._alignment.values) if pair else "",
+            self._alignment.blocks[node],
         )
 
 

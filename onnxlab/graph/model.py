@@ -138,7 +138,7 @@ class Model:
     def size(self) -> int:
         """Bytes, weights included."""
         if self._file:
-            return sum(int(place.stamp.split(":")[0]) for place in self._files())
+            return sum(int(place.stamp.split(":")[0]) for place in self.files)
         return self.proto.ByteSize() + sum(place.length for place in self.places)
 
     @cached_property
@@ -152,19 +152,24 @@ class Model:
     def is_stale(self) -> bool:
         """Whether a file that the model reads from was changed or removed."""
         try:
-            for place in self._files():
+            for place in self.files:
                 weights.check_fresh(place)
         except ModelError:
             return True
         return False
 
-    def _files(self) -> list[weights.Place]:
+    @cached_property
+    def files(self) -> list[weights.Place]:
+        """One place in each file that the model reads from, with the stamp that the file had."""
         own = [weights.Place(os.path.realpath(self._file[0]), 0, 0, self._file[1])] if self._file else []
         return list({place.location: place for place in [*own, *self.places]}.values())
 
+    def _files(self) -> list[weights.Place]:
+        return self.files
+
     def _content(self) -> Iterator[bytes]:
         if self._file:
-            for place in self._files():
+            for place in self.files:
                 weights.check_fresh(place)
                 with open(place.location, "rb") as file:
                     yield from iter(lambda: file.read(weights.CHUNK), b"")

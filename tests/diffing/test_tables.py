@@ -17,7 +17,7 @@ from onnxlab.diffing import headline
 from onnxlab.graph import as_model
 from onnxlab.graph.ops.quantization import quantization
 
-TABLES = ("summary", "validity", "nodes", "weights", "interface", "metadata", "regions", "changes")
+TABLES = ("summary", "validity", "nodes", "weights", "interface", "metadata", "regions", "changes", "blocks")
 
 
 def model(body, weights="float k = {2}"):
@@ -78,7 +78,7 @@ def test_a_folded_batch_norm_is_one_region():
         {{ c = Conv(x, w) y = BatchNormalization(c, s, o, o, s) }}""")
     b = parse(f"{ports} <float[1,1,1,1] v = {{1.05}}, float[1] b = {{-0.65}}> {{ y = Conv(x, v, b) }}")
     result = diff(a, b)
-    assert result.regions.to_numpy().tolist() == [[0, "Conv, BatchNormalization → Conv", 2, 1]]
+    assert result.regions.to_numpy().tolist() == [[0, "Conv, BatchNormalization → Conv", 2, 1, ""]]
     assert result._alignment.tensors == [("x", "x"), ("y", "y")]
 
 

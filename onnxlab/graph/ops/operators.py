@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from onnxlab.graph import Node
 from onnxlab.graph.ops import schemas
+from onnxlab.graph.scope import Node
 
 # These hand on their first input in another number format, so pairing looks through them.
 ADAPTERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
@@ -11,6 +11,7 @@ ADAPTERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear", 
 LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 LAYOUT |= {"ReorderInput", "ReorderOutput"}
 FRAMING = LAYOUT | {"Pad", "Expand"}  # the next node may do their work itself
+LAYERS = frozenset({"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention"})  # by family
 SCALING = frozenset({"Mul", "Div"})
 AFFINE = SCALING | {"Add", "Sub", "BatchNormalization", "MatMul", "Gemm", "Conv"}  # these fold into weights
 SHAPE_ONLY = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"})

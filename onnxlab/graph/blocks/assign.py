@@ -1,0 +1,102 @@
+"""Give every node a block: those with a hint first, and then the rest from their neighbours."""
+
+from collections.abc import Mapping
+
+from onnxlab.graph.blocks import hints, narrows, paths
+from onnxlab.graph.model import Model
+from onnxlab.graph.ops import operators
+from onnxlab.graph.scope import Node, Scope
+
+Blocks = dict[Node, str]
+
+# A few names with a slash or a dot in them are an accident, and must not label the whole model.
+_ENOUGH_NODES, _ENOUGH_LAYERS = 0.25, 0.5
+
+
+def assign(model: Model) -> Blocks:
+    """The block of every node, in all scopes."""
+    return inherit(model, stated(model) or narrows.numbered_parts(model.main))
+
+
+def stated(model: Model) -> Blocks:
+    """The blocks that the model itself states. It is empty if too few nodes state theirs."""
+    # A function serves all of its callers, so the names inside it speak for only one of them.
+    nodes = [node for scope in model.main.walk() for node in scope.nodes if node.op != "Constant"]
+    working = sum(node.op not in operators.ADAPTERS for node in nodes)
+    named = {node: block for node in nodes if (block := hints.from_exporter(node)) is not None}
+    if any(named.values()) and len(named) >= _ENOUGH_NODES * working:
+        return named
+    weighted = {node: block for node in nodes if (block := hints.from_weights(node)) is not None}
+    layers = sum(operators.family(node.op) in operators.LAYERS for node in nodes)
+    return weighted if len(weighted) >= _ENOUGH_LAYERS * layers else {}
+
+
+def inherit(model: Model, known: Mapping[Node, str]) -> Blocks:
+    """`known`, and a block for each of the model's other nodes."""
+    blocks: Blocks = {}
+    callers: dict[Scope, set[str]] = {}  # the blocks from which each function is called
+    pending = [model.main, *reversed(model.functions.values())]  # exporters list callees before callers
+    for top in pending:
+        for scope in top.walk():
+            around = blocks[scope.owner] if scope.owner else paths.common(callers.get(scope, ()))
+            blocks |= _fill(scope, known, around)
+            for node in scope.nodes if model.functions else ():
+                if function := model.functions.get((node.domain, node.op, node.proto.overload)):
+                    callers.setdefault(function, set()).add(blocks[node])
+    return blocks
+
+
+def _fill(scope: Scope, known: Mapping[Node, str], around: str) -> Blocks:
+    """`around` is for the nodes that no known one is connected with."""
+    if all(node in known for node in scope.nodes):
+        return {node: known[node] for node in scope.nodes}
+    before, after = _nearest_known(scope, known)
+    blocks: Blocks = {}
+    for node in reversed(scope.order):
+        if node in known:
+            blocks[node] = known[node]
+        elif node not in before or _prepares(node, known):
+            readers = [blocks[reader] for reader in _readers(node) if reader in blocks]
+            blocks[node] = readers[0] if readers else before.get(node, around)
+        elif node.op in operators.ADAPTERS:
+            blocks[node] = before[node]
+        else:
+            blocks[node] = _between(before[node], after.get(node))
+    return blocks
+
+
+def _nearest_known(scope: Scope, known: Mapping[Node, str]) -> tuple[Blocks, Blocks]:
+    """For each node, the block of the last known node that it depends on, and of the first that needs it."""
+    order = scope.order
+    last: dict[Node, int] = {}
+    for place, node in enumerate(order):
+        makers = (scope.producers.get(name) for name in node.reads)
+        if places := [place] if node in known else [last[maker] for maker in makers if maker in last]:
+            last[node] = max(places)
+    first: dict[Node, int] = {}
+    for place, node in reversed(list(enumerate(order))):
+        if places := [place] if node in known else [first[each] for each in _readers(node) if each in first]:
+            first[node] = min(places)
+    before, after = ({node: known[order[at]] for node, at in found.items()} for found in (last, first))
+    return before, after
+
+
+def _readers(node: Node) -> list[Node]:
+    return [reader for name in node.outputs for reader in node.scope.consumers.get(name, ())]
+
+
+def _prepares(node: Node, known: Mapping[Node, str]) -> bool:
+    """Whether a node belongs with its reader: a dynamic quantiser, or a layer that only its bias names."""
+    if node.op == "DynamicQuantizeLinear":
+        return True
+    readers = _readers(node)
+    has_bias = len(readers) == 1 and readers[0].op == "Add" and readers[0] in known
+    return has_bias and operators.family(node.op) in operators.LAYERS
+
+
+def _between(before: str, after: str | None) -> str:
+    """A node between two modules is their parent's work, but one between two layers ends the first."""
+    layer = paths.layer_of(before)
+    if after is None or paths.layer_of(after) != layer:
+        return layer or before
+    return paths.common([before, after]) or before
