@@ -3,10 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
+from onnxlab.blame import statistics
 from onnxlab.errors import RunError
 from onnxlab.graph.editing import cutting
 from onnxlab.runners import Run
-from onnxlab.runners.ort.session import Session
+from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.process import shelves
+from onnxlab.runners.process.shelves import Held
 from onnxlab.runners.process.worker import Timeout, Worker
 
 _MOST_FAILURES = 8  # each one costs a binary search
@@ -50,21 +53,31 @@ class Probe:
 
     def drop(self) -> None:
         self._held = []
-        self.worker.call("drop", self.shelf)
+        self.worker.call(shelves.drop, self.shelf)
 
-    def at(self, name: str) -> tuple[str, str]:
-        return self.shelf, name
+    def at(self, name: str) -> Held:
+        return Held(self.shelf, name)
 
     def _try(self, names: Sequence[str], shapes_only: bool) -> str | None:
         proto = cutting.cut(self.run.model, names, {name: dtype for name, (_, dtype) in self._fed.items()})
         taken = {}
         if self._source:
             self._source.restore()
-            taken = {name: self._source.at(there) for name, (there, _) in self._fed.items()}
+            needed = {value.name for value in proto.graph.input}
+            fed = {
+                name: (self._source.at(there), dtype)
+                for name, (there, dtype) in self._fed.items()
+                if name in needed
+            }
+            self.worker.call(statistics.fit, "fed", fed)
+            taken = {name: Held("fed", name) for name in fed}
         proto = cutting.with_shapes_only(proto) if shapes_only else proto
         try:
-            with Session(self.worker, proto, self.run.runtime, lean=True) as session:
-                dtypes = session.hold(self.shelf, names, self.run.feed, taken)
+            with OrtRunner(self.worker, proto, self.run.runtime, lean=True) as session:
+                dtypes = {
+                    n: i.dtype.name
+                    for n, i in session.capture(self.shelf, names, self.run.feed, taken).items()
+                }
         except Timeout:
             raise
         except RunError as error:

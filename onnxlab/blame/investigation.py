@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from onnxlab import progress
-from onnxlab.blame import ranking
+from onnxlab.blame import ranking, statistics
 from onnxlab.blame.capture import Probe
 from onnxlab.blame.case import Case
 from onnxlab.blame.layer import Layer, cuts
@@ -16,7 +16,10 @@ from onnxlab.blame.measure import Survey
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
 from onnxlab.metrics import Gap
-from onnxlab.runners.process.worker import Worker, borrow
+from onnxlab.runners.lending import borrow
+from onnxlab.runners.process import shelves
+from onnxlab.runners.process.shelves import Held
+from onnxlab.runners.process.worker import Worker
 from onnxlab.wording import quoted
 
 
@@ -56,7 +59,7 @@ class Blame:
                 raise RunError(
                     f"{side.upper()} cannot compute {quoted(names)}: {cause}. Look at an earlier layer."
                 )
-            return worker.call("fetch", [probe.at(name) for name in names])
+            return worker.call(shelves.fetch, [probe.at(name) for name in names])
 
     def impacts(self, top: int) -> Iterator[tuple[Layer, str | None, Gap | None]]:
         """For each top culprit, A's worst output when that layer alone is B's. None if A then fails."""
@@ -80,12 +83,12 @@ class Blame:
         rest = Probe(worker, self.a, "rest").feed_from(piece, fed if layer.dtype_b else {})
         if len(rest.capture(outputs)) < len(outputs):
             return {}
-        worker.call("shelve", "plain", self.a.outputs)
+        worker.call(shelves.put, "plain", self.a.outputs)
         pairs = [
-            (("plain", name), piece.at(layer.name_b) if name == layer.name_a else rest.at(name), 0)
+            (Held("plain", name), piece.at(layer.name_b) if name == layer.name_a else rest.at(name), 0)
             for name in outputs
         ]
-        return dict(zip(outputs, worker.call("measure", pairs), strict=True))
+        return dict(zip(outputs, worker.call(statistics.measure, pairs), strict=True))
 
     def _notes(self, disturbed: dict[str, Gap]) -> Iterator[str]:
         layers = self.layers

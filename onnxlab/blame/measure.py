@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 from onnxlab import progress
 from onnxlab.alignment import align
+from onnxlab.blame import statistics
 from onnxlab.blame.capture import Probe
 from onnxlab.blame.layer import Layer, cuts
 from onnxlab.graph import Model, Node
@@ -21,6 +22,8 @@ from onnxlab.graph.ops import types
 from onnxlab.graph.ops.quantization import quantization
 from onnxlab.metrics import Gap, elements
 from onnxlab.runners import Run
+from onnxlab.runners.process import shelves
+from onnxlab.runners.process.shelves import Held
 from onnxlab.runners.process.worker import Worker
 
 _NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
@@ -70,7 +73,9 @@ class Survey:
         # A probe of its own, since it is no fault of A's when Shape lacks a kernel for some type.
         probe = Probe(self._worker, self._a.run, "shapes")
         names = probe.capture([layer.name_a for layer in tensors], shapes_only=True)
-        shapes = dict(zip(names, self._worker.call("fetch", [probe.at(name) for name in names]), strict=True))
+        shapes = dict(
+            zip(names, self._worker.call(shelves.fetch, [probe.at(name) for name in names]), strict=True)
+        )
         for layer in (layer for layer in tensors if layer.name_a in shapes):
             known = [_element_type(b, layer.name_b), _element_type(a, layer.name_a)]
             layer.dtype_b = known[0] or known[1] or TensorProto.FLOAT
@@ -127,11 +132,11 @@ class Survey:
         """Capture tensors along with the outputs, to see whether looking has changed them."""
         plain = probe.run.outputs
         held = set(probe.capture([*names, *plain]))
-        self._worker.call("shelve", "plain", plain)
+        self._worker.call(shelves.put, "plain", plain)
         gaps = self._worker.call(
-            "measure", [(("plain", name), probe.at(name), 0) for name in plain if name in held]
+            statistics.measure, [(Held("plain", name), probe.at(name), 0) for name in plain if name in held]
         )
-        self._worker.call("drop", "plain")
+        self._worker.call(shelves.drop, "plain")
         if changed := next((gap for gap in gaps if not gap.equal), None):
             self.disturbed.setdefault(side, changed)
 
@@ -139,7 +144,7 @@ class Survey:
         self._a.restore()
         ready = [each for each in batch if each.name_a not in self._a.lost and each.name_b not in probe.lost]
         pairs = [(self._a.at(layer.name_a), probe.at(layer.name_b), layer.eps) for layer in ready]
-        return zip(ready, self._worker.call("measure", pairs), strict=True)
+        return zip(ready, self._worker.call(statistics.measure, pairs), strict=True)
 
     def _overflows(self, layer: Layer) -> bool:
         gap = layer.gap
@@ -150,7 +155,7 @@ class Survey:
             or not 0 < gap.bits < elements.float_bits(np.dtype(gap.dtype_a))
         ):
             return False
-        ((peak, _),) = self._worker.call("peaks", [self._a.at(layer.name_a)])
+        ((peak, _),) = self._worker.call(statistics.peaks, [self._a.at(layer.name_a)])
         return peak > float(ml_dtypes.finfo(np.dtype(gap.dtype_b)).max)
 
     def _own_errors(self, batch: list[Layer]) -> None:
@@ -166,7 +171,7 @@ class Survey:
             layer.own, layer.steps = gap, self._steps(layer, gap, own)
             inner = [name for name in layer.inner if name in held]
             if inner and not any(each.gap and each.gap.nonfinite_a for each in (layer, *layer.inputs)):
-                peaks = self._worker.call("peaks", [own.at(name) for name in inner])
+                peaks = self._worker.call(statistics.peaks, [own.at(name) for name in inner])
                 layer.overflow = next(
                     (name for name, (_, ok) in zip(inner, peaks, strict=True) if not ok), ""
                 )
@@ -185,7 +190,7 @@ class Survey:
         if found is None or not found.fits(own.shape_b):
             return math.nan
         pair = self._a.at(layer.name_a), probe.at(layer.name_b)
-        return self._worker.call("steps", *pair, found.scale, found.axis, found.block_size)
+        return self._worker.call(statistics.steps, *pair, found.scale, found.axis, found.block_size)
 
 
 def _pair(a: Model, b: Model, outputs: Sequence[str] | None, names: Mapping[str, str]) -> list[Layer]:

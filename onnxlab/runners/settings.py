@@ -9,14 +9,27 @@ from typing import Any
 from onnxlab.errors import OptionError
 
 LEVELS = ("none", "basic", "extended", "all")
+CUDA_PROVIDERS = frozenset({"CUDAExecutionProvider", "TensorrtExecutionProvider"})
+
+_DEFAULT_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
 
 
 @dataclass(frozen=True)
 class Runtime:
     """ONNX Runtime's settings for one model.
 
-    `optimization` is none, basic, extended or all. A provider is a name, or a name with its options.
-    `config` holds session configuration entries.
+    Args:
+        optimization: "none", "basic", "extended" or "all".
+        providers: The execution providers, in order. Each is a name, or a pair of a name and its options.
+        disabled_optimizers: The names of optimisers to switch off, as `bisect_optimizers` gives them.
+        custom_op_libraries: The paths of shared libraries with custom operators.
+        config: Session configuration entries.
+
+    Raises:
+        OptionError: The level is unknown, or a provider is neither a name nor such a pair.
+
+    Example:
+        >>> compare(model, model, runtime_b=Runtime(optimization="all"))
     """
 
     optimization: str = "none"
@@ -31,14 +44,48 @@ class Runtime:
         # Absolute paths, because the worker does not follow the caller's working directory.
         libraries = tuple(str(Path(path).expanduser().absolute()) for path in _many(self.custom_op_libraries))
         object.__setattr__(self, "custom_op_libraries", libraries)
-        object.__setattr__(self, "providers", _many(self.providers) or ("CPUExecutionProvider",))
+        object.__setattr__(self, "providers", _providers(self.providers))
         object.__setattr__(self, "disabled_optimizers", _many(self.disabled_optimizers))
         object.__setattr__(self, "config", {key: _text(value) for key, value in (self.config or {}).items()})
+
+    @property
+    def provider_options(self) -> dict[str, dict[str, Any]]:
+        """Each provider's options, by its name.
+
+        CUDA multiplies float32 matrices in TF32 by default, which keeps only ten bits of each value and so
+        fails every float32 tolerance. That is off here unless the user's options ask for it.
+        """
+        pairs = ((each, {}) if isinstance(each, str) else each for each in self.providers)
+        return {name: {**_DEFAULT_OPTIONS.get(name, {}), **options} for name, options in pairs}
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a verdict must say about these settings."""
+        if (cuda := self.provider_options.get("CUDAExecutionProvider")) is None:
+            return []
+        if _text(cuda["use_tf32"]) == "0":
+            return ["CUDA ran with TF32 off, though it is on by default where you deploy"]
+        return ["CUDA ran with TF32 on, which keeps ten bits of each float32 in matrix products"]
 
     def __repr__(self) -> str:
         default = vars(Runtime())
         changed = (f"{name}={value!r}" for name, value in vars(self).items() if value != default[name])
         return f"Runtime({', '.join(changed)})"
+
+
+def _providers(given: Any) -> tuple[Any, ...]:
+    providers = (given,) if _has_options(given) else _many(given)
+    for provider in providers:
+        if not (isinstance(provider, str) or _has_options(provider)):
+            raise OptionError(f"providers holds {provider!r}. Give a name, or a pair (name, options dict).")
+    return providers or ("CPUExecutionProvider",)
+
+
+def _has_options(provider: Any) -> bool:
+    match provider:
+        case (str(), Mapping()):
+            return True
+    return False
 
 
 def _many(value: Any) -> tuple[Any, ...]:

@@ -1,39 +1,51 @@
-"""The caller's side of an ONNX Runtime session in the worker."""
+"""ONNX Runtime as a runner: the caller's side of a session in the worker."""
 
 import itertools
 import os
-import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import xxhash
 from onnx import ModelProto, TypeProto
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model, walk
 from onnxlab.graph.storage import weights
-from onnxlab.runners.process.worker import Timeout, Worker, borrow
+from onnxlab.runners.lending import borrow
+from onnxlab.runners.ort import engine, loading, messages
+from onnxlab.runners.process.shelves import Held
+from onnxlab.runners.process.worker import Worker
+from onnxlab.runners.runner import Crash, Signature, Timeout
 from onnxlab.runners.settings import Runtime
 
-_keys = itertools.count()
+_numbers = itertools.count()
 
 
-class Session:
-    """A model in the worker. It is loaded on first use, and again if the worker died in between.
+class OrtRunner:
+    """A `Runner` for a model in the worker. It loads on first use, and again if the worker died in between.
 
-    A `lean` session trades some speed for the smallest memory footprint.
+    A `lean` session is for a single run: it loads quickly and takes the least memory. One that is not
+    `reusable` is never served from a view's warm sessions, which suits a model that draws random numbers.
     """
 
-    def __init__(self, worker: Worker, proto: ModelProto, runtime: Runtime, lean: bool = False) -> None:
+    def __init__(
+        self, worker: Worker, proto: ModelProto, runtime: Runtime, lean: bool = False, reusable: bool = False
+    ) -> None:
         self._worker, self._runtime, self._lean = worker, runtime, lean
-        self._model, self._folder, self._places = _prepare(proto)
-        self._inputs = {value.name for value in proto.graph.input}
-        self._key = next(_keys)
+        self._prepared = prepare(proto)
+        self.signature = Signature(
+            {value.name: value.type for value in proto.graph.input},
+            [value.name for value in proto.graph.output],
+        )
+        self._kept = reusable and 0 < self._prepared.size <= worker.keep_bytes
+        self._key: Hashable = (self._prepared.fingerprint, repr(runtime)) if self._kept else next(_numbers)
         self._loaded_in: int | None = None
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> "OrtRunner":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -41,49 +53,62 @@ class Session:
             self.close()
 
     def load(self, label: str = "the model") -> None:
+        """Load now, so that a model that cannot load is told from one that rejects its inputs."""
         if self._loaded_in == self._worker.lives:
             return
+        version = self._worker.call(loading.version)
+        size = self._prepared.size if self._kept else 0
         try:
-            self._call("open", self._key, self._model, self._folder, self._runtime, self._lean)
+            with self._explained():
+                self._worker.call(
+                    engine.open_session, self._key, self._prepared.source, self._runtime, self._lean, size
+                )
         except Timeout:
             raise
         except RunError as error:
-            version = self._worker.call("version")
-            raise RunError(
-                f"ONNX Runtime {version} cannot load {label}: {error}.{_remedy(str(error))}"
-            ) from None
+            text = f"ONNX Runtime {version} cannot load {label}: {error}.{messages.remedy(str(error))}"
+            raise type(error)(text) from None
         self._loaded_in = self._worker.lives
 
     def close(self) -> None:
-        if self._loaded_in == self._worker.lives:
-            self._worker.call("close", self._key)
+        if self._loaded_in == self._worker.lives and not self._kept:
+            self._worker.call(engine.close_session, self._key)
         self._loaded_in = None
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """All outputs, in order. What the model does not take is left out of `feed`."""
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. Entries of `feed` that the model does not take are ignored."""
         self.load()
-        return self._call("run", self._key, self._own(feed))
+        with self._explained():
+            results = self._worker.call(engine.run, self._key, self._taken(feed))
+        return dict(zip(self.signature.outputs, results, strict=True))
+
+    def capture(
+        self, shelf: str, names: Sequence[str], feed: Mapping[str, Any], overrides: Mapping[str, Held]
+    ) -> dict[str, engine.TensorInfo]:
+        """Run, and leave the outputs on a shelf under `names`. `overrides` are inputs on other shelves."""
+        self.load()
+        feed = {name: value for name, value in self._taken(feed).items() if name not in overrides}
+        with self._explained():
+            return self._worker.call(engine.capture, self._key, feed, self._taken(overrides), shelf, names)
 
     def output_types(self) -> list[TypeProto | None]:
+        """Each output's type as the runtime infers it; None for what is no tensor."""
         self.load()
-        return self._call("output_types", self._key)
+        return self._worker.call(engine.output_types, self._key)
 
-    def hold(
-        self, shelf: str, names: Sequence[str], feed: Mapping[str, Any], taken: Mapping[str, tuple[str, str]]
-    ) -> dict[str, str]:
-        """Run, and keep the outputs in the worker under `names`; see `Engine.hold`."""
-        self.load()
-        feed = {name: value for name, value in self._own(feed).items() if name not in taken}
-        return self._call("hold", self._key, feed, self._own(taken), shelf, names)
+    def _taken(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in feed.items() if name in self.signature.inputs}
 
-    def _own(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in feed.items() if name in self._inputs}
-
-    def _call(self, method: str, *arguments: object) -> Any:
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            return self._worker.call(method, *arguments)
-        finally:  # a file that was overwritten meanwhile explains any result, and any crash
-            for place in self._places:
+            yield
+        except (Timeout, Crash):
+            raise
+        except RunError as error:
+            raise RunError(messages.readable(str(error))) from None
+        finally:  # A file that was overwritten meanwhile explains any result, and any crash.
+            for place in self._prepared.files:
                 weights.check_fresh(place)
 
 
@@ -91,45 +116,62 @@ def optimized(model: Model, runtime: Runtime) -> ModelProto:
     """The graph that ONNX Runtime makes of a model."""
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "optimized.onnx")
-        with borrow(None) as worker:
-            worker.call("optimize", *_prepare(model.proto)[:2], runtime, str(target))
+        try:
+            with borrow(None) as worker:
+                worker.call(loading.write_optimized, prepare(model.proto).source, runtime, str(target))
+        except RunError as error:
+            raise RunError(messages.readable(str(error))) from None
         return as_model(target).to_proto()
 
 
 def active_optimizers(model: Model, runtime: Runtime, timeout: float | None) -> list[str]:
     """The names of the optimisers that change a model under these settings."""
     with borrow(timeout) as worker:
-        return worker.call("optimizers", *_prepare(model.proto)[:2], runtime)
+        return worker.call(loading.active_optimizers, prepare(model.proto).source, runtime)
 
 
-def _prepare(proto: ModelProto) -> tuple[bytes, str, list[weights.Place]]:
-    """The model with its weights' paths relative to one folder, that folder, and one place in each file."""
+class Prepared(NamedTuple):
+    """A model that is ready to be sent to the worker."""
+
+    source: loading.Source
+    files: list[weights.Place]  # one place in each file that the weights are read from
+    size: int  # bytes, weights included
+
+    @property
+    def fingerprint(self) -> Hashable:
+        stamps = tuple((place.location, place.stamp) for place in self.files)
+        return xxhash.xxh3_128_intdigest(self.source.model), stamps
+
+
+def prepare(proto: ModelProto) -> Prepared:
+    """Point the model's weights at their files by paths from one folder, as ONNX Runtime wants them."""
     proto = deepcopy(proto)
     stored = [
         (tensor, weights.place_of(tensor)) for tensor, _ in walk.tensors(proto) if weights.is_external(tensor)
     ]
-    files = {(place.location, place.stamp): place for _, place in stored}
-    for place in files.values():
+    files = list({(place.location, place.stamp): place for _, place in stored}.values())
+    for place in files:
         weights.check_fresh(place)
-    folders = [os.path.dirname(location) for location, _ in files]
-    folders = [folder for folder in folders if Path(folder).drive == Path(folders[0]).drive]
-    root = os.path.commonpath(folders) if folders else ""
+    # No relative path leads to another drive, so the weights there travel inside the model.
+    reachable = [
+        place.location for place in files if Path(place.location).drive == Path(files[0].location).drive
+    ]
+    root = os.path.commonpath([os.path.dirname(location) for location in reachable]) if reachable else ""
+    paths = {location: os.path.relpath(location, root) for location in reachable}
     for tensor, place in stored:
-        if os.path.dirname(place.location) not in folders:  # no relative path leads to another drive
+        if place.location not in paths:
             weights.inline(tensor)
             continue
         del tensor.external_data[:]
-        tensor.external_data.add(key="location", value=os.path.relpath(place.location, root))
+        tensor.external_data.add(key="location", value=paths[place.location])
         tensor.external_data.add(key="offset", value=str(place.offset))
         tensor.external_data.add(key="length", value=str(place.length))
-    return proto.SerializeToString(), root, list(files.values())
+    model = proto.SerializeToString()
+    return Prepared(loading.Source(model, root), files, len(model) + sum(place.length for _, place in stored))
 
 
-def _remedy(message: str) -> str:
-    if re.search(r"official support for domain|IR version|under development", message):
-        return " Export it with an older opset and IR version, or upgrade onnxruntime."
-    if re.search(r"No Op registered|not a registered function|Could not find an implementation", message):
-        return " Upgrade onnxruntime, or pass the operator's library in Runtime(custom_op_libraries=...)."
-    if "construct locale" in message:
-        return " Install that locale, or set the `locale` attribute of StringNormalizer to one that you have."
-    return ""
+class Session(OrtRunner):
+    """An `OrtRunner` that returns its outputs as a list."""
+
+    def run(self, feed: Mapping[str, Any]) -> Any:
+        return list(super().run(feed).values())

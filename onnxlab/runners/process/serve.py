@@ -1,16 +1,19 @@
-"""The worker process's main loop."""
+"""The worker process's main loop: it reads a function and its arguments, and writes back the result."""
 
 import os
 import pickle
-import queue
 import signal
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnxlab.runners.ort.engine import Engine, explain
+import psutil
+
+_WATCH_SECONDS = 0.2
 
 
 def serve() -> None:
@@ -18,27 +21,30 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with suppress(OSError):  # on Linux, be the first to go when memory runs out
+    with suppress(OSError):  # On Linux, this makes the worker the first to go when memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    engine = Engine()
+    threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
     replies.write(pickle.dumps("ready"))
-    while True:
-        replies.flush()
-        replies.write(_answer(engine, *requests.get()))
-
-
-def _answer(engine: Engine, method: str, arguments: tuple[Any, ...]) -> bytes:
-    try:
-        return pickle.dumps((True, getattr(engine, method)(*arguments)), pickle.HIGHEST_PROTOCOL)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        return pickle.dumps((False, explain(error)))
-
-
-def _listen(requests: "queue.SimpleQueue[Any]") -> None:
-    try:
+    with suppress(EOFError, BrokenPipeError):
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
-    finally:
-        os._exit(0)  # the caller is gone, so stop even in the middle of a run
+            replies.flush()
+            replies.write(_answer(*pickle.load(sys.stdin.buffer)))
+
+
+def _answer(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bytes:
+    try:
+        return pickle.dumps((True, function(*arguments, **keywords)), pickle.HIGHEST_PROTOCOL)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        return pickle.dumps((False, str(error) or type(error).__name__))
+
+
+def _exit_with(caller_id: int) -> None:
+    """End the process when the caller is gone, even in the middle of a run.
+
+    It polls, because on Windows a thread that blocks on standard input can hang the loading of DLLs.
+    """
+    with suppress(psutil.NoSuchProcess):
+        caller = psutil.Process(caller_id)
+        while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_SECONDS)
+    os._exit(0)

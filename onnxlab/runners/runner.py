@@ -1,0 +1,36 @@
+"""What all runners have in common, and the ways in which a run can end badly."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from onnx import TypeProto
+
+from onnxlab.errors import RunError
+
+
+class Timeout(RunError):
+    """A model took longer than it was allowed."""
+
+
+class Crash(RunError):
+    """The worker process died. It may have been killed from outside, so one crash proves nothing."""
+
+
+class Signature(NamedTuple):
+    """The inputs that a runner takes, with their types, and the names of the outputs that it returns."""
+
+    inputs: Mapping[str, TypeProto]
+    outputs: Sequence[str]
+
+
+class Runner(Protocol):
+    """Something that turns inputs into outputs, such as ONNX Runtime with a model, or a Python function."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. Raises `RunError` if the runner rejects these inputs."""
+
+    def close(self) -> None:
+        """Give back what the runner holds. It may still be run again afterwards."""
