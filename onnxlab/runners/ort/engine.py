@@ -57,7 +57,7 @@ _sessions: dict[Hashable, _Open] = {}  # in the order of their last use
 
 def open_session(key: Hashable, source: loading.Source, runtime: Runtime, lean: bool, size: int) -> None:
     """Load a model of `size` bytes, unless a session with this key was kept."""
-    _sessions[key] = _sessions.pop(key, None) or _Open(source, runtime, lean, size)
+    _sessions[key] = _sessions.pop(key) if key in _sessions else _Open(source, runtime, lean, size)
 
 
 def close_session(key: Hashable) -> None:
