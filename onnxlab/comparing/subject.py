@@ -194,7 +194,7 @@ def _source(given: Any, placeholder: str) -> Source:
 @progress.shown()
 def _sha256(model: Model) -> str:
     """Gigabytes take seconds, so another thread reads them while this one shows progress."""
-    files = tuple(model._files()) if model.path else None
+    files = tuple(model.files) if model.path else None
     if files in _hashes:
         return _hashes[files]
     pool = ThreadPoolExecutor(1)

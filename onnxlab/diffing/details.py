@@ -91,6 +91,10 @@ def node_details(
     b = alignment.partner.get(a) if a else _find(alignment.b, scope, output_b)
     if not (a or b):
         raise OptionError(f"No node makes {output_a or output_b!r} in scope {scope!r}. See `Diff.nodes`.")
+    return both_sides(alignment, a, b)
+
+
+def both_sides(alignment: Alignment, a: Node | None, b: Node | None) -> pd.DataFrame:
     left, right = _fields(alignment.a, a), _fields(alignment.b, b)
     rows = [
         (field, left.get((rank, field)), right.get((rank, field))) for rank, field in sorted(left | right)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from onnxlab.alignment.alignment import Alignment
 from onnxlab.alignment.nameless_graph import UP, Vertex
 from onnxlab.diffing.pictures import Picture
+from onnxlab.wording import count
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -20,8 +21,8 @@ def overview(alignment: Alignment) -> "nx.DiGraph":
     regions = alignment.regions
     ends = [max(depths[vertex] for vertex in region.vertices) for region in regions]
     order = sorted(range(len(regions)), key=ends.__getitem__)
-    count = min(len(order), _MOST_REGIONS)
-    groups = [order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count)]
+    boxes = min(len(order), _MOST_REGIONS)
+    groups = [order[len(order) * n // boxes : len(order) * (n + 1) // boxes] for n in range(boxes)]
     # Depths alternate between unchanged stretches and groups. A stretch within a group is part of it.
     bounds = [ends[number] for group in groups for number in (group[0], group[-1])]
     box_of = {v: f"changes {n}" for n, group in enumerate(groups) for r in group for v in regions[r].vertices}
@@ -69,14 +70,14 @@ def _ports(alignment: Alignment, picture: Picture) -> dict[Vertex, str]:
 def _changes(alignment: Alignment, numbers: list[int], unchanged: int) -> dict[str, object]:
     """A box is named after its commonest kind of region."""
     regions = {number: alignment.regions[number] for number in numbers}
-    kind, count = Counter(region.kind for region in regions.values()).most_common(1)[0]
+    kind, times = Counter(region.kind for region in regions.values()).most_common(1)[0]
     first = next(number for number in numbers if regions[number].kind == kind)
     statuses = {region.status for region in regions.values()}
-    rest = {"other region": len(numbers) - count, "unchanged node": unchanged}
-    also = ", ".join(f"{total:,} {what}{'s' * (total > 1)}" for what, total in rest.items() if total)
+    rest = {"other region": len(numbers) - times, "unchanged node": unchanged}
+    also = ", ".join(count(total, what) for what, total in rest.items() if total)
     return {
-        "op": kind + f" ×{count:,}" * (count > 1),
-        "note": f"and {also}" if also else f"region {first}" * (count == 1),
+        "op": kind + f" ×{times:,}" * (times > 1),
+        "note": f"and {also}" if also else f"region {first}" * (times == 1),
         "status": statuses.pop() if len(statuses) == 1 else "changed",
         "region": first,
     } | {"name": "", "kind": "node", "side": "both"}
@@ -84,7 +85,7 @@ def _changes(alignment: Alignment, numbers: list[int], unchanged: int) -> dict[s
 
 def _stretch(picture: Picture, vertices: list[Vertex]) -> dict[str, object]:
     if len(vertices) == 1:
-        found = picture.describe(vertices[0])
+        found: dict[str, object] = {**picture.describe(vertices[0])}
         return found | {"status": "same"} if found["status"] == "renamed" else found
     what = "unchanged nodes" if vertices[0].node else f"{vertices[0].role[0]}s"
     common = Counter(vertex.op for vertex in vertices).most_common()

@@ -1,24 +1,38 @@
 """Why a pattern does not match: how far each candidate gets, and what stops it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from onnxlab.graph import Model, Node
 from onnxlab.patterns import conditions
 from onnxlab.patterns.plan import Step, plan
 from onnxlab.patterns.search import Partial, Search, distinct, with_aliases
-from onnxlab.patterns.syntax import Call, Line, Rule, Variant
-from onnxlab.wording import suggest
+from onnxlab.patterns.syntax import ABSENT, ANY, Call, Line, Rule, Variant
+from onnxlab.wording import count, suggest
 
-COLUMNS = {"line": "int64", "node": "string", "reason": "string"}
+COLUMNS = {"line": "int64", "node": "string", "reason": "string", "scope": "string", "survivors": "Int64"}
 _MISSES_PER_LINE = 5
+_MOST_RANKED = 2_000  # misses of one line; ranking more would hold up the next keystroke
 
 
 class Row(NamedTuple):
+    """A near miss, or how many candidates survive a line."""
+
     line: int
     node: str | None
     reason: str
+    scope: str | None = None
+    survivors: int | None = None
+
+
+class _Miss(NamedTuple):
+    """Why a partial match goes no further, and the node that was tried for the next line, if any."""
+
+    row: Row
+    partial: Partial
+    tried: Node | None = None
 
 
 @dataclass
@@ -27,31 +41,32 @@ class _Attempt:
 
     stages: int
     counts: list[tuple[int, int]] = field(default_factory=list)  # a stage's line, and who survives it
-    misses: list[list[Row]] = field(default_factory=list)  # for each stage
+    fits: dict[Row, int] = field(default_factory=dict)  # how many stages fit around each near miss
 
     @property
     def distance(self) -> int:
-        return self.stages - sum(count > 0 for _, count in self.counts)
+        return self.stages - sum(survivors > 0 for _, survivors in self.counts)
 
-    def record(self, number: int, survivors: list[Partial], misses: list[Row]) -> None:
+    def record(self, number: int, survivors: list[Partial], misses: Iterable[tuple[Row, int]]) -> None:
         self.counts.append((number, len({frozenset(partial.nodes) for partial in survivors})))
-        self.misses.append(list(dict.fromkeys(misses))[:_MISSES_PER_LINE])
+        best: dict[Row, int] = {}
+        for row, fit in sorted(misses, key=lambda miss: -miss[1]):
+            best.setdefault(row, fit)
+        self.fits = dict(islice(best.items(), _MISSES_PER_LINE)) | self.fits  # later stages win a tie
 
     def rows(self) -> Iterator[Row]:
-        yield from (row for misses in reversed(self.misses) for row in misses)
-        for number, count in dict(self.counts).items():
-            yield Row(
-                number, None, f"{count:,} candidate{' survives' if count == 1 else 's survive'} this line"
-            )
+        yield from sorted(self.fits, key=lambda row: -self.fits[row])
+        for number, survivors in dict(self.counts).items():
+            reason = f"{count(survivors, 'candidate survives', 'candidates survive')} this line"
+            yield Row(number, None, reason, survivors=survivors)
 
 
 def explain(model: Model, rules: list[Rule], node: Node | None) -> Iterator[Row]:
     """For each rule: the near misses, closest first, then how many candidates survive each line."""
     search = Search(model, rules)
     for rule in rules:
-        found = (found for found in search.matches(rule) if node in found.nodes) if node else iter(())
-        if node and (match := next(found, None)):
-            yield Row(match.lines[match.nodes.index(node)].number, node.id, "it matches")
+        if node and (match := next((each for each in search.matches(rule) if node in each.nodes), None)):
+            yield _row(match.lines[match.nodes.index(node)].number, node, "it matches")
             continue
         attempts = [
             _attempt(search, variant, line, node)
@@ -79,7 +94,10 @@ def _attempt(search: Search, variant: Variant, first: Line, node: Node | None) -
             ] or groups
         tried = [_extend(search, step, partial, group) for partial in partials for group in groups]
         partials = distinct(step, [way for result in tried if isinstance(result, list) for way in result])
-        attempt.record(step.line.number, partials, [result for result in tried if isinstance(result, Row)])
+        stopped = [result for result in tried if isinstance(result, _Miss)][:_MOST_RANKED]
+        attempt.record(
+            step.line.number, partials, ((each.row, _fit(search, steps, each)) for each in stopped)
+        )
         if not partials:
             return attempt
     for condition in variant.conditions:
@@ -89,11 +107,45 @@ def _attempt(search: Search, variant: Variant, first: Line, node: Node | None) -
             if reason := conditions.unmet(condition, bound, search.model, scope):
                 tensors = {bound[term.variable] for term in condition.terms if isinstance(term, Call)}
                 near = (n for n in partial.nodes if tensors.intersection(n.inputs + n.outputs))
-                misses.append(Row(condition.number, next(near, partial.nodes[0]).id, reason))
+                misses.append(
+                    (_row(condition.number, next(near, partial.nodes[0]), reason), len(attempt.counts))
+                )
             else:
                 survivors.append(partial)
         attempt.record(condition.number, partials := survivors, misses)
     return attempt
+
+
+def _fit(search: Search, steps: list[Step], miss: _Miss) -> int:
+    """How many lines of the whole pattern fit, if the misses on the way are overlooked."""
+    done, node = len(miss.partial.nodes), miss.tried
+    if node is None:
+        return done
+    fit, partial = done, _forced(steps[done].line, node, miss.partial)
+    for step in steps[done + 1 :]:
+        if any(name and name not in partial.bound for name in (step.made, *step.read)):
+            break
+        nearby = search.candidates(step, partial)
+        node = next((n for n in nearby[:20] if step.line.accepts(n) and n not in partial.nodes), None)
+        if node is None:
+            break
+        way = next(iter(search.binder.bind(step, node, *partial)), "")
+        if isinstance(way, str):
+            partial = _forced(step.line, node, partial)
+        else:
+            fit, partial = fit + 1, Partial((*partial.nodes, node), way)
+    return fit
+
+
+def _forced(line: Line, node: Node, partial: Partial) -> Partial:
+    """The partial match with a node that does not fit its line, whose names are bound by position."""
+    pairs = [*zip(line.outputs, node.outputs, strict=False), *zip(line.inputs, node.inputs, strict=False)]
+    names = {name: tensor for name, tensor in pairs if isinstance(name, str) and name not in (ANY, ABSENT)}
+    return Partial((*partial.nodes, node), names | partial.bound)
+
+
+def _row(line: int, node: Node, reason: str) -> Row:
+    return Row(line, node.id, reason, node.scope.path)
 
 
 def _above(node: Node, distance: int) -> list[list[Node]]:
@@ -105,7 +157,9 @@ def _above(node: Node, distance: int) -> list[list[Node]]:
     return levels
 
 
-def _extend(search: Search, step: Step, partial: Partial, allowed: list[Node] | None) -> list[Partial] | Row:
+def _extend(
+    search: Search, step: Step, partial: Partial, allowed: list[Node] | None
+) -> list[Partial] | _Miss:
     """The longer partial matches or, if there are none, the nearest miss."""
     line = step.line
     nodes = _candidates(search, step, partial) if partial.nodes or allowed is None else allowed
@@ -113,14 +167,17 @@ def _extend(search: Search, step: Step, partial: Partial, allowed: list[Node] | 
     results = [(n, way) for n in filter(line.accepts, nodes) for way in search.binder.bind(step, n, *partial)]
     if longer := [Partial((*partial.nodes, n), way) for n, way in results if not isinstance(way, str)]:
         return longer
-    if fresh := [(node, reason) for node, reason in results if node not in partial.nodes]:
-        return Row(line.number, fresh[0][0].id, f"{fresh[0][1]}, at {fresh[0][0].name or fresh[0][0].id}")
+    for node, reason in results:
+        if node not in partial.nodes:
+            return _Miss(_row(line.number, node, f"{reason}, at {node.name or node.id}"), partial, node)
     expected = f"expected {'/'.join(line.ops)}"
     if other := next((node for node in nodes if node not in partial.nodes), None):
-        return Row(line.number, other.id, f"{expected}, found {other.label} at {other.name or other.id}")
+        reason = f"{expected}, found {other.label} at {other.name or other.id}"
+        return _Miss(_row(line.number, other, reason), partial, other)
     if not partial.nodes:
-        return Row(line.number, None, f"{expected}, {_nowhere(search.model, line, allowed is None)}")
-    return Row(line.number, partial.nodes[-1].id, f"{expected}, but {_dead_end(step, partial)}")
+        reason = f"{expected}, {_nowhere(search.model, line, allowed is None)}"
+        return _Miss(Row(line.number, None, reason), partial)
+    return _Miss(_row(line.number, partial.nodes[-1], f"{expected}, but {_dead_end(step, partial)}"), partial)
 
 
 def _candidates(search: Search, step: Step, partial: Partial) -> list[Node]:

@@ -7,10 +7,12 @@ import pandas as pd
 
 from onnxlab.wording import count, plain, shorten
 
-_LONGEST_CELL = 120
+_LONGEST_CELL, _LONGEST_NAME = 120, 44
 
 
 class Column(NamedTuple):
+    """A column's heading and its cells, as text."""
+
     name: str
     cells: list[str]
     numeric: bool
@@ -36,7 +38,7 @@ def columns(df: pd.DataFrame, limit: int) -> list[Column]:
     return [
         Column(
             name,
-            [shorten(_cell(v, name), _LONGEST_CELL) for v in values],
+            [fitted(cell(value, name), _LONGEST_CELL) for value in values],
             values.dtype.kind in "iuf",
         )
         for name, values in series
@@ -51,11 +53,19 @@ def more_rows(df: pd.DataFrame, limit: int) -> str:
     return "" if len(df) else "(no rows)"
 
 
-def _cell(value: Any, column: str) -> str:
+def fitted(text: str, width: int) -> str:
+    """A long name loses its middle. A sentence keeps every word, and only the names in it are shortened."""
+    if len(text) <= width or " " not in text:
+        return shorten(text, width)
+    return shorten(" ".join(shorten(word, _LONGEST_NAME) for word in text.split(" ")), 3 * width)
+
+
+def cell(value: Any, column: str) -> str:
+    """One value, whole."""
     if isinstance(value, tuple | list):
         if "shape" in column:
             return "×".join("?" if size is None else plain(size) for size in value) or "scalar"
-        return ", ".join(_cell(item, column) for item in value)
+        return ", ".join(cell(item, column) for item in value)
     if pd.isna(value) is True:
         return ""
     if isinstance(value, bool | np.bool_):

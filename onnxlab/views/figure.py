@@ -17,10 +17,13 @@ FONT = "DejaVu Sans"  # comes with matplotlib
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False, "family": FONT}
 
 _SHARPNESS, _FLAT_COLOURS = 1.75, 24
+_DARKEST = 0x70  # a grey that can be read on white and on black
 _MOST_PIXELS, _LONGEST_SIDE, _MOST_BYTES = 4_000_000, 16_000, 140_000
 
 
 class _NotebookFigure(Figure):
+    """A figure that a notebook shows without pyplot."""
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         """IPython uses this only while `%matplotlib inline` is off."""
         return png(self), {"width": round(self.get_figwidth() * DPI)}
@@ -54,8 +57,25 @@ def drawable(text: object) -> str:
 def _encoded(figure: Figure, dpi: float) -> bytes:
     full, small = BytesIO(), BytesIO()
     figure.savefig(full, format="png", dpi=dpi, facecolor=PAPER, pil_kwargs={"compress_level": 0})
-    paletted(Image.open(full).convert("RGBA")).save(small, "png", dpi=(dpi, dpi))
+    image = paletted(Image.open(full).convert("RGBA"))
+    _clear_paper(image)
+    image.save(small, "png", dpi=(dpi, dpi))
     return small.getvalue()
+
+
+def _clear_paper(image: Image.Image) -> None:
+    """Turn white into transparency and black into a middle grey, so that one picture suits both themes.
+
+    A style sheet could invert it instead, but an untrusted notebook loses those.
+    """
+    ink = 255 - np.reshape(image.getpalette() or [], (-1, 3)).astype(float)
+    strongest = np.maximum(ink.max(axis=1), 1)
+    greyness = ink.min(axis=1) / strongest
+    fullest = 255 - _DARKEST * np.minimum(greyness / 0.8, 1)  # the ink of this hue at full opacity
+    alpha = np.minimum(ink.max(axis=1) / fullest, 1)
+    colours = 255 - ink * (fullest / strongest)[:, None]
+    image.putpalette(colours.round().astype(np.uint8).tobytes())
+    image.info["transparency"] = (alpha * 255).round().astype(np.uint8).tobytes()
 
 
 def paletted(image: Image.Image) -> Image.Image:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Look(NamedTuple):
+    """A colour, and a mark that says the same without colour."""
+
     colour: str
     mark: str
 
@@ -34,7 +36,11 @@ STATUSES = {
     "inconclusive": Look(ORANGE, "?"),
     "culprit": Look(RED, "!"),
     "inherited": Look(BLUE, "↓"),
-    **dict.fromkeys(("failed", "shape", "type", "nonfinite"), TONES["bad"]),
+    "harmless": Look(GREY, "≈"),
+    "agrees": TONES["good"],
+    "warning": TONES["warn"],
+    "unreached": Look(ORANGE, "?"),
+    **dict.fromkeys(("failed", "shape", "type", "nonfinite", "differs"), TONES["bad"]),
 }
 
 

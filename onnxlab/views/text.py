@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from onnxlab.views.cells import Column, columns, more_rows
+from onnxlab.views.cells import Column, columns, fitted, more_rows
 from onnxlab.views.palette import STATUSES
-from onnxlab.wording import plain, shorten
+from onnxlab.wording import plain
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -21,7 +21,7 @@ def table(df: pd.DataFrame, limit: int = 20) -> str:
     """The first `limit` rows in aligned columns."""
     padded = []
     for column in columns(df, limit):
-        cells = [column.name, *(shorten(cell, 80) for cell in column.cells)]
+        cells = [column.name, *(fitted(cell, 80) for cell in column.cells)]
         width = max(map(len, cells))
         padded.append([cell.rjust(width) if column.numeric else cell.ljust(width) for cell in cells])
     lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]

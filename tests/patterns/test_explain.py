@@ -10,8 +10,8 @@ MODEL = parse("""g (float[2,3] x) => (float[2,3] y) <float k = {3}> {
 
 def rows(text, node=None):
     table = Pattern(text).explain(MODEL, node)
-    assert list(table.columns) == ["line", "node", "reason"]
-    return [tuple(row) for row in table.fillna("").values]
+    assert list(table.columns) == ["line", "node", "reason", "scope", "survivors"]
+    return [tuple(row) for row in table[["line", "node", "reason"]].fillna("").values]
 
 
 def test_closest_misses_come_first_then_the_counts():
@@ -63,3 +63,26 @@ def test_one_node_on_a_later_line(text):
 def test_an_unknown_node_gets_a_suggestion():
     with pytest.raises(OptionError, match="Did you mean 'second'"):
         rows("y = Exp(x)", "secnod")
+
+
+def test_the_counts_are_a_column():
+    table = Pattern("s = Softmax(x)\nl = Log(s)\ny = Mul(l, ?)").explain(MODEL)
+    assert table.survivors.dropna().tolist() == [2, 1, 0] and table.survivors.isna().sum() == 2
+
+
+def test_a_miss_ranks_by_how_much_of_the_whole_pattern_fits():
+    others = " ".join(f"d{n} = Div(x, x)" for n in range(8))
+    model = parse(
+        "g (float[2] x) => (float[2] y) <float k = {1.4142135}, float one = {1}>"
+        f"{{ {others} d = Div(x, k) e = Erf(d) y = Add(e, one) }}"
+    )
+    closest = Pattern("d = Div(x, 1.41421)\ne = Erf(d)\na = Add(e, 1)").explain(model).iloc[0]
+    assert closest.node == "d" and "not 1.41421" in closest.reason
+
+
+def test_a_miss_names_its_scope():
+    model = parse("""g (bool c, float[2] x) => (float[2] y) {
+        y = If<then_branch = t () => (float[2] o) { o = Neg(x) },
+               else_branch = e () => (float[2] o) { o = Softmax(x) }>(c) }""")
+    closest = Pattern("y = Softmax<axis=0>(x)").explain(model).iloc[0]
+    assert (closest.node, closest.scope) == ("o", "y/else_branch")

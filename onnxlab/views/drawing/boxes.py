@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 from unicodedata import east_asian_width
 
-from onnxlab.views.palette import GREY, INK, MUTED, look
+from onnxlab.views.palette import GREY, INK, MUTED, RED, look
 from onnxlab.wording import plain, shorten
 
 # Turns text from a model into text that the medium can show.
@@ -17,6 +17,7 @@ Spell = Callable[[object], str]
 _LINE_LENGTH, _MOST_LINES, _LEADING = 28, 3, 1.25
 _CONSTANT_LENGTH, _BADGE = 16, 14
 _QUIET = ("same", "context")
+_BLOCKS = ("block", "series")
 
 
 class Rect(NamedTuple):
@@ -74,10 +75,13 @@ def badge(x: float, y: float, status: str) -> list[Rect | Text]:
 
 @dataclass(frozen=True)
 class Box:
+    """A node's frame and the lines of text in it."""
+
     kind: str
     status: str
     lines: list[Text]  # not placed yet
     tooltip: str
+    heat: float | None = None
 
     @classmethod
     def of(cls, node: Mapping[str, Any], side: str | None, spell: Spell) -> "Box":
@@ -87,21 +91,23 @@ class Box:
         if side is None and node.get("op_b") not in (None, "", op):
             op = f"{op} → {node['op_b']}"
         note = node.get("note") or (name if kind in ("input", "output") and name != op else "")
-        texts = [_tail(spell(op))] if kind == "constant" else _wrapped(spell(op), _MOST_LINES)
-        size = 10 if kind == "constant" else 11 if kind == "collapsed" or len(texts) > 1 else 12
+        if kind == "constant":
+            texts, size = [_tail(spell(op))], 10
+        else:
+            texts = _wrapped(spell(op), _MOST_LINES)
+            size = 11 if kind == "collapsed" or len(texts) > 1 else 12
+        bold = kind in _BLOCKS or (is_marked(status) and kind != "constant")
         colour = MUTED if kind in ("constant", "collapsed") and not is_marked(status) else INK
-        lines = [
-            Text(0, 0, text, size, colour, bold=is_marked(status) and kind != "constant") for text in texts
-        ]
+        lines = [Text(0, 0, text, size, colour, bold) for text in texts]
         lines += [Text(0, 0, line, 10, MUTED) for line in _wrapped(spell(note), 2)]
         facts = dict.fromkeys(plain(fact) for fact in (op, name, note, status) if fact)
-        return cls(kind, status, lines, "\n".join(facts))
+        return cls(kind, status, lines, "\n".join(facts), node.get("heat"))
 
     @cached_property
     def size(self) -> tuple[float, float]:
         width = max((text_width(line.text, line.size, line.bold) for line in self.lines), default=0)
         height = sum(line.size * _LEADING for line in self.lines)
-        padding = 7 if self.kind == "constant" else 11
+        padding = 7 if self.kind == "constant" else 18 if self.kind in _BLOCKS else 11
         return round(max(width + 20 + self._indent, 48)), round(max(height, 12) + padding)
 
     @property
@@ -117,12 +123,17 @@ class Box:
         frame = Rect(x, y, width, height, min(radius, height / 2), colour, opacity, outline)
         if self.kind in ("constant", "collapsed") and colour == GREY:
             frame = frame._replace(opacity=0.02, dashed=self.kind == "collapsed")
+        if self.heat is not None:
+            frame = frame._replace(colour=RED, opacity=0.03 + 0.4 * self.heat, outline=0.5 + self.heat)
         parts: list[Rect | Text] = [frame]
+        if self.kind == "series":  # the edges of a stack
+            for step in (1, 2):
+                parts.append(Rect(x + width / 2 + 3 * step, y, 1.3, height - 8 * step, 0, frame.colour, 0.8))
         if is_marked(self.status):
             parts += badge(x - width / 2 + _BADGE / 2 + 6, y, self.status)
         top = y - sum(line.size for line in self.lines) * _LEADING / 2
         for line in self.lines:
-            parts.append(Text(x + self._indent / 2, top + line.size * _LEADING / 2, *line[2:]))
+            parts.append(line._replace(x=x + self._indent / 2, y=top + line.size * _LEADING / 2))
             top += line.size * _LEADING
         return parts
 

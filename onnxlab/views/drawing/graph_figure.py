@@ -1,6 +1,7 @@
 """A graph as a matplotlib figure."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import networkx as nx
 from matplotlib.axes import Axes
@@ -10,21 +11,32 @@ from matplotlib.patches import FancyBboxPatch
 from matplotlib.path import Path
 
 from onnxlab.views.drawing.boxes import Rect, Text
-from onnxlab.views.drawing.scene import Wire, compose
+from onnxlab.views.drawing.scene import Scene, Wire, compose
 from onnxlab.views.figure import DPI, LITERAL, drawable, new_figure
+from onnxlab.views.palette import INK
 
 _POINTS = 72 / DPI  # in a pixel
 _LONGEST_SIDE = 12_000  # pixels; a larger picture is scaled down, so that it can still be rendered
 
 
-def draw(graph: nx.DiGraph, title: str = "", sides: tuple[str, str] | None = None) -> Figure:
-    """The graph from top to bottom, sized to its content. With two models' names, A stands beside B."""
-    scene = compose(graph, title, sides, drawable)
+def draw(
+    graph: nx.DiGraph, title: str = "", sides: Sequence[str] | None = None, focus: str | None = None
+) -> Figure:
+    """The graph from top to bottom, sized to its content. With two models' names, A stands beside B.
+
+    The node whose key is `focus` gets a frame.
+    """
+    return as_figure(compose(graph, title, sides, drawable, focus), focus)
+
+
+def as_figure(scene: Scene, focus: str | None = None) -> Figure:
     scale = min(1, _LONGEST_SIDE / max(scene.width, scene.height))
     figure = new_figure(scene.width * scale / DPI, scene.height * scale / DPI)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, scene.width), ylim=(scene.height, 0))
     axes.set_axis_off()
     parts = [*scene.decor, *(part for node in scene.nodes for part in node.parts)]
+    frames = (node.parts[0] for node in scene.nodes if node.key == focus)
+    parts += [each._replace(colour=INK, opacity=0, outline=2.5) for each in frames if isinstance(each, Rect)]
     _draw_rects(axes, [part for part in parts if isinstance(part, Rect)], scale * _POINTS)
     _draw_wires(axes, scene.wires, scale * _POINTS)
     _draw_texts(axes, [part for part in parts if isinstance(part, Text)], scale * _POINTS)

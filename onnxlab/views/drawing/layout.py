@@ -20,21 +20,22 @@ _BOTTOM, _TOP = 1, -1
 
 
 class Layout(NamedTuple):
+    """Where the boxes and edges of one graph are."""
+
     centres: dict[str, Point]
     curves: dict[tuple[str, str], Curve]
 
 
-def layout(graphs: Sequence[nx.DiGraph], sizes: Sequence[Sizes]) -> list[Layout]:
+def layout(graphs: Sequence[nx.DiGraph], sizes: Sequence[Sizes], level: bool = True) -> list[Layout]:
     """Lay out graphs that will stand side by side, given the width and height of their boxes.
 
-    Nodes with the same key are level with each other where possible. A lone tall graph wraps into columns.
+    With `level`, nodes of the same key are level with each other where possible. A lone tall graph wraps
+    into columns.
     """
-    panels = [
-        Rows(graph, ranks, boxes)
-        for graph, ranks, boxes in zip(graphs, _shared_ranks(graphs), sizes, strict=True)
-    ]
+    ranks = _shared_ranks(graphs) if level else [rank(graph) for graph in graphs]
+    panels = [Rows(*each) for each in zip(graphs, ranks, sizes, strict=True)]
     bands = _bands(panels)
-    pages = [_Page(rows, bands, wrap=len(graphs) == 1) for rows in panels]
+    pages = [_Page(rows, bands if level else _bands([rows]), wrap=len(graphs) == 1) for rows in panels]
     return [
         Layout({node: page.centre(node) for node in graph}, {edge: page.curve(*edge) for edge in graph.edges})
         for graph, page in zip(graphs, pages, strict=True)
@@ -56,6 +57,8 @@ def _shared_ranks(graphs: Sequence[nx.DiGraph]) -> list[dict[str, int]]:
 
 
 class _Band(NamedTuple):
+    """The vertical extent of a row."""
+
     top: float
     bottom: float
 

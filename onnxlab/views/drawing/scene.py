@@ -1,6 +1,6 @@
 """A graph's whole picture as plain shapes, which `draw` and `svg` only have to paint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,9 +15,12 @@ from onnxlab.wording import plain, shorten
 _MARGIN, _PADDING, _PANEL_GAP, _NARROWEST = 10, 16, 12, 240
 _HEADING, _LEGEND = 26, 26
 _SHAPE_SIZE, _ARROW = 9, 6.5
+_IN_SIGHT = 180  # pixels above or below the middle of a live view
 
 
 class Wire(NamedTuple):
+    """An edge, ready to paint."""
+
     curve: Curve
     colour: str
     arrowhead: list[Point]
@@ -28,9 +31,12 @@ class Wire(NamedTuple):
 
 
 class Node(NamedTuple):
+    """The shapes of one thing that can be clicked."""
+
     key: str
     side: str
-    box: Box
+    status: str
+    tooltip: str
     parts: list[Rect | Text]
 
 
@@ -45,9 +51,17 @@ class Scene:
     nodes: list[Node] = field(default_factory=list)
 
 
-def compose(graph: nx.DiGraph, title: str, sides: tuple[str, str] | None, spell: Spell = plain) -> Scene:
-    """One panel, or A beside B if `sides` names the two models; with a title above and a legend below."""
-    panels = _panels(graph, ["a", "b"] if sides else [None], spell)
+def compose(
+    graph: nx.DiGraph, title: str, sides: Sequence[str] | None, spell: Spell = plain, focus: str | None = None
+) -> Scene:
+    """One panel, or A beside B if `sides` names the two models; with a title above and a legend below.
+
+    Whoever looks at the node `focus` also sees what the other side has in its place.
+    """
+    panels = _panels(graph, ["a", "b"] if sides else [None], spell, level=True)
+    if sides and focus and abs(_offset(panels, focus)) > _IN_SIGHT:
+        panels = _panels(graph, ["a", "b"], spell, level=False)
+        panels[1].shift(_offset(panels, focus))
     title = shorten(spell(title), 100)
     statuses = {item.get("status", "same") for item in (*graph.nodes.values(), *graph.edges.values())}
     legend, legend_width = _legend(statuses)
@@ -73,13 +87,23 @@ def compose(graph: nx.DiGraph, title: str, sides: tuple[str, str] | None, spell:
     return scene
 
 
-def _panels(graph: nx.DiGraph, sides: list[str | None], spell: Spell) -> list["_Panel"]:
+def _offset(panels: list["_Panel"], focus: str) -> float:
+    """How far A's side of a one-sided `focus` lies below B's; the other side's is its nearest marked node."""
+    a, b = (panel.heights.get(focus) for panel in panels)
+    if a is not None and b is None:
+        return a - panels[1].nearest_marked(a)
+    if b is not None and a is None:
+        return panels[0].nearest_marked(b) - b
+    return 0
+
+
+def _panels(graph: nx.DiGraph, sides: list[str | None], spell: Spell, level: bool) -> list["_Panel"]:
     graphs = [_one_side(graph, side) if side else graph for side in sides]
     boxes = [
         {key: Box.of(node, side, spell) for key, node in part.nodes.items()}
         for part, side in zip(graphs, sides, strict=True)
     ]
-    layouts = layout(graphs, [{key: box.size for key, box in panel.items()} for panel in boxes])
+    layouts = layout(graphs, [{key: box.size for key, box in panel.items()} for panel in boxes], level)
     return [_Panel(*parts, spell) for parts in zip(graphs, sides, boxes, layouts, strict=True)]
 
 
@@ -112,15 +136,32 @@ class _Panel:
         left, top, right, bottom = self._space.bounds()
         self.width, self.middle = max(right - left + 2 * _PADDING, _NARROWEST), (left + right) / 2
         self.top, self.bottom = top - _PADDING, bottom + _PADDING
+        self._shift = 0.0
+
+    @property
+    def heights(self) -> dict[str, float]:
+        return {key: y for key, (_, y) in self._placed.centres.items()}
+
+    def nearest_marked(self, height: float) -> float:
+        boxes = self._boxes
+        marked = [
+            y for key, y in self.heights.items() if is_marked(boxes[key].status) and boxes[key].kind == "node"
+        ]
+        return min(marked, key=lambda y: abs(y - height), default=height)
+
+    def shift(self, down: float) -> None:
+        self._shift, self.top, self.bottom = down, self.top + down, self.bottom + down
 
     def paint(self, scene: Scene, dx: float, dy: float) -> None:
+        dy += self._shift
         for key, (x, y) in self._placed.centres.items():
             side = self._side or self._graph.nodes[key].get("side", "both")
-            scene.nodes.append(Node(key, side, self._boxes[key], self._boxes[key].parts(x + dx, y + dy)))
+            box = self._boxes[key]
+            scene.nodes.append(Node(key, side, box.status, box.tooltip, box.parts(x + dx, y + dy)))
         for (source, target), curve in self._placed.curves.items():
             status = self._graph.succ[source][target].get("status", "same")
             scene.wires.append(_wire([(x + dx, y + dy) for x, y in curve], status))
-        scene.decor += [Text(label.x + dx, label.y + dy, *label[2:]) for label in self._labels]
+        scene.decor += [label._replace(x=label.x + dx, y=label.y + dy) for label in self._labels]
 
     def _shape_labels(self, spell: Spell) -> Iterator[Text]:
         """Each tensor's shape once, if there is room. Among unchanged nodes, only where the shape is new."""

@@ -1,12 +1,13 @@
 """A graph as SVG, for the interactive view. With no ids and no style sheet, pictures can share a page."""
 
+from collections.abc import Sequence
 from html import escape
 
 import networkx as nx
 
 from onnxlab.views.drawing.boxes import Rect, Text
 from onnxlab.views.drawing.layout import Point
-from onnxlab.views.drawing.scene import Node, Wire, compose
+from onnxlab.views.drawing.scene import Node, Scene, Wire, compose
 from onnxlab.views.palette import INK, MUTED, PAPER
 from onnxlab.wording import plain
 
@@ -18,12 +19,15 @@ _THEMED = {
 _ANCHORS = {"left": "start", "center": "middle", "right": "end"}
 
 
-def svg(graph: nx.DiGraph, sides: tuple[str, str] | None = None) -> str:
+def svg(graph: nx.DiGraph, sides: Sequence[str] | None = None) -> str:
     """The picture that `draw` makes. Each node is a `<g class="node">` with `data-key` and `data-side`.
 
     `data-key` is `plain(key)`. With `sides`, a paired node appears twice, as side a and as side b.
     """
-    scene = compose(graph, "", sides)
+    return as_svg(compose(graph, "", sides))
+
+
+def as_svg(scene: Scene) -> str:
     width, height = round(scene.width), round(scene.height)
     style = f"background:{_THEMED[PAPER]};font-family:var(--jp-ui-font-family,system-ui,sans-serif)"
     return "".join(
@@ -39,9 +43,9 @@ def svg(graph: nx.DiGraph, sides: tuple[str, str] | None = None) -> str:
 
 
 def _node(node: Node) -> str:
-    data = {"key": node.key, "side": node.side, "status": node.box.status}
+    data = {"key": node.key, "side": node.side, "status": node.status}
     attributes = "".join(f' data-{name}="{escape(plain(value))}"' for name, value in data.items())
-    title = f"<title>{escape(node.box.tooltip)}</title>"
+    title = f"<title>{escape(node.tooltip)}</title>"
     return f'<g class="node"{attributes}>{title}{"".join(map(_part, node.parts))}</g>'
 
 

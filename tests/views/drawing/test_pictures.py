@@ -144,9 +144,9 @@ def test_a_figure_shows_in_a_notebook_without_pyplot():
     assert metadata["image/png"] == {"width": 192}
 
 
-def test_a_png_keeps_white_and_stays_small_whatever_it_shows():
+def test_a_png_has_clear_paper_and_stays_small_whatever_it_shows():
     figure = new_figure(9, 9)
     figure.add_subplot().imshow(np.random.default_rng(0).random((700, 700)), interpolation="nearest")
     data = png(figure)
     assert len(data) < 150_000
-    assert Image.open(io.BytesIO(data)).convert("RGB").getpixel((0, 0)) == (255, 255, 255)
+    assert Image.open(io.BytesIO(data)).convert("RGBA").getpixel((0, 0)) == (255, 255, 255, 0)

@@ -1,0 +1,62 @@
+"""A chart of points that can be clicked. It is a scene, so it is painted as SVG or as a figure."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from onnxlab.views.cells import number
+from onnxlab.views.drawing.boxes import Rect, Text
+from onnxlab.views.drawing.scene import Node, Scene
+from onnxlab.views.palette import GREY, INK, MUTED, look
+
+_WIDTH, _HEIGHT = 760, 190
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 30, 30, 38
+_DOT = 9
+
+
+class Dot(NamedTuple):
+    """One point. Its status gives its colour, and `key` is what a click reports."""
+
+    key: str
+    x: float
+    y: float
+    status: str
+    tooltip: str
+
+
+def chart(
+    dots: Sequence[Dot],
+    title: str,
+    x_label: str,
+    spell_x: Callable[[float], str] = lambda x: f"{x:,.0f}",
+    target: float | None = None,
+    focus: str | None = None,
+) -> Scene:
+    """Of points that would cover each other, the highest is kept. What is not finite lies at the top."""
+    heights = [y for y in (*(dot.y for dot in dots), target) if y is not None and math.isfinite(y)]
+    low, high = min([0, *heights]), max(heights, default=0) or 1
+    first, last = min((dot.x for dot in dots), default=0), max((dot.x for dot in dots), default=0)
+    width, height = _WIDTH - _LEFT - _RIGHT, _HEIGHT - _TOP - _BOTTOM
+
+    def across(x: float) -> float:
+        return _LEFT + 10 + (width - 20) * ((x - first) / (last - first) if last > first else 0.5)
+
+    def down(y: float) -> float:
+        return _TOP + height * (high - y) / (high - low) if math.isfinite(y) else _TOP - 10
+
+    scene = Scene(_WIDTH, _HEIGHT, [Text(_LEFT, 11, title, 12, INK, bold=True, align="left")])
+    for y in (low, (low + high) / 2, high):
+        scene.decor.append(Rect(_LEFT + width / 2, down(y), width, 1, 0, GREY, 0.3))
+        scene.decor.append(Text(_LEFT - 8, down(y), number(y), 11, MUTED, align="right"))
+    if target is not None and math.isfinite(target):
+        scene.decor.append(Rect(_LEFT + width / 2, down(target), width, 1.5, 0, look("match").colour, 0.8))
+        scene.decor.append(Text(_LEFT + width, down(target) - 9, "target", 11, MUTED, align="right"))
+    scene.decor += [Text(across(x), _HEIGHT - _BOTTOM + 15, spell_x(x), 11, MUTED) for x in {first, last}]
+    scene.decor.append(Text(_LEFT + width / 2, _HEIGHT - 9, x_label, 11, MUTED))
+
+    by_height = sorted(dots, key=lambda dot: (dot.key == focus, -down(dot.y)))
+    visible = {(across(dot.x) // _DOT, down(dot.y) // _DOT): dot for dot in by_height}
+    for dot in visible.values():
+        shape = Rect(across(dot.x), down(dot.y), _DOT, _DOT, _DOT / 2, look(dot.status).colour, 0.7, 1)
+        scene.nodes.append(Node(dot.key, "both", dot.status, dot.tooltip, [shape]))
+    return scene
