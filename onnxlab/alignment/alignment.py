@@ -2,30 +2,41 @@
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
+from typing import Any
 from weakref import WeakValueDictionary
 
-from onnxlab.alignment import blocks, interface, nameless_graph, regions
+from onnxlab.alignment import blocks, interface, likeness, regions
+from onnxlab.alignment.nameless_graph import Flow
 from onnxlab.alignment.nodes import pair_differences, pairing
 from onnxlab.alignment.tensors import weight_pairs
-from onnxlab.alignment.tensors.counterparts import Links
+from onnxlab.alignment.tensors.counterparts import Counterparts
 from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Model, Node, collector
 
 
 class Alignment:
+    """Which node, tensor and weight of model `a` stands for which of model `b`.
+
+    The nodes are paired at once, and all else on first use. `flows` holds both models as vertices, and
+    `pairs` says for each paired vertex, of either side, how it differs from its partner.
+    """
+
     def __init__(self, a: Model, b: Model, names: Mapping[str, str]) -> None:
         self.a, self.b, self.values = a, b, Values()
+        self._names = dict(names)
         with collector.paused():
-            self.interface = interface.pair(a, b, names)
-            roles: list[dict[tuple[str, str], Hashable]] = [{}, {}]
-            for kind, *ends in self.interface:
-                for side, name in enumerate(ends):
-                    if name is not None:
-                        roles[side][kind, name] = (kind, *ends)
-            self.flows = nameless_graph.Flow(a, roles[0]), nameless_graph.Flow(b, roles[1])
-            nameless_graph.label(self.flows, self.values)
+            self.interface = inputs, outputs = interface.pair(a, b, names)
+            self.flows = (
+                Flow(a, {port.a: port for port in inputs}, {port.a: port for port in outputs}),
+                Flow(b, {port.b: port for port in inputs}, {port.b: port for port in outputs}),
+            )
+            likeness.label(self.flows, self.values)
             pairing.pair(*self.flows)
             self.pairs = pair_differences.check(*self.flows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Vertices link to each other too deeply for pickle, so a copy is aligned afresh."""
+        return align, (self.a, self.b, self._names)
 
     @cached_property
     def partner(self) -> dict[Node, Node]:
@@ -35,8 +46,9 @@ class Alignment:
 
     @cached_property
     def regions(self) -> list[regions.Region]:
+        """The connected changes, in the order of the graphs."""
         with collector.paused():
-            return regions.find(*self.flows, self.pairs, self._links)
+            return regions.find(*self.flows, self.pairs, self._counterparts.links)
 
     @cached_property
     def region(self) -> dict[Node, int]:
@@ -52,15 +64,17 @@ class Alignment:
     @cached_property
     def tensors(self) -> list[tuple[str, str]]:
         """The main-graph tensors that are meant to hold the same value, in B's order, each of B's once."""
-        return self._links.comparable(self.a, self.b)
+        return self._counterparts.comparable(self.a, self.b)
 
     @cached_property
     def weights(self) -> list[weight_pairs.WeightPair]:
-        return weight_pairs.pair(self.flows, self.pairs, lambda: self.regions)
+        """The weights of both sides, each with its counterpart if it has one."""
+        with collector.paused():
+            return weight_pairs.pair(self.flows, self.pairs, lambda: self.regions)
 
     @cached_property
-    def _links(self) -> Links:
-        return Links(*self.flows, self.pairs)
+    def _counterparts(self) -> Counterparts:
+        return Counterparts(*self.flows, self.pairs)
 
 
 _in_use: WeakValueDictionary[Hashable, Alignment] = WeakValueDictionary()

@@ -21,7 +21,7 @@ _GRAPHS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 def effective(node: Node) -> dict[str, Any]:
     """With defaults applied. Bodies are left out, since their nodes are compared one by one."""
     found = node.attributes
-    for attribute in node.proto.attribute if node.bodies else ():
+    for attribute in node.proto.attribute:
         if attribute.type in _GRAPHS and not attribute.ref_attr_name:
             found.pop(attribute.name, None)
     return _window_defaults(node, found) | found if node.op in _WINDOWED else found
@@ -61,6 +61,7 @@ def differences(a: Node, b: Node, values: Values) -> list[str]:
 
 
 def text(name: str, value: Any) -> str:
+    """An attribute's value, short enough for a table's cell."""
     if value is None:
         return "unset"
     if name in ("to", "dtype", "output_dtype") and isinstance(value, int):
@@ -79,7 +80,7 @@ def text(name: str, value: Any) -> str:
 def shape_text(type_: TypeProto | None) -> str:
     """Without the names that shape inference makes up for sizes that it does not know."""
     dims = types.shape(type_)
-    return types.shape_text(dims and tuple(None if str(size).startswith("unk__") else size for size in dims))
+    return types.shape_text(dims and tuple(None if types.is_nameless(size) else size for size in dims))
 
 
 def weight_text(weight: Weight) -> str:

@@ -1,13 +1,14 @@
 """The inputs and outputs of two models, side by side."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from onnx import TypeProto
+from onnx import TypeProto, ValueInfoProto
 
+from onnxlab.alignment.nameless_graph import Role
 from onnxlab.graph import Model
 from onnxlab.graph.ops import types
-from onnxlab.graph.ports import pair_names
+from onnxlab.graph.ports import Port, pair_names
 
 COLUMNS = {
     "kind": "string",
@@ -22,57 +23,65 @@ COLUMNS = {
 }
 
 
-class Port(NamedTuple):
-    kind: str  # input or output
-    a: str | None
-    b: str | None
+class Interface(NamedTuple):
+    """Which inputs and outputs of A stand for which of B."""
 
-
-def pair(a: Model, b: Model, names: Mapping[str, str]) -> list[Port]:
-    """By `names`, then by equal name, then by position. Inputs with a default never pair by position."""
-    inputs = pair_names(a.fed_inputs, b.fed_inputs, names)
-    inputs += pair_names(_optional(a), _optional(b), names, by_position=False)
-    ends = {"input": inputs, "output": pair_names(a.main.outputs, b.main.outputs, names)}
-    return [Port(kind, port.a, port.b) for kind, ports in ends.items() for port in ports]
-
-
-def _optional(model: Model) -> list[str]:
-    return [name for name in _listed(model, "input") if name in model.main.initializers]
-
-
-def _listed(model: Model, kind: str) -> list[str]:
-    if kind == "output":
-        return model.main.outputs
-    return model.main.inputs if model.proto.ir_version >= 4 else model.fed_inputs
-
-
-def rows(a: Model, b: Model, ports: list[Port], rewired: set[Port]) -> list[dict[str, Any]]:
-    """`rewired` are the outputs that come from another place."""
-    paired = [port for port in ports if None not in port]
-    sides = _describe(a, {port[:2] for port in paired}), _describe(b, {port[::2] for port in paired})
-    return [_row(port, sides[0].get(port[:2]), sides[1].get(port[::2]), port in rewired) for port in ports]
+    inputs: list[Port]
+    outputs: list[Port]
 
 
 class _Declared(NamedTuple):
+    """Where a model lists an input or output, and with which type. It may list one several times."""
+
     positions: list[int]
     types: list[TypeProto]
 
 
-def _describe(model: Model, paired: set[tuple[Any, ...]]) -> dict[tuple[Any, ...], _Declared]:
+def pair(a: Model, b: Model, names: Mapping[str, str]) -> Interface:
+    """By `names`, then by equal name, then by position. Inputs with a default never pair by position."""
+    inputs = pair_names(a.fed_inputs, b.fed_inputs, names)
+    inputs += pair_names(_with_default(a), _with_default(b), names, by_position=False)
+    return Interface(inputs, pair_names(a.main.outputs, b.main.outputs, names))
+
+
+def _with_default(model: Model) -> list[str]:
+    if model.proto.ir_version < 4:  # then every initializer had to be listed, and none could be fed
+        return []
+    return [name for name in model.main.inputs if name in model.main.initializers]
+
+
+def rows(a: Model, b: Model, ports: Interface, rewired: Container[Role]) -> list[dict[str, Any]]:
+    """A row for each port. `rewired` are the outputs that come from another place."""
+    graph_a, graph_b = a.proto.graph, b.proto.graph
+    kinds = [
+        ("input", ports.inputs, graph_a.input, graph_b.input),
+        ("output", ports.outputs, graph_a.output, graph_b.output),
+    ]
+    found = []
+    for kind, listed, values_a, values_b in kinds:
+        paired = [port for port in listed if port.a is not None and port.b is not None]
+        in_a = _declared(values_a, {port.a for port in paired})
+        in_b = _declared(values_b, {port.b for port in paired})
+        for port in listed:
+            row = _row(port, in_a.get(port.a), in_b.get(port.b), Role(kind, port) in rewired)
+            found.append({"kind": kind} | row)
+    return found
+
+
+def _declared(values: Iterable[ValueInfoProto], paired: set[str | None]) -> dict[str | None, _Declared]:
     """Positions count the paired ones only, so that one removal does not move all the rest."""
-    found: dict[tuple[Any, ...], _Declared] = {}
-    for kind, values in (("input", model.proto.graph.input), ("output", model.proto.graph.output)):
-        position = 0
-        for value in values:
-            entry = found.setdefault((kind, value.name), _Declared([], []))
-            entry.positions.append(position)
-            entry.types.append(value.type)
-            position += (kind, value.name) in paired
+    found: dict[str | None, _Declared] = {}
+    position = 0
+    for value in values:
+        entry = found.setdefault(value.name, _Declared([], []))
+        entry.positions.append(position)
+        entry.types.append(value.type)
+        position += value.name in paired
     return found
 
 
 def _row(port: Port, a: _Declared | None, b: _Declared | None, rewired: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {"kind": port.kind, "name_a": port.a, "name_b": port.b, "detail": ""}
+    row: dict[str, Any] = {"name_a": port.a, "name_b": port.b, "detail": ""}
     for side, declared in (("a", a), ("b", b)):
         if declared:
             row[f"dtype_{side}"] = types.type_name(declared.types[0])
@@ -81,11 +90,12 @@ def _row(port: Port, a: _Declared | None, b: _Declared | None, rewired: bool) ->
         return row | {"status": "removed" if a else "added"}
     facts = {
         "type": (row["dtype_a"], row["dtype_b"]),
-        "shape": tuple([_inner_shape(type_) for type_ in side.types] for side in (a, b)),
+        "shape": (list(map(_inner_shape, a.types)), list(map(_inner_shape, b.types))),
         "position": (a.positions, b.positions),
     }
     found = [f"{name}: {_text(x)} → {_text(y)}" for name, (x, y) in facts.items() if x != y]
-    found += ["comes from another node"] * rewired
+    if rewired:
+        found.append("comes from another node")
     status = "changed" if found else "same" if port.a == port.b else "renamed"
     return row | {"status": status, "detail": "; ".join(found)}
 

@@ -7,48 +7,50 @@ pairing needs no special case for nesting. Weights are not vertices: they are pa
 import math
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from onnxlab.alignment import attributes
-from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Model, Node, Scope
 from onnxlab.graph.ops import operators
 from onnxlab.graph.storage.weights import Weight
 
-UP, DOWN = 0, 1
+UP, DOWN = 0, 1  # towards the inputs, and towards the outputs
 # The levels at which vertices can be alike, from strict to loose:
 EXACT = 0  # operator, attributes and weights
 BUILD = 1  # operator, attributes and the weights' shapes
 FORM = 2  # operator family and the main weight's shape
 FAMILY = 3  # operator family
 
-_TELLING_SIZE = 8  # elements; smaller weights recur all over a model
+# Each neighbour comes with a tag, which is a hash of the output and the input that the edge joins.
+Edges = list[tuple[int, "Vertex"]]
 
 
+class Role(NamedTuple):
+    """What a vertex is that is no node. Vertices of two models pair when their roles are equal."""
+
+    kind: str  # "input" or "output" of the main graph, "body input", "body output", "trained" or "undefined"
+    key: Hashable  # which one of that kind: a `Port`, a body with a position, or a name
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Tensor:
-    __slots__ = (
-        "fixed",
-        "handle",
-        "maker",
-        "name",
-        "readers",
-        "root",
-        "scope",
-        "shape",
-        "slot",
-        "value",
-        "weight",
-    )
+    """A result of a vertex, or a weight, which has no `maker`."""
 
-    def __init__(self, name: str, scope: Scope, maker: "Vertex | None" = None, slot: int = 0) -> None:
-        self.name, self.scope, self.maker, self.slot = name, scope, maker, slot
-        self.readers: list[Vertex] = []
-        self.root = self  # the tensor that this one is a cast, quantised or dequantised form of
-        self.weight: Weight | None = None
-        self.shape: tuple[int, ...] | None = None  # a weight's
-        self.fixed = maker is None  # whether it depends on weights alone
-        self.value = 0  # equal weights have the same number
-        self.handle = ""  # the name by which a caller or a training step may replace the weight
+    name: str
+    scope: Scope
+    maker: "Vertex | None" = None
+    slot: int = 0  # which of its maker's outputs it is
+    fixed: bool = False  # whether it depends on weights alone
+    weight: Weight | None = None
+    shape: tuple[int, ...] | None = None  # a weight's
+    size: int = 0  # a weight's elements
+    value: int = 0  # equal weights have the same number, and an unread one a negative number
+    handle: str = ""  # the name by which a caller or a training step may replace the weight
+    readers: "list[Vertex]" = field(default_factory=list)
+    root: "Tensor" = field(init=False)  # the tensor that this is a cast, quantised or dequantised form of
+
+    def __post_init__(self) -> None:
+        self.root = self
 
     @property
     def identity(self) -> Hashable:
@@ -57,37 +59,37 @@ class Tensor:
             return self.value, self.handle
         return ("made", self.maker.pair, self.slot) if self.maker.pair else self
 
-    @property
-    def size(self) -> int:
-        return 0 if self.shape is None else math.prod(self.shape)
 
-
+@dataclass(slots=True, eq=False)
 class Vertex:
-    """A node, or an input or output of a body. `role` says which of these, and is None for a node."""
+    """A node, or else an input or output of a body, which has a `role`."""
 
-    __slots__ = (
-        *("adapter", "cyclic", "edges", "index", "keys", "node", "op", "operands", "owner", "pair"),
-        *("main_weight", "partner", "ports", "results", "role", "scope", "setting"),
-    )
+    scope: Scope
+    owner: "Vertex | None"  # the If, Loop or Scan whose body it is in
+    node: Node | None
+    role: Any = None  # a `Role`
+    op: str = ""
+    index: int = 0  # its place in `Flow.vertices`
+    operands: list[Tensor] = field(default_factory=list)
+    ports: list[Hashable] = field(default_factory=list)  # the role of each operand; see `operators.ports`
+    results: list[Tensor] = field(default_factory=list)
+    adapter: bool = False  # whether it only hands on a tensor in another number format
+    cyclic: bool = False
 
-    def __init__(self, scope: Scope, owner: "Vertex | None", node: Node | None, role: Any = None) -> None:
-        self.scope, self.owner, self.node, self.role = scope, owner, node, role
-        self.op = node.op if node else ""
-        self.operands: list[Tensor] = []
-        self.ports: list[Hashable] = []
-        self.results: list[Tensor] = []
-        self.edges: tuple[list[tuple[int, Vertex]], ...] = ([], [])  # UP and DOWN, each with a tag
-        self.keys: tuple[int, ...] = ()  # a hash for each level
-        self.setting = 0  # the same number means the same operator, attributes and set of outputs
-        self.main_weight: Tensor | None = None  # its largest, if that can tell one layer from another
-        self.partner: Vertex | None = None
-        self.index = self.pair = 0  # `pair` is shared with the partner
-        self.adapter = self.cyclic = False
+    # `likeness.label` sets these.
+    edges: tuple[Edges, Edges] = field(default_factory=lambda: ([], []))  # UP and DOWN
+    keys: tuple[int, ...] = ()  # a hash for each level
+    setting: int = 0  # the same number means the same operator, attributes and set of outputs
+    main_weight: Tensor | None = None  # its largest, if that can tell one layer from another
+
+    # `pairing.pair` sets these.
+    partner: "Vertex | None" = None
+    pair: int = 0  # a number that it shares with its partner; 0 without one
 
     @property
     def is_port(self) -> bool:
         """Whether it is an input or output of the main graph."""
-        return self.role is not None and self.role[0] in ("input", "output") and self.owner is None
+        return self.role is not None and self.role.kind in ("input", "output")
 
     @property
     def has_constants(self) -> bool:
@@ -103,21 +105,22 @@ class Vertex:
 
 
 class Flow:
-    """`roles` names the main graph's inputs and outputs, alike in both models for those that pair."""
+    """One model's vertices and weights.
 
-    def __init__(self, model: Model, roles: Mapping[tuple[str, str], Hashable]) -> None:
+    `inputs` and `outputs` give each of the main graph's its port, which is the same for those that pair.
+    """
+
+    def __init__(
+        self, model: Model, inputs: Mapping[str | None, Hashable], outputs: Mapping[str | None, Hashable]
+    ) -> None:
         self.vertices: list[Vertex] = []  # producers first
         self.weights: list[Tensor] = []
         self._dangling: dict[str, Tensor] = {}
         main, trained = model.main, _trained_names(model)
-        self.tensors = self._body(
-            main,
-            None,
-            ChainMap(),
-            [(name, roles["input", name]) for name in model.fed_inputs],
-            [(name, roles["output", name]) for name in main.outputs]
-            + [(name, ("training", name)) for name in sorted(trained & main.defined)],
-        )
+        sources = [(name, Role("input", inputs[name])) for name in model.fed_inputs]
+        sinks = [(name, Role("output", outputs[name])) for name in main.outputs]
+        sinks += [(name, Role("trained", name)) for name in sorted(trained & main.defined)]
+        self.tensors = self._body(main, None, ChainMap(), sources, sinks)  # the main graph's, by name
         for tensor in self.weights:
             if tensor.scope is main and (tensor.name in trained or model.constant(tensor.name) is None):
                 tensor.handle = tensor.name
@@ -129,29 +132,28 @@ class Flow:
         scope: Scope,
         owner: Vertex | None,
         outer: ChainMap[str, Tensor],
-        inputs: Sequence[tuple[str, Hashable]],
-        outputs: Sequence[tuple[str, Hashable]],
+        inputs: Sequence[tuple[str, Role]],
+        outputs: Sequence[tuple[str, Role]],
     ) -> dict[str, Tensor]:
+        """Add the vertices of one scope and of those in it. Returns the scope's own tensors."""
         own: dict[str, Tensor] = {}
         for name, weight in scope.weights.items():
-            own[name] = tensor = Tensor(name, scope)
-            tensor.weight, tensor.shape = weight, tuple(weight.dims)
-            self.weights.append(tensor)
+            shape = tuple(weight.dims)
+            own[name] = Tensor(name, scope, fixed=True, weight=weight, shape=shape, size=math.prod(shape))
+            self.weights.append(own[name])
         first, names = len(self.vertices), outer.new_child(own)
         for name, role in inputs:
             own[name] = self._source(name, scope, owner, role)
-        pending = [
-            Vertex(scope, owner, node)
-            for node in scope.order
-            if node.op != "Constant" or not _is_weight(node)
-        ]
-        for vertex in pending:
-            assert vertex.node
-            vertex.results = [
-                Tensor(n, scope, vertex, slot) for slot, n in enumerate(vertex.node.outputs) if n
-            ]
-            for tensor in vertex.results:
-                own[tensor.name] = tensor
+        # All results exist before any is read, because a node in a cycle reads a later one's.
+        pending = []
+        for node in scope.order:
+            if node.op == "Constant" and _is_weight(node):
+                continue
+            pending.append(vertex := Vertex(scope, owner, node, op=node.op))
+            for slot, name in enumerate(node.outputs):
+                if name:
+                    own[name] = tensor = Tensor(name, scope, vertex, slot)
+                    vertex.results.append(tensor)
         cyclic = set(scope.cyclic)
         for vertex in pending:
             vertex.cyclic = vertex.node in cyclic or bool(owner and owner.cyclic)
@@ -172,18 +174,19 @@ class Flow:
             self._body(body, vertex, names, *_by_position(body, name))
         if vertex.results and not vertex.cyclic and (source := _adapted(vertex)):
             vertex.adapter, vertex.results[0].root = True, source.root
-        for tensor in vertex.results:
-            tensor.fixed = all(operand.fixed for operand in vertex.operands) and not vertex.cyclic
+        if all(operand.fixed for operand in vertex.operands) and not vertex.cyclic:
+            for tensor in vertex.results:
+                tensor.fixed = True
         self._add(vertex)
 
     def _find(self, name: str, scope: Scope, names: ChainMap[str, Tensor]) -> Tensor:
         if name in names:
             return names[name]
         if name not in self._dangling:
-            self._dangling[name] = self._source(name, scope, None, ("undefined", name))
+            self._dangling[name] = self._source(name, scope, None, Role("undefined", name))
         return self._dangling[name]
 
-    def _source(self, name: str, scope: Scope, owner: Vertex | None, role: Hashable) -> Tensor:
+    def _source(self, name: str, scope: Scope, owner: Vertex | None, role: Role) -> Tensor:
         vertex = self._add(Vertex(scope, owner, None, role))
         vertex.results.append(Tensor(name, scope, vertex))
         return vertex.results[0]
@@ -215,6 +218,7 @@ def _completes(op: str, tensor: Tensor) -> bool:
 
 
 def _is_weight(node: Node) -> bool:
+    """Whether a Constant node is well-formed, and the only thing that defines its tensor."""
     scope = node.scope
     return (
         node.id in scope.weights
@@ -223,9 +227,10 @@ def _is_weight(node: Node) -> bool:
     )
 
 
-def _by_position(scope: Scope, body: Hashable) -> list[list[tuple[str, Hashable]]]:
-    sides = (("input", scope.inputs), ("output", scope.outputs))
-    return [[(name, (body, kind, index)) for index, name in enumerate(names)] for kind, names in sides]
+def _by_position(scope: Scope, body: Hashable) -> list[list[tuple[str, Role]]]:
+    """The inputs and the outputs of a subgraph or function, which pair by position."""
+    sides = (("body input", scope.inputs), ("body output", scope.outputs))
+    return [[(name, Role(kind, (body, n))) for n, name in enumerate(names)] for kind, names in sides]
 
 
 def _attach(owner: Vertex, inside: list[Vertex]) -> None:
@@ -244,55 +249,3 @@ def _trained_names(model: Model) -> set[str]:
         names.update(entry.key for entry in (*training.initialization_binding, *training.update_binding))
         names.update(Scope(training.algorithm, "", {}).captures)
     return names
-
-
-def label(flows: Sequence[Flow], values: Values) -> None:
-    """Give the vertices of both models their edges, and keys that are comparable between the two."""
-    stored = [tensor for flow in flows for tensor in flow.weights]
-    numbers = values.numbers([tensor.weight for tensor in stored if tensor.weight is not None])
-    for tensor, number in zip(stored, numbers, strict=True):
-        tensor.value = number
-    settings: dict[Hashable, int] = {}
-    for flow in flows:
-        for vertex in flow.vertices:
-            node = vertex.node
-            vertex.setting = (
-                _setting(node, values, settings) if node else values.number(("role", vertex.role))
-            )
-            _connect(vertex)
-
-
-def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
-    kind = (
-        node.domain,
-        node.op,
-        node.proto.overload,
-        tuple(map(bool, node.outputs)),
-        tuple(sorted(node.bodies)),
-    )
-    spelled = [attribute.SerializeToString() for attribute in node.proto.attribute]
-    spelling = kind, node.version, attributes.kernel(node), *spelled
-    if spelling not in known:  # decoding attributes is slow, and most nodes repeat another's
-        found = attributes.effective(node)
-        known[spelling] = values.number((kind, *((name, values.key(found[name])) for name in sorted(found))))
-    return known[spelling]
-
-
-def _connect(vertex: Vertex) -> None:
-    exact = shapes = int(vertex.adapter)  # sums, so that the order of swappable operands does not count
-    largest = _TELLING_SIZE
-    for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
-        root = tensor.root
-        for source in (tensor,) if root is tensor or vertex.adapter else (tensor, root):
-            if source.maker:
-                tag = hash((source.slot, port))
-                vertex.edges[UP].append((tag, source.maker))
-                source.maker.edges[DOWN].append((tag, vertex))
-        if root.fixed:
-            exact += hash((port, root.value, root.handle))
-            shapes += 0 if operators.is_parameter(port) else hash((port, root.shape))
-            if root.size >= largest and not vertex.adapter:
-                vertex.main_weight, largest = root, root.size + 1
-    family = hash((operators.family(vertex.op) or vertex.role, vertex.adapter))
-    form = hash((family, vertex.main_weight and vertex.main_weight.shape))
-    vertex.keys = hash((vertex.setting, exact)), hash((vertex.setting, shapes)), form, family

@@ -1,33 +1,36 @@
 """Group the nodes that differ into connected changes, which end where both models hold the same tensors."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxlab.alignment.nameless_graph import DOWN, Flow, Tensor, Vertex
 from onnxlab.alignment.nodes.pair_differences import Pair
 from onnxlab.alignment.tensors.counterparts import Link
 
-_MOST_OPERATORS = 8
+_QUANTISER = "DynamicQuantizeLinear"
+_MOST_OPERATORS = 8  # in the name of a kind
 _MOST_READERS = 4  # a tensor with more, such as a mask, would tie all layers into one region
 
 
 class Region(NamedTuple):
+    """One connected change: the nodes of A, and those of B that do their work."""
+
     a: list[Vertex]
     b: list[Vertex]
-    status: str
-    kind: str
+    status: str  # changed, reweighted, added or removed
+    kind: str  # such as "Conv, BatchNormalization → Conv"
 
     @property
     def vertices(self) -> list[Vertex]:
         return self.a + self.b
 
 
-def find(flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair], links: Iterable[Link]) -> list[Region]:
+def find(flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair], links: list[Link]) -> list[Region]:
     """In the order of the graphs."""
     flows = flow_a, flow_b
     differing = {v for flow in flows for v in flow.vertices if v.node and (not v.pair or pairs[v].differs)}
-    leaders = _components(_joints(flows, pairs, list(links), differing))
+    leaders = _components(_joints(flows, pairs, links, differing))
     sides: dict[Vertex, tuple[list[Vertex], list[Vertex]]] = {}
     for side, flow in enumerate(flows):
         for vertex in flow.vertices:
@@ -40,6 +43,7 @@ def find(flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair], links: Iterable[
 def _joints(
     flows: Iterable[Flow], pairs: dict[Vertex, Pair], links: list[Link], differing: set[Vertex]
 ) -> Iterable[tuple[Vertex, Vertex]]:
+    """Every two vertices that belong in one region."""
     linked = {tensor for link in links for tensor in link}
     # An unchanged node is in no region, but one whose results have no counterpart holds a region together.
     inside = differing | {v for v in pairs if v.node and linked.isdisjoint(v.results)}
@@ -51,24 +55,36 @@ def _joints(
         for tensor in vertex.operands:
             if tensor.maker in inside and _ties(tensor, vertex, linked):
                 yield vertex, tensor.maker
-    ends = [(x.maker, y.maker) for x, y in links]
-    for pair in pairs.values():  # what replaces a node, whether or not the results are known to agree
-        makers = ((x.maker, y.maker) for x, y, _ in pair.operands)
-        ends += [(x, y) for x, y in makers if x and y and not (x.pair or y.pair)]
-    for x, y in ends:  # a dynamic quantiser belongs with what reads it
-        if x in differing and y in differing and [x.op, y.op].count("DynamicQuantizeLinear") != 1:
+    for x, y in _replacements(pairs, links):
+        # A dynamic quantiser belongs with what reads it, not with what made the tensor in the other model.
+        if x in differing and y in differing and (x.op == _QUANTISER) == (y.op == _QUANTISER):
             yield x, y
+
+
+def _replacements(pairs: dict[Vertex, Pair], links: list[Link]) -> Iterator[tuple[Vertex, Vertex]]:
+    """Vertices of A and B whose results agree, or at least are read in the same place."""
+    for link in links:
+        if link.a.maker and link.b.maker:
+            yield link.a.maker, link.b.maker
+    for vertex, pair in pairs.items():
+        if vertex is not pair.a:
+            continue
+        for operands in pair.operands:
+            x, y = operands.a.maker, operands.b.maker
+            if x and y and not (x.pair or y.pair):
+                yield x, y
 
 
 def _ties(tensor: Tensor, reader: Vertex, linked: set[Tensor]) -> bool:
     """Whether a tensor keeps its maker and this reader in one region."""
-    if tensor.maker and _is_new_quantiser(tensor.maker):  # layers share these, and the first is given it
+    if tensor.maker and _is_new_quantiser(tensor.maker):
+        # Several layers may share a quantiser. It goes with the first, so that they stay apart.
         return tensor.slot == 0 and reader is tensor.readers[0]
     return tensor not in linked and len(tensor.readers) <= _MOST_READERS
 
 
 def _is_new_quantiser(vertex: Vertex) -> bool:
-    return vertex.op == "DynamicQuantizeLinear" and not vertex.pair
+    return vertex.op == _QUANTISER and not vertex.pair
 
 
 def _components(joints: Iterable[tuple[Vertex, Vertex]]) -> dict[Vertex, Vertex]:
@@ -110,9 +126,9 @@ def _operators(vertices: list[Vertex]) -> str:
     heights: dict[Vertex, int] = {}
     for vertex in reversed(vertices):
         heights[vertex] = 1 + max((heights.get(other, 0) for _, other in vertex.edges[DOWN]), default=0)
-    if len(counts := Counter(vertex.op for vertex in vertices)) > _MOST_OPERATORS:
+    counts = Counter(vertex.op for vertex in vertices)
+    if len(counts) > _MOST_OPERATORS:
         common = sorted(counts, key=lambda op: (-counts[op], op))[: _MOST_OPERATORS - 2]
         return f"{', '.join(common)} and {len(counts) - len(common)} more"
-    return ", ".join(
-        dict.fromkeys(vertex.op for vertex in sorted(vertices, key=lambda v: (-heights[v], v.op)))
-    )
+    vertices.sort(key=lambda vertex: (-heights[vertex], vertex.op))
+    return ", ".join(dict.fromkeys(vertex.op for vertex in vertices))

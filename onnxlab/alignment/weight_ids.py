@@ -2,10 +2,10 @@
 
 import math
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import Message
@@ -21,8 +21,19 @@ _BYTES: dict[int, int] = {  # in an element, for the common types
 }
 
 
+class _Beginning(NamedTuple):
+    """What can be told of a weight without reading all of it, the same however it is stored."""
+
+    element_type: int
+    dims: tuple[int, ...]
+    first_bytes: bytes
+
+
 class Values:
-    """Equality is by bits, so -0.0 is not 0.0 and a NaN equals only itself. What is unread equals nothing."""
+    """Hands out numbers for weights and attributes, the same one for equal values.
+
+    Equality is by bits, so -0.0 is not 0.0 and a NaN equals only itself. What is unread equals nothing.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = defaultdict(count(1).__next__)
@@ -33,19 +44,19 @@ class Values:
 
     def numbers(self, stored: Sequence[Weight]) -> list[int]:
         """A weight is read whole only when another one begins alike. An unread one gets a negative number."""
-        alike: dict[Any, list[int]] = {}
-        for index, weight in enumerate(stored):
-            alike.setdefault(_beginning(weight), []).append(index)
-        found = [0] * len(stored)
-        for index in alike.pop(None, ()):
-            found[index] = -1 - index
-        for key, indices in alike.items():
-            known = len(indices) == 1 or len(key[2]) < _HEAD
-            for index in indices:
-                found[index] = self.number(key if known else self.digest(stored[index]))
+        beginnings = list(map(_beginning, stored))
+        counts, found = Counter(beginnings), []
+        for index, (weight, beginning) in enumerate(zip(stored, beginnings, strict=True)):
+            if beginning is None:
+                found.append(-1 - index)
+            elif counts[beginning] == 1 or len(beginning.first_bytes) < _HEAD:
+                found.append(self.number(beginning))
+            else:
+                found.append(self.number(self.digest(weight)))
         return found
 
     def digest(self, weight: Weight) -> int:
+        """A hash of a whole weight. One on disk is read only once, also if both models point to it."""
         if not (isinstance(weight, TensorProto) and weights.is_external(weight)):
             return weights.digest(weight)
         key = weights.place_of(weight), weight.data_type, tuple(weight.dims)
@@ -73,14 +84,15 @@ def head(weight: Weight, count: int) -> np.ndarray:
     return next(weights.chunks(weight), np.empty(0))[:count]
 
 
-def _beginning(weight: Weight) -> tuple[int, tuple[int, ...], bytes] | None:
-    """Type, shape and first bytes, the same however the weight is stored; None when it is unread."""
+def _beginning(weight: Weight) -> _Beginning | None:
+    """None when the weight is unread."""
     dims, kind = tuple(weight.dims), weights.element_type(weight)
     if isinstance(weight, TensorProto) and kind in _BYTES and min(dims, default=1) > 0:
         data = weight.raw_data  # the usual case, of which a model has thousands
         if len(data) == math.prod(dims) * _BYTES[kind] and not weights.is_external(weight):
-            return kind, dims, data[:_HEAD]
+            return _Beginning(kind, dims, data[:_HEAD])
     if weights.unread(weight):
         return None
     first = head(weight, _HEAD)
-    return kind, dims, (repr(first.tolist()).encode() if first.dtype == object else first.tobytes())[:_HEAD]
+    data = repr(first.tolist()).encode() if first.dtype == object else first.tobytes()
+    return _Beginning(kind, dims, data[:_HEAD])

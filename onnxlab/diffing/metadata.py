@@ -1,6 +1,6 @@
 """The fields of two models that are neither nodes, weights nor interface."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import xxhash
@@ -21,6 +21,8 @@ _STORAGE += ["int32_data", "int64_data", "uint64_data"]
 
 
 class Field(NamedTuple):
+    """A row of `Diff.metadata`."""
+
     level: str  # model or graph
     field: str
     status: str
@@ -29,29 +31,33 @@ class Field(NamedTuple):
 
 
 def rows(a: Model, b: Model) -> list[Field]:
-    left, right = dict(_fields(a)), dict(_fields(b))
     found = []
-    for key in left | right:
-        x, y = left.get(key), right.get(key)
-        status = "added" if x is None else "removed" if y is None else "same" if x == y else "changed"
-        found.append(Field(*key, status, x, y))
-    return sorted(found, key=lambda field: field.level == "graph")
+    for level, fields in (("model", _model_fields), ("graph", _graph_fields)):
+        left, right = fields(a), fields(b)
+        for name in left | right:
+            x, y = left.get(name), right.get(name)
+            status = "added" if x is None else "removed" if y is None else "same" if x == y else "changed"
+            found.append(Field(level, name, status, x, y))
+    return found
 
 
-def _fields(model: Model) -> Iterator[tuple[tuple[str, str], str]]:
-    proto, graph = model.proto, model.proto.graph
+def _model_fields(model: Model) -> dict[str, str]:
+    proto = model.proto
     own: dict[str, Any] = {name: getattr(proto, name) for name in _MODEL_FIELDS}
     own |= {f"opset {domain or 'ai.onnx'}": version for domain, version in model.opsets.items()}
     own |= {f"property {entry.key}": entry.value for entry in proto.metadata_props}
     own |= {f"function {scope.path}": _signature(scope.proto) for scope in model.functions.values()}
     optional = {name: _brief(getattr(proto, name)) for name in ("training_info", "configuration")}
     own |= {name: text for name, text in optional.items() if text}
-    yield from ((("model", name), str(value)) for name, value in own.items())
+    return {name: str(value) for name, value in own.items()}
+
+
+def _graph_fields(model: Model) -> dict[str, str]:
+    graph = model.proto.graph
     own = {"name": graph.name, "doc_string": graph.doc_string}
     own |= {f"property {entry.key}": entry.value for entry in graph.metadata_props}
     optional = {name: _brief(getattr(graph, name)) for name in ("value_info", "quantization_annotation")}
-    own |= {name: text for name, text in optional.items() if text}
-    yield from ((("graph", name), value) for name, value in own.items())
+    return own | {name: text for name, text in optional.items() if text}
 
 
 def _brief(messages: Iterable[Message]) -> str:
@@ -70,9 +76,9 @@ def differences(a: Model, b: Model, values: Values) -> list[str]:
     """How the fields differ that decide what a model computes."""
     used_a, used_b = _opsets_in_use(a), _opsets_in_use(b)
     found = [
-        f"opset {key[1] or 'ai.onnx'} {version} → {used_b[key]}"
-        for key, version in used_a.items()
-        if used_b.get(key, version) != version
+        f"opset {domain or 'ai.onnx'} {version} → {used_b[place, domain]}"
+        for (place, domain), version in used_a.items()
+        if used_b.get((place, domain), version) != version
     ]
     if _declarations(a, values) != _declarations(b, values):
         found.append("functions are declared differently")
@@ -82,13 +88,16 @@ def differences(a: Model, b: Model, values: Values) -> list[str]:
 
 
 def _opsets_in_use(model: Model) -> dict[tuple[Hashable, str], int | None]:
+    """The version of each domain that a node uses, for the main graph and for each function."""
     tops: list[tuple[Hashable, Scope]] = [("", model.main), *model.functions.items()]
     nodes = ((key, node) for key, top in tops for scope in top.walk() for node in scope.nodes)
     return {(key, node.domain): node.version for key, node in nodes}
 
 
 def _declarations(model: Model, values: Values) -> set[Hashable]:
-    repeated = len(model.functions) < len(model.proto.functions)  # then some are not compared node by node
+    """The name and attributes of each function."""
+    # Of functions with one name, only the last is compared node by node. So then all are compared whole.
+    repeated = len(model.functions) < len(model.proto.functions)
     return {
         (
             (schemas.domain(function.domain), function.name, function.overload),

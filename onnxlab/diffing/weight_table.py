@@ -27,7 +27,11 @@ COLUMNS = {
 _CONVERTER_RANGE = 1e-7, 1e4  # to which the usual float16 converters clamp magnitudes
 
 
-def row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
+def rows(alignment: Alignment) -> list[dict[str, Any]]:
+    return [_row(alignment, both) for both in alignment.weights]
+
+
+def _row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
     found: dict[str, Any] = {"status": both.status}
     notes = []
     for side, tensor in zip("ab", both, strict=True):

@@ -50,6 +50,10 @@ class Node:
         """Every tensor that the node needs, once each."""
         return tuple(dict.fromkeys(filter(None, self.inputs + self.captures)))
 
+    def input(self, position: int | None) -> str:
+        """The tensor read at a position; empty if that input is omitted."""
+        return self.inputs[position] if position is not None and position < len(self.inputs) else ""
+
     @property
     def version(self) -> int | None:
         return self.scope.opsets.get(self.domain)

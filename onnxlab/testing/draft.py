@@ -11,14 +11,16 @@ from onnxlab.errors import ModelError, RunError
 from onnxlab.graph import Model, as_model
 from onnxlab.graph.ops import checks, schemas, types
 from onnxlab.runners import Runtime
-from onnxlab.runners.ort.session import Session
-from onnxlab.runners.process.worker import borrow
+from onnxlab.runners.lending import borrow
+from onnxlab.runners.ort.session import OrtRunner
 
 _OTHER_OPSETS = {"ai.onnx.ml": 3}
 MICROSOFT = "com.microsoft"
 
 
 class Draft:
+    """The graph that a `ModelBuilder` fills, and the checks that make a model of it."""
+
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.graph = GraphProto(name="test")
@@ -70,15 +72,15 @@ class Draft:
 
     def _check_wiring(self, model: Model) -> None:
         for fault, names in checks.wiring_faults(model.main).items():
-            users = [*model.main.consumers.get(names[0], ())]
-            node = model.main.producers.get(names[0]) or (users[0] if users else None)
+            readers = model.main.consumers.get(names[0], [])
+            node = model.main.producers.get(names[0]) or next(iter(readers), None)
             raise self._error(f"{fault}: '{names[0]}'", node.name if node else None)
 
     def _ask_the_runtime(self, proto: ModelProto) -> None:
         """onnx knows nothing of ONNX Runtime's own operators, so the runtime checks them and types them."""
         try:
-            with borrow(None) as worker, Session(worker, proto, Runtime()) as session:
-                found = session.output_types()
+            with borrow(None) as worker, OrtRunner(worker, proto, Runtime()) as runner:
+                found = runner.output_types()
         except RunError as error:
             raise self._error(str(error)) from None
         for value, type_ in zip(proto.graph.output, found, strict=True):

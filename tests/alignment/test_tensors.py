@@ -163,6 +163,28 @@ def check_pairs(a, b, feed, tolerance):
     return result
 
 
+def unpaired_results(result, *endings):
+    """The results of A's nodes with such names that have no counterpart."""
+    paired = {name_a for name_a, _ in result._alignment.tensors}
+    chosen = [node for node in result._alignment.a.main.nodes if node.name.endswith(endings)]
+    assert chosen
+    return [node.id for node in chosen if node.id not in paired]
+
+
+def unchanged_but_unpaired(result):
+    """The results of equal nodes that have no counterpart, although all that the nodes read has one."""
+    alignment, nodes = result._alignment, result.nodes
+    paired = {name for both in alignment.tensors for name in both}
+    equal = [alignment.a.main.producers[name] for name in nodes.output_a[nodes.status == "renamed"]]
+    known = paired | alignment.a.main.weights.keys()
+    assert equal
+    return [
+        node.id
+        for node in equal
+        if known.issuperset(node.reads) and paired.isdisjoint((node.id, alignment.partner[node].id))
+    ]
+
+
 def tokens(*names):
     feed = {"input_ids": np.arange(10, 42).reshape(2, 16)}
     return feed | {name: np.ones((2, 16), np.int64) for name in names}
@@ -173,7 +195,7 @@ def test_minilm_pairs_agree(minilm, form):
     a, b = onnx.load(minilm()), onnx.load(minilm(form))
     tolerance = {"quantized": 0.5, "float16": 0.02}.get(form, 1e-4)
     result = check_pairs(a, b, tokens("attention_mask", "token_type_ids"), tolerance)
-    assert len(result._alignment.tensors) >= {"optimized": 170, "slim": 465}.get(form, 490)
+    assert unpaired_results(result, "LayerNorm/Add_1", "Softmax", "dense/MatMul") == []
 
 
 def test_fused_attention_does_not_melt_into_one_region(minilm):
@@ -220,7 +242,7 @@ def test_pairs_agree_after_optimising(name, level, tmp_path):
     session(make(), getattr(onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}"), tmp_path / "b.onnx")
     optimized = onnx.load(tmp_path / "b.onnx")
     for result in (check_pairs(make(), optimized, feed, 1e-4), check_pairs(optimized, make(), feed, 1e-4)):
-        assert len(result._alignment.tensors) >= 25
+        assert unchanged_but_unpaired(result) == []
         if level != "ALL":  # which changes the layout of whole stretches
             assert result.regions.nodes_a.to_numpy().max(initial=0) <= 12
 
@@ -244,7 +266,9 @@ def test_pairs_agree_after_quantising(name, form, tmp_path):
         quantize_static(source, tmp_path / "b.onnx", Samples(feed), QuantFormat[form], per_channel=True)
     result = check_pairs(make(), onnx.load(tmp_path / "b.onnx"), feed, 0.35)
     assert result.regions.nodes_a.max() <= 4, "a region is a layer, not a blob"
-    assert len(result._alignment.tensors) >= (8 if form == "QOperator" else 60)
+    assert unchanged_but_unpaired(result) == []
+    if form != "QOperator":  # which keeps its tensors in integers from layer to layer
+        assert unpaired_results(result, "Conv", "MatMul") == []
     large = result.weights[result.weights.name_a.str.endswith(".weight", na=False)]
     assert (large.rel_l2 < 0.02).all()
 

@@ -1,38 +1,53 @@
-"""Hashes of what lies around a vertex. They suggest pairs; nothing is concluded from them."""
+"""Hashes of what lies around a vertex. They suggest pairs; nothing is concluded from them.
+
+The hashes of neighbours are added up, so that their order does not count.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from onnxlab.alignment.nameless_graph import DOWN, EXACT, UP, Flow, Vertex
+from onnxlab.alignment.nameless_graph import BUILD, DOWN, EXACT, UP, Flow, Vertex
 
 CROWD = 32  # a vertex with more neighbours than this is a hub, which must not be scanned again and again
 _LONGEST_GAP = 12  # nodes
 
 
-class Surroundings:
+class _Ahead(dict[Vertex, int]):
+    """The hash of each vertex with all that lies within some steps of it, computed when it is looked up."""
+
+    def __init__(self, level: int, way: int, nearer: Callable[[Vertex], int]) -> None:
+        self._level, self._way, self._nearer = level, way, nearer
+
+    def __missing__(self, vertex: Vertex) -> int:
+        level, around = self._level, 0
+        # Below EXACT a node is the same with or without adapters. Below BUILD its inputs may have moved.
+        sees_adapters, sees_tags = level == EXACT or vertex.adapter, level <= BUILD
+        for tag, other in vertex.edges[self._way]:
+            if sees_adapters or not other.adapter:
+                around += hash((tag if sees_tags else 0, self._nearer(other)))
+        found = self[vertex] = hash((vertex.keys[level], around))
+        return found
+
+
+class NeighbourHashes:
     """Each hash is computed when it is first asked for: most vertices pair without any."""
 
     def __init__(self, flows: Sequence[Flow]) -> None:
         self._flows = flows
         self._wholes: dict[int, dict[Vertex, int]] = {}
         self._depths: dict[int, dict[Vertex, int]] = {}
-        self._ahead: dict[tuple[int, int, int], dict[Vertex, int]] = {}
+        self._ahead: dict[tuple[int, int, int], _Ahead] = {}
 
-    def ahead(self, vertex: Vertex, level: int, way: int, radius: int) -> int:
-        """The vertex and all that is within `radius` steps, going only up or only down."""
+    def ahead(self, level: int, way: int, radius: int) -> Callable[[Vertex], int]:
+        """What hashes a vertex and all that is within `radius` steps, going only up or only down."""
         if not radius:
-            return vertex.keys[level]
-        known = self._ahead.setdefault((level, way, radius), {})
-        if (found := known.get(vertex)) is None:
-            around = 0
-            for tag, other in vertex.edges[way]:
-                if level == EXACT or vertex.adapter or not other.adapter:
-                    around += hash((tag if level < 2 else 0, self.ahead(other, level, way, radius - 1)))
-            found = known[vertex] = hash((vertex.keys[level], around))
-        return found
+            return lambda vertex: vertex.keys[level]
+        if (view := (level, way, radius)) not in self._ahead:
+            self._ahead[view] = _Ahead(level, way, self.ahead(level, way, radius - 1))
+        return self._ahead[view].__getitem__
 
     def around(self, vertex: Vertex, level: int, radius: int) -> tuple[int, int]:
-        return self.ahead(vertex, level, UP, radius), self.ahead(vertex, level, DOWN, radius)
+        return self.ahead(level, UP, radius)(vertex), self.ahead(level, DOWN, radius)(vertex)
 
     def whole(self, vertex: Vertex, level: int) -> int:
         """All that the vertex depends on, all that depends on it, and all that those depend on."""
@@ -45,34 +60,49 @@ class Surroundings:
                 self._wholes[level] |= hashes
         return self._wholes[level][vertex]
 
-    def depth(self, vertex: Vertex, way: int) -> int:
-        """The longest path to a vertex, going one way. Unlike the shortest, it takes no skip connection."""
+    def depths(self, way: int) -> dict[Vertex, int]:
+        """The longest path to each vertex, going one way. Unlike the shortest, it skips no layer."""
         if way not in self._depths:
             depths = self._depths[way] = {}
+            back = UP if way == DOWN else DOWN
             for flow in self._flows:
-                for each in flow.vertices if way == DOWN else reversed(flow.vertices):
-                    before = [depths.get(other, 0) for _, other in each.edges[1 - way]]
-                    depths[each] = max(before, default=0) + (not each.adapter)
-        return self._depths[way][vertex]
+                for vertex in flow.vertices if way == DOWN else reversed(flow.vertices):
+                    before = [depths.get(other, 0) for _, other in vertex.edges[back]]
+                    depths[vertex] = max(before, default=0) + (not vertex.adapter)
+        return self._depths[way]
 
     def gap(self, start: Vertex, way: int) -> dict[Vertex, int]:
         """The unpaired vertices behind a few unpaired ones, with their distance, nearest first."""
-        seen, ring = dict.fromkeys([start]), [start]
-        for _ in range(_LONGEST_GAP):
-            nearby = (each.edges[way] for each in ring if len(each.edges[way]) <= CROWD)
-            ring = list({v: None for edges in nearby for _, v in edges if not (v.pair or v in seen)})
-            seen |= dict.fromkeys(ring)
-            if not ring or len(seen) > 2 * CROWD:
-                break
-        free = {vertex: self.depth(vertex, way) for vertex in seen if not (vertex.pair or vertex.adapter)}
+        depths = self.depths(way)
+        free = [vertex for vertex in _unpaired_behind(start, way) if not vertex.adapter]
         # A skip connection leads round a paired layer, to what is better reached from that layer.
-        border = (v for each in free for _, v in each.edges[way][:CROWD] if v.pair and v.main_weight)
-        end = min((self.depth(vertex, way) for vertex in border), default=math.inf)
-        found = sorted((vertex for vertex in free if free[vertex] <= end), key=free.__getitem__)
-        return {vertex: free[vertex] - self.depth(start, way) for vertex in found}
+        layers = [v for each in free for _, v in each.edges[way][:CROWD] if v.pair and v.main_weight]
+        end = min(map(depths.__getitem__, layers), default=math.inf)
+        free.sort(key=depths.__getitem__)
+        return {vertex: depths[vertex] - depths[start] for vertex in free if depths[vertex] <= end}
+
+
+def _unpaired_behind(start: Vertex, way: int) -> dict[Vertex, None]:
+    """The vertices that a short path of unpaired ones leads to, ring by ring."""
+    seen: dict[Vertex, None] = {}
+    ring = [start]
+    for _ in range(_LONGEST_GAP):
+        inner, ring = ring, []
+        for vertex in inner:
+            edges = vertex.edges[way]
+            if len(edges) > CROWD:
+                continue
+            for _, other in edges:
+                if not other.pair and other not in seen:
+                    seen[other] = None
+                    ring.append(other)
+        if not ring or len(seen) >= 2 * CROWD:
+            break
+    return seen
 
 
 def _sweep(hashes: dict[Vertex, int], vertices: list[Vertex], way: int) -> None:
+    """Fold into each vertex's hash those of its neighbours one way, which must come earlier in the list."""
     for vertex in vertices:
         if not vertex.cyclic:
             around = 0
@@ -82,7 +112,7 @@ def _sweep(hashes: dict[Vertex, int], vertices: list[Vertex], way: int) -> None:
 
 
 def held_by(vertex: Vertex, way: int) -> int | None:
-    """The pairs next to a vertex one way, when nothing that way is unpaired but adapters."""
+    """A hash of the pairs next to a vertex one way. None if anything that way is unpaired but adapters."""
     edges = vertex.edges[way]
     if len(edges) > CROWD:
         return None
@@ -96,5 +126,6 @@ def held_by(vertex: Vertex, way: int) -> int | None:
 
 
 def paired_neighbours(vertex: Vertex) -> int:
+    """A hash of the pairs next to a vertex, both ways."""
     nearby = (edges for edges in vertex.edges if len(edges) <= CROWD)
     return sum(hash((tag, other.pair)) for edges in nearby for tag, other in edges if other.pair)

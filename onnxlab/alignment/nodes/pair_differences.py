@@ -1,22 +1,24 @@
 """Check a finished pairing edge by edge: what differs between the two vertices of each pair."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxlab.alignment.nameless_graph import EXACT, UP, Flow, Tensor, Vertex
 from onnxlab.alignment.nodes.grouping import alike
 from onnxlab.graph.ops import operators
 
+# For a tensor, the results of pairs that it comes from.
 Origins = Callable[[Tensor], frozenset[Hashable]]
 
 _MOST_ORIGINS = 64
+# How swappable operands are told apart: the same tensor, the same but for adapters, weights of one shape,
+# any two weights.
 _LIKENESS: list[Callable[[Tensor], Hashable]] = [
     lambda tensor: tensor.identity,
     lambda tensor: tensor.root.identity,
     lambda tensor: tensor.root.shape,
-    lambda tensor: tensor.root.maker is None or None,
+    lambda tensor: "weight" if tensor.root.maker is None else None,
 ]
 
 
@@ -29,6 +31,7 @@ class Operands(NamedTuple):
 
     @property
     def direct(self) -> bool:
+        """Whether they are equal weights, or the same result of one pair."""
         return self.a.identity == self.b.identity
 
     @property
@@ -38,30 +41,34 @@ class Operands(NamedTuple):
 
     @property
     def stored(self) -> bool:
+        """Whether both are weights, perhaps behind adapters."""
         return self.a.root.maker is None and self.b.root.maker is None
 
 
-@dataclass(slots=True)
-class Pair:
+class Pair(NamedTuple):
+    """Two vertices that stand for each other, and how they differ."""
+
     a: Vertex
     b: Vertex
     operands: list[Operands]
-    extra: list[Tensor]  # operands that only one of the two has
-    reweighted: list[Operands]
-    rewired: list[Operands]
+    extra: Sequence[Tensor] = ()  # operands that only one of the two has
+    reweighted: Sequence[Operands] = ()  # weights of other values
+    rewired: Sequence[Operands] = ()  # tensors from unrelated places
     rewired_bodies: bool = False
 
     def is_any(self, ops: Container[str]) -> bool:
+        """Whether either vertex has one of these operators."""
         return self.a.op in ops or self.b.op in ops
 
     @property
     def changed(self) -> bool:
+        """Whether more differs than the weights."""
         return self.a.setting != self.b.setting or bool(self.extra or self.rewired or self.rewired_bodies)
 
     @property
     def reshaped(self) -> bool:
         """Whether a weight has another shape."""
-        return any(x.root.shape != y.root.shape for x, y, _ in self.reweighted)
+        return any(each.a.root.shape != each.b.root.shape for each in self.reweighted)
 
     @property
     def differs(self) -> bool:
@@ -78,14 +85,21 @@ class Pair:
 def check(flow_a: Flow, flow_b: Flow) -> dict[Vertex, Pair]:
     """Each pair under both of its vertices, with A's first and in A's order."""
     origins = _origins((flow_a, flow_b))
-    pairs = {a: _check(a, a.partner, origins) for a in flow_a.vertices if a.partner}
-    for a, pair in pairs.items():
-        if a.node and a.node.bodies:
-            ends = [[v for _, v in each.edges[UP] if v.role and v.owner is each] for each in (a, pair.b)]
-            pair.rewired_bodies = len(ends[0]) != len(ends[1]) or any(
-                end not in pairs or pairs[end].differs or pairs[end].b.owner is not pair.b for end in ends[0]
-            )
+    pairs: dict[Vertex, Pair] = {}
+    for a in flow_a.vertices:  # the vertices of a body come before its owner
+        if a.partner:
+            pairs[a] = _check(a, a.partner, origins)
+            if a.node and a.node.bodies and _bodies_rewired(a, a.partner, pairs):
+                pairs[a] = pairs[a]._replace(rewired_bodies=True)
     return pairs | {pair.b: pair for pair in pairs.values()}
+
+
+def _bodies_rewired(a: Vertex, b: Vertex, pairs: dict[Vertex, Pair]) -> bool:
+    """Whether the bodies of two owners differ in their inputs or in what they return."""
+    ends_a, ends_b = ([v for _, v in owner.edges[UP] if v.role and v.owner is owner] for owner in (a, b))
+    if len(ends_a) != len(ends_b):
+        return True
+    return any(end not in pairs or pairs[end].differs or pairs[end].b.owner is not b for end in ends_a)
 
 
 def _origins(flows: Iterable[Flow]) -> Origins:
@@ -102,7 +116,9 @@ def _origins(flows: Iterable[Flow]) -> Origins:
         repeated = _repeated(flow) if unpaired else {}
         for vertex in unpaired:
             found = frozenset[Hashable]().union(*(origins(t) for t in vertex.operands if t.maker))
-            for tensor in vertex.results if len(found) <= _MOST_ORIGINS else ():
+            if len(found) > _MOST_ORIGINS:
+                continue
+            for tensor in vertex.results:
                 known[tensor] = found.union(("made", pair, tensor.slot) for pair in repeated.get(vertex, ()))
     return origins
 
@@ -123,26 +139,26 @@ def _check(a: Vertex, b: Vertex, origins: Origins) -> Pair:
     if a.ports == b.ports and all(
         x.identity == y.identity for x, y in zip(a.operands, b.operands, strict=True)
     ):
-        return Pair(a, b, list(map(Operands, a.operands, b.operands)), [], [], [])
-    pair = Pair(a, b, [], [], [], [])
+        return Pair(a, b, list(map(Operands, a.operands, b.operands)))
+    matched, extra, reweighted, rewired = [], [], [], []
     for left, right in _by_port(a, b):
-        pair.operands += _match(left, right, origins)
-        pair.extra += left + right
-    for operands in pair.operands:
+        matched += _match(left, right, origins)
+        extra += left + right
+    for operands in matched:
         if operands.direct:
             continue
-        x, y, _ = operands
+        x, y = operands.a, operands.b
         makers = [tensor.maker for tensor in (x, y) if tensor.maker]
         # Only an unpaired node, which is reported itself, can excuse an operand that is not the same.
         excused = not all(maker.pair for maker in makers)
         if operands.stored and (excused or not makers):
             if x.root.value != y.root.value:
-                pair.reweighted.append(operands)
+                reweighted.append(operands)
             elif x.root.handle and y.root.handle and not operands.through:
-                pair.rewired.append(operands)
+                rewired.append(operands)
         elif not excused or _unrelated(x, y, origins):
-            pair.rewired.append(operands)
-    return pair
+            rewired.append(operands)
+    return Pair(a, b, matched, extra, reweighted, rewired)
 
 
 def _unrelated(x: Tensor, y: Tensor, origins: Origins) -> bool:
@@ -151,6 +167,7 @@ def _unrelated(x: Tensor, y: Tensor, origins: Origins) -> bool:
 
 
 def _by_port(a: Vertex, b: Vertex) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+    """The operands of both vertices, for each role."""
     groups: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
     swappable = "either" in a.ports or "either" in b.ports  # Add against Sub has no ports in common
     for side, vertex in enumerate((a, b)):
@@ -161,27 +178,31 @@ def _by_port(a: Vertex, b: Vertex) -> Iterable[tuple[list[Tensor], list[Tensor]]
 
 
 def _match(left: list[Tensor], right: list[Tensor], origins: Origins) -> list[Operands]:
-    """Take pairs out of two lists of operands that share a role."""
-    found: list[Operands] = []
-    for key in _LIKENESS if len(left) + len(right) > 2 else ():
-        new = [Operands(x, y) for xs, ys in alike(left, right, key) for x, y in zip(xs, ys, strict=False)]
-        if new:
-            left[:], right[:] = (
-                _without(left, [x for x, _, _ in new]),
-                _without(right, [y for _, y, _ in new]),
-            )
-            found += new
+    """Take pairs out of two lists of operands that share a role. What has no counterpart stays in them."""
+    found = _take_alike(left, right) if len(left) + len(right) > 2 else []
     guessed = len({*left, *right}) > 2
-    if len(left) == len(right) == 2:
+    if len(left) == len(right) == 2:  # of the two ways to pair them, take the one with more in common
         straight, crossed = (
             sum(len(origins(x) & origins(y)) for x, y in zip(left, order, strict=True))
             for order in (right, right[::-1])
         )
-        right[:] = right[::-1] if crossed > straight else right
+        if crossed > straight:
+            right.reverse()
         guessed = guessed and straight == crossed
     count = min(len(left), len(right))
     found += [Operands(x, y, guessed) for x, y in zip(left, right, strict=False)]
     del left[:count], right[:count]
+    return found
+
+
+def _take_alike(left: list[Tensor], right: list[Tensor]) -> list[Operands]:
+    found: list[Operands] = []
+    for key in _LIKENESS:
+        new = [Operands(x, y) for xs, ys in alike(left, right, key) for x, y in zip(xs, ys, strict=False)]
+        if new:
+            left[:] = _without(left, [each.a for each in new])
+            right[:] = _without(right, [each.b for each in new])
+            found += new
     return found
 
 

@@ -10,7 +10,8 @@ from onnxlab.alignment.nameless_graph import Vertex
 _SAMPLE = 256  # elements
 _FEWEST = 32  # elements; fewer may correlate by chance
 _MOST_LAYERS = 2000  # of one shape; each is compared with each
-_ALIKE, _LEAD = 0.8, 0.15  # correlations
+_ALIKE = 0.8  # the least correlation of a pair
+_LEAD = 0.15  # by how much it must beat every rival
 
 
 def resembling(left: list[Vertex], right: list[Vertex]) -> Iterator[tuple[Vertex, Vertex]]:
@@ -23,8 +24,8 @@ def resembling(left: list[Vertex], right: list[Vertex]) -> Iterator[tuple[Vertex
     correlations = samples_a @ samples_b.T
     for row, column in enumerate(correlations.argmax(axis=1)):
         best = correlations[row, column]
-        rivals = (correlations[row] > best - _LEAD).sum() + (correlations[:, column] > best - _LEAD).sum()
-        if best > _ALIKE and rivals == 2:
+        close_in_b, close_in_a = correlations[row] > best - _LEAD, correlations[:, column] > best - _LEAD
+        if best > _ALIKE and close_in_a.sum() == close_in_b.sum() == 1:
             yield left[row], right[column]
 
 

@@ -5,6 +5,7 @@ another result. A wrong link makes a false culprit and a missing one only a larg
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from onnx import TypeProto
 
@@ -14,18 +15,23 @@ from onnxlab.alignment.tensors import encodings, transposed_or_scaled
 from onnxlab.graph import Model
 from onnxlab.graph.ops import operators, types
 
-Link = tuple[Tensor, Tensor]
-
 _CLAMPS = ("Relu", "Clip")  # quantisers drop these, since quantising clamps as well
 
 
-class Links:
-    """A link rests on what makes the two tensors, or else on what reads them."""
+class Link(NamedTuple):
+    """A tensor of A and one of B that stand for the same value, perhaps in another number format."""
+
+    a: Tensor
+    b: Tensor
+
+
+class Counterparts:
+    """Finds the `links`. Each rests on the nodes that make its tensors, or else on those that read them."""
 
     def __init__(self, flow_a: Flow, flow_b: Flow, pairs: dict[Vertex, Pair]) -> None:
         self._flows, self._pairs = (flow_a, flow_b), pairs
         self._listed = [pairs[vertex] for vertex in flow_a.vertices if vertex.pair]
-        self._encodings = encodings.find(flow_a) | encodings.find(flow_b)
+
         self._made: dict[Tensor, Tensor] = {}  # the results of pairs that agree, both ways round
         confirmed = {tensor for pair in self._listed for tensor in self._read_alike(pair)}
         for pair in self._listed:
@@ -33,42 +39,55 @@ class Links:
                 self._link_results(pair)
         self._skewed = transposed_or_scaled.find(self._listed, pairs, self._made)
         self._made = {x: y for x, y in self._made.items() if self._skewed.isdisjoint((x.maker, y.maker))}
-        self._read = [link for pair in self._listed for link in self._operand_links(pair)]
-        self._read += _normalised(flow_a, flow_b) + [(x, y) for y, x in _normalised(flow_b, flow_a)]
 
-    def __iter__(self) -> Iterator[Link]:
-        """Every link, those between a float tensor and its quantised form included."""
-        for pair in self._listed:
-            yield from ((x, self._made[x]) for x in pair.a.results if x in self._made)
-        yield from self._read
+        self._read = [link for pair in self._listed for link in self._operand_links(pair)]
+        self._read += [Link(x, y) for x, y in _norm_results(flow_a, flow_b)]
+        self._read += [Link(x, y) for y, x in _norm_results(flow_b, flow_a)]
+
+        results = (x for pair in self._listed for x in pair.a.results if x in self._made)
+        self.links = [Link(x, self._made[x]) for x in results] + self._read
 
     def comparable(self, a: Model, b: Model) -> list[tuple[str, str]]:
         """The computed tensors of the main graphs that compare as they are, one of A's for each of B's."""
-        seen: dict[Tensor, set[Tensor]] = {}
+        flow_a, flow_b = self._flows
+        read_as: dict[Tensor, set[Tensor]] = {}
         for x, y in self._read:
             if self._made.get(x) is y or not _clash(a.type_of(x.name), b.type_of(y.name)):
-                seen.setdefault(y, set()).add(x)
+                read_as.setdefault(y, set()).add(x)
         ports = {_tensor(pair.b): _tensor(pair.a) for pair in reversed(self._listed) if pair.a.is_port}
-        main_a, main_b = (set(flow.tensors.values()) for flow in self._flows)
-        computed = (y for vertex in self._flows[1].vertices for y in vertex.results if y in main_b)
-        chosen = ((ports.get(y) or self._choose(y, seen.get(y, set())), y) for y in computed)
-        return [(x.name, y.name) for x, y in chosen if x and x.maker and x in main_a]
+        encoded = encodings.find(flow_a) | encodings.find(flow_b)
+        main_a, main_b = set(flow_a.tensors.values()), set(flow_b.tensors.values())
+        found = []
+        for y in (result for vertex in flow_b.vertices for result in vertex.results if result in main_b):
+            chosen = ports.get(y) or self._choose(y, read_as.get(y, set()), encoded)
+            if chosen and chosen.maker and chosen in main_a:
+                found.append((chosen.name, y.name))
+        return found
 
-    def _choose(self, y: Tensor, seen: set[Tensor]) -> Tensor | None:
-        """`seen` is what the counterparts of y's readers read."""
+    def _choose(
+        self, y: Tensor, read: set[Tensor], encoded: dict[Tensor, encodings.Encoding]
+    ) -> Tensor | None:
+        """A's tensor for B's `y`. `read` is what A's nodes read where their partners read `y`."""
+        if y in encoded:  # B reads integers where A may read them dequantised
+            read = set(map(_before_dequantising, read))
+        if len(read) > 1:
+            read = {x.root for x in read}
         made = self._made.get(y)
-        if encoding := self._encodings.get(y):  # B reads integers where A reads them dequantised
-            seen = {x.maker.operands[0] if x.maker and x.maker.op == "DequantizeLinear" else x for x in seen}
-        if len(seen) > 1:
-            seen = {x.root for x in seen}
-        # An adapter that only A has is blamed where it was. Any other such node may live on in B's reader.
-        options = [x for x in seen if len(seen) == 1 and (made is None or x.root is made.root)] + [made]
-        return next((x for x in options if x and self._encodings.get(x) == encoding), None)
+        options = [made]
+        if len(read) == 1:
+            (x,) = read
+            # If only adapters lie between A's two candidates, the one that is read shows their error.
+            # Any other node between them may live on in B's reader, so then the makers decide.
+            if made is None or x.root is made.root:
+                options.insert(0, x)
+        return next((x for x in options if x and encoded.get(x) == encoded.get(y)), None)
 
     def _read_alike(self, reader: Pair) -> Iterator[Tensor]:
         """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
-        for a, b, _ in () if reader.is_any(operators.SHAPE_ONLY) else reader.operands:
-            for x, y in {(a, b), (a.root, b.root)}:
+        if reader.is_any(operators.SHAPE_ONLY):
+            return
+        for operands in reader.operands:
+            for x, y in {(operands.a, operands.b), (operands.a.root, operands.b.root)}:
                 if x.maker and x.identity == y.identity and not _undoes(reader, self._pairs[x.maker]):
                     yield x
 
@@ -79,9 +98,12 @@ class Links:
         if pair.changed or (pair.reweighted and _may_have_absorbed(pair)):
             return False
         doubtful = [each for each in pair.operands if not (each.stored or self._agree(each))]
+        if not doubtful:
+            return True
+        # A layer or an activation is seldom paired by chance, and nor is a node with an operand that agrees.
         landmark = bool(pair.a.main_weight) or pair.a.op in operators.ACTIVATIONS or pair.a.op == "Softmax"
-        held = landmark or any(self._agree(each) for each in pair.operands)
-        return not doubtful or (held and all(map(self._unclaimed, doubtful)))
+        trusted = landmark or any(self._agree(each) for each in pair.operands)
+        return trusted and all(map(self._unclaimed, doubtful))
 
     def _link_results(self, pair: Pair) -> None:
         theirs = {tensor.slot: tensor for tensor in pair.b.results}
@@ -90,7 +112,7 @@ class Links:
                 self._made[x], self._made[y] = y, x
 
     def _agree(self, operands: Operands) -> bool:
-        x, y, _ = operands
+        x, y = operands.a, operands.b
         return self._made.get(x) is y or self._made.get(x.root) is y.root
 
     def _unclaimed(self, operands: Operands) -> bool:
@@ -99,16 +121,16 @@ class Links:
 
     def _operand_links(self, reader: Pair) -> Iterator[Link]:
         for operands in reader.operands:
-            x, y, _ = operands
+            x, y = operands.a, operands.b
             if not (x.root.maker and y.root.maker):
                 continue
             if self._agree(operands):
-                yield x, y
+                yield Link(x, y)
             elif self._expects_alike(reader, operands):
-                yield x, y
-                clamps = [tensor.maker.op in _CLAMPS for tensor in (x.root, y.root) if tensor.maker]
-                if self._unclaimed(operands) and clamps[0] == clamps[1]:
-                    yield x.root, y.root
+                yield Link(x, y)
+                both_or_neither_clamped = (x.root.maker.op in _CLAMPS) == (y.root.maker.op in _CLAMPS)
+                if self._unclaimed(operands) and both_or_neither_clamped:
+                    yield Link(x.root, y.root)
 
     def _expects_alike(self, reader: Pair, operands: Operands) -> bool:
         """Whether two operands end a change, as opposed to being part of one that the reader completes."""
@@ -116,26 +138,31 @@ class Links:
             return False
         if reader.a.role:
             return True
-        sound = (reader.a.main_weight and reader.b.main_weight) or any(
-            tensor in self._made for tensor in reader.a.results
-        )
-        if not sound or reader.is_any(operators.SHAPE_ONLY):
+        is_layer = reader.a.main_weight and reader.b.main_weight
+        results_agree = any(tensor in self._made for tensor in reader.a.results)
+        if not (is_layer or results_agree) or reader.is_any(operators.SHAPE_ONLY):
             return False
-        makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
-        if not makers.isdisjoint(operators.FRAMING) and (
-            transposed_or_scaled.altered(reader)
-            or reader.is_any(("Reshape", "Flatten"))
-            or (reader.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands))
-        ):
+        if self._may_do_the_framing(reader, operands):
             return False
         return not reader.differs or self._unclaimed(operands) or self._clamp_dropped(operands)
 
+    def _may_do_the_framing(self, reader: Pair, operands: Operands) -> bool:
+        """Whether one reader may itself pad, expand or rearrange what the other has had done for it."""
+        makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
+        if makers.isdisjoint(operators.FRAMING):
+            return False
+        broadcasts = reader.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands)
+        return broadcasts or reader.is_any(("Reshape", "Flatten")) or transposed_or_scaled.altered(reader)
+
     def _clamp_dropped(self, operands: Operands) -> bool:
-        return any(
-            self._made.get(clamp.operands[0].root) is y.root
-            for clamp, y in ((operands.a.root.maker, operands.b), (operands.b.root.maker, operands.a))
-            if clamp and clamp.op in _CLAMPS and clamp.operands and y is not y.root
-        )
+        """Whether one side clamps a tensor that the other side quantises."""
+        for clamped, quantised in ((operands.a, operands.b), (operands.b, operands.a)):
+            clamp = clamped.root.maker
+            if not (clamp and clamp.op in _CLAMPS and clamp.operands) or quantised is quantised.root:
+                continue
+            if self._made.get(clamp.operands[0].root) is quantised.root:
+                return True
+        return False
 
 
 def _undoes(reader: Pair, maker: Pair) -> bool:
@@ -151,32 +178,31 @@ def _tensor(port: Vertex) -> Tensor:
     return (port.results or port.operands)[0]
 
 
+def _before_dequantising(tensor: Tensor) -> Tensor:
+    return tensor.maker.operands[0] if tensor.maker and tensor.maker.op == "DequantizeLinear" else tensor
+
+
 def _clash(a: TypeProto | None, b: TypeProto | None) -> bool:
     """Whether inferred types rule out that two tensors hold the same value."""
     dtypes = [types.dtype_name(element) for element in map(types.element_type, (a, b)) if element]
     if len({"float" in dtype for dtype in dtypes}) > 1:
         return True
-    left, right = types.shape(a), types.shape(b)
-    if left is None or right is None:
-        return False
-    known = ((x, y) for x, y in zip(left, right, strict=False) if isinstance(x, int) and isinstance(y, int))
-    return len(left) != len(right) or any(x != y for x, y in known)
+    return types.shapes_clash(types.shape(a), types.shape(b))
 
 
-def _normalised(spelled_out: Flow, fused: Flow) -> list[Link]:
+def _norm_results(spelled_out: Flow, fused: Flow) -> Iterator[tuple[Tensor, Tensor]]:
     """A fused layer normalisation ends where the other model last reads its weights."""
     readers: dict[int, list[Vertex]] = {}
     for vertex in spelled_out.vertices:
-        for value in () if vertex.pair else _large_weights(vertex):
-            readers.setdefault(value, []).append(vertex)
-    found: list[Link] = []
+        if not vertex.pair:
+            for value in _large_weights(vertex):
+                readers.setdefault(value, []).append(vertex)
     for vertex in fused.vertices:
         if not vertex.pair and vertex.op.endswith(("LayerNormalization", "RMSNormalization")):
             theirs = [readers.get(value, []) for value in _large_weights(vertex)]
             if theirs and all(len(each) == 1 for each in theirs):
                 last = max((each[0] for each in theirs), key=lambda other: other.index)
-                found += zip(last.results[:1], vertex.results[:1], strict=False)
-    return found
+                yield from zip(last.results[:1], vertex.results[:1], strict=False)
 
 
 def _large_weights(vertex: Vertex) -> set[int]:

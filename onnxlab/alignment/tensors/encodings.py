@@ -8,6 +8,8 @@ from onnxlab.graph.ops import operators
 
 
 class Encoding(Enum):
+    """How a tensor's elements stand for the real values."""
+
     QUANTISED = auto()
     ACCUMULATED = auto()  # the result of an integer MatMul or Conv, before it is rescaled
     REORDERED = auto()  # in one of ONNX Runtime's own layouts
@@ -19,13 +21,16 @@ def find(flow: Flow) -> dict[Tensor, Encoding]:
     nodes = [(vertex, vertex.node) for vertex in flow.vertices if vertex.node and vertex.operands]
     for vertex, node in nodes:
         if encoding := _of_results(vertex, node, found):
-            found |= dict.fromkeys(vertex.results[: 1 if vertex.adapter else None], encoding)
-    for vertex, node in reversed(nodes):  # a stored table, for one, is known only by what reads it later
-        slots = operators.quantized_operands(node)
-        names = {name for data, *coding in slots if any(coding) for name in node.inputs[data : data + 1]}
+            # A quantiser's further results are its scale and zero point, which are plain numbers.
+            found |= dict.fromkeys(vertex.results[:1] if vertex.adapter else vertex.results, encoding)
+    # Some tensors, such as the rows of a stored table, are known to be quantised only by what reads them.
+    for vertex, node in reversed(nodes):
+        names = {node.input(slots.data) for slots in operators.quantized_operands(node) if slots.is_coded}
         if vertex.op in operators.SELECTING and Encoding.QUANTISED in map(found.get, vertex.results):
             names.add(vertex.operands[0].name)
-        for tensor in vertex.operands if names else ():
+        if not names:
+            continue
+        for tensor in vertex.operands:
             if tensor.name in names:
                 found.setdefault(tensor, Encoding.QUANTISED)
     return found

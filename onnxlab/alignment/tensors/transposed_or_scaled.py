@@ -18,23 +18,33 @@ _LONGEST_DETOUR = 8  # nodes
 
 
 class _Detour(NamedTuple):
-    start: Tensor  # A's
+    """Where one model takes a tensor through extra nodes, from the pair `before` to the pair `after`."""
+
+    start: Tensor  # A's result of `before`
     before: Pair
     after: Pair
 
 
 def find(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tensor]) -> set[Vertex]:
-    """A's vertex of each skewed pair."""
+    """A's vertex of each skewed pair. `agreeing` are the tensors that seem to have a counterpart so far."""
+    return _transposed(listed, pairs, agreeing) | _scaled(listed, pairs)
+
+
+def _transposed(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tensor]) -> set[Vertex]:
     turns = _detours(listed, pairs, lambda vertex: vertex.op in operators.LAYOUT)
     moved = [pair for pair in listed if pair.rewired and pair.is_any(operators.LAYOUT)]
-    entered = [turn.after for turn in turns if turn.start in agreeing]  # any other turn leads back
-    left = [pair for pair in listed if _is_rearranged(pair.a) or _is_rearranged(pair.b)]
-    turned = _between(listed, left + moved, entered + moved, _may_turn, operators.ELEMENTWISE)
+    # A detour that starts where the models agree leads into another layout. Any other one leads back.
+    entering = [turn.after for turn in turns if turn.start in agreeing]
+    leaving = [pair for pair in listed if _is_rearranged(pair.a) or _is_rearranged(pair.b)]
+    return _between(listed, leaving + moved, entering + moved, _may_turn, operators.ELEMENTWISE)
 
+
+def _scaled(listed: list[Pair], pairs: dict[Vertex, Pair]) -> set[Vertex]:
     factors = _detours(listed, pairs, lambda vertex: vertex.op in operators.SCALING and vertex.has_constants)
+    # Where a pair next to the factor differs, it has absorbed the factor, and nothing else is skewed.
     far = [each for each in factors if not (each.before.differs or each.after.differs)]
     before, after = [each.before for each in far], [each.after for each in far]
-    return turned | _between(listed, before, after, lambda pair: pair.differs, operators.LINEAR)
+    return _between(listed, before, after, lambda pair: pair.differs, operators.LINEAR)
 
 
 def altered(pair: Pair) -> bool:
@@ -47,8 +57,9 @@ def altered(pair: Pair) -> bool:
 
 
 def _may_turn(pair: Pair) -> bool:
-    """Axes, pads and shapes are attributes in some operators and int64 weights in others."""
-    stored = (x.root.weight for x, _, _ in pair.reweighted)
+    """Whether a pair may have absorbed a rearrangement."""
+    # Axes, pads and shapes are attributes in some operators and int64 weights in others.
+    stored = (operands.a.root.weight for operands in pair.reweighted)
     axes = any(weight is not None and weights.element_type(weight) == TensorProto.INT64 for weight in stored)
     return axes or altered(pair) or pair.reshaped or bool(pair.rewired)
 
@@ -62,6 +73,7 @@ def _is_rearranged(vertex: Vertex) -> bool:
 def _detours(
     listed: list[Pair], pairs: dict[Vertex, Pair], moves: Callable[[Vertex], bool]
 ) -> Iterator[_Detour]:
+    """Where a pair's operands differ, but come from one tensor through nodes for which `moves` holds."""
     for pair in listed:
         for operands in pair.operands:
             if not (operands.through or operands.stored):
@@ -72,6 +84,7 @@ def _detours(
 
 
 def _upstream(tensor: Tensor, moves: Callable[[Vertex], bool]) -> Iterator[Tensor]:
+    """A tensor, and those that it was moved from."""
     for _ in range(_LONGEST_DETOUR):
         yield (tensor := tensor.root)
         if not (tensor.maker and moves(tensor.maker)):
@@ -86,7 +99,11 @@ def _between(
     absorbs: Callable[[Pair], bool],
     carriers: Container[str],
 ) -> set[Vertex]:
-    """What leads from a detour to another or to a pair that may absorb it, or from one to a detour."""
+    """The pairs through which a detour's effect travels until something undoes it.
+
+    `before` and `after` are the pairs on either side of the detours. The effect passes through the operators
+    `carriers`. It ends at another detour, or at a pair that `absorbs` it, which may also be where it began.
+    """
     if not (before or after):
         return set()
     absorbers = [pair.a for pair in listed if pair.a.node and absorbs(pair)]
@@ -101,9 +118,11 @@ def _between(
             pending += new
         return found
 
-    past, ahead = reach((pair.a for pair in after), DOWN), reach((pair.a for pair in before), UP)
-    feeding = reach((other for vertex in absorbers for other in _neighbours(vertex, UP)), UP)
-    return (past & (ahead | feeding)) | (reach(absorbers, DOWN) & ahead)
+    below_detour = reach((pair.a for pair in after), DOWN)
+    above_detour = reach((pair.a for pair in before), UP)
+    below_absorber = reach(absorbers, DOWN)
+    above_absorber = reach((other for vertex in absorbers for other in _neighbours(vertex, UP)), UP)
+    return (below_detour & (above_detour | above_absorber)) | (below_absorber & above_detour)
 
 
 def _neighbours(vertex: Vertex, way: int) -> list[Vertex]:

@@ -12,12 +12,14 @@ EQUAL = ("same", "renamed")
 
 
 class WeightPair(NamedTuple):
+    """A weight of A and its counterpart in B. One of them is None where there is no counterpart."""
+
     a: Tensor | None
     b: Tensor | None
 
     @property
     def status(self) -> str:
-        a, b = self
+        a, b = self.a, self.b
         if not (a and b):
             return "removed" if a else "added"
         return "changed" if a.identity != b.identity else "same" if a.name == b.name else "renamed"
@@ -37,6 +39,7 @@ def pair(
     taken = {tensor for both in found for tensor in both}
 
     def match(left: Iterable[Tensor], right: Iterable[Tensor], *keys: Callable[[Tensor], Hashable]) -> None:
+        """Key by key, pair the weights that share it with one other. Equal values pair in any number."""
         for key in keys:
             left, right = ([t for t in dict.fromkeys(side) if t not in taken] for side in (left, right))
             for xs, ys in alike(left, right, key):
@@ -45,6 +48,7 @@ def pair(
                     taken.update(xs[: len(ys)], ys[: len(xs)])
 
     all_a, all_b = (flow.weights for flow in flows)
+    # Finding the regions is slow, so do it only if both sides have a weight left that some node reads.
     if all(any(tensor.readers and tensor not in taken for tensor in side) for side in (all_a, all_b)):
         for region in regions():
             match(_read_by(region.a), _read_by(region.b), _name_and_value, _value, _name, _size)

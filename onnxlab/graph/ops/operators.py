@@ -1,6 +1,7 @@
 """What the diff knows about operators: which only convert, which are variants of one, and what they carry."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.scope import Node
@@ -8,6 +9,7 @@ from onnxlab.graph.scope import Node
 # These hand on their first input in another number format, so pairing looks through them.
 ADAPTERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
+# These rearrange a tensor and keep all of its values.
 LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 LAYOUT |= {"ReorderInput", "ReorderOutput"}
 FRAMING = LAYOUT | {"Pad", "Expand"}  # the next node may do their work itself
@@ -35,23 +37,35 @@ _VARIANTS = {
 }
 _FAMILIES = {variant: family for family, variants in _VARIANTS.items() for variant in variants.split()}
 
-# Where a quantised operator takes each operand of the plain one: the data, its scale and its zero point.
-Slots = tuple[int, int | None, int | None]
-_ONE: list[Slots] = [(0, 1, 2)]
-_TWO: list[Slots] = [(0, 1, 2), (3, 4, 5)]
-_INTEGER: list[Slots] = [(0, None, 2), (1, None, 3)]
+
+class Slots(NamedTuple):
+    """The positions at which a quantised operator takes one operand of the plain operator."""
+
+    data: int
+    scale: int | None = None
+    zero_point: int | None = None
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether the operand comes with a scale or a zero point of its own."""
+        return self.scale is not None or self.zero_point is not None
+
+
+_ONE = [Slots(0, 1, 2)]
+_TWO = [Slots(0, 1, 2), Slots(3, 4, 5)]
+_INTEGER = [Slots(0, zero_point=2), Slots(1, zero_point=3)]
 _QUANTIZED: dict[str, list[Slots]] = {
     "DequantizeLinear": _ONE,
     "QLinearAdd": _TWO,
     "QLinearMul": _TWO,
     "QLinearMatMul": _TWO,
-    "QLinearConv": [*_TWO, (8, None, None)],
-    "QLinearWhere": [(0, None, None), (1, 2, 3), (4, 5, 6)],
-    "QGemm": [*_TWO, (6, None, None)],
+    "QLinearConv": [*_TWO, Slots(8)],
+    "QLinearWhere": [Slots(0), Slots(1, 2, 3), Slots(4, 5, 6)],
+    "QGemm": [*_TWO, Slots(6)],
     "MatMulInteger": _INTEGER,
     "ConvInteger": _INTEGER,
-    "MatMulIntegerToFloat": [(0, 2, 4), (1, 3, 5), (6, None, None)],
-    "DynamicQuantizeMatMul": [(0, None, None), (1, 2, 3), (4, None, None)],
+    "MatMulIntegerToFloat": [Slots(0, 2, 4), Slots(1, 3, 5), Slots(6)],
+    "DynamicQuantizeMatMul": [Slots(0), Slots(1, 2, 3), Slots(4)],
 }
 _RESULT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QLinearWhere": 7, "QGemm": 7}
 
@@ -62,8 +76,9 @@ def family(op: str) -> str:
 
 
 def quantized_operands(node: Node) -> list[Slots]:
+    """One entry for each operand of the plain operator; none if the operator is not quantised."""
     if node.op == "QLinearConcat":
-        return [(index, index + 1, index + 2) for index in range(2, len(node.inputs), 3)]
+        return [Slots(index, index + 1, index + 2) for index in range(2, len(node.inputs), 3)]
     return _QUANTIZED.get(node.op, _ONE if node.op.startswith("QLinear") else [])
 
 
@@ -71,6 +86,7 @@ def result_scale(node: Node) -> int | None:
     """Which input is the scale of a quantised result. Its zero point is the next one."""
     index = _RESULT_SCALE.get(node.op)
     if index is None and node.op.startswith("QLinear"):
+        # It follows the operands, which take three inputs each.
         index = 6 if quantized_operands(node)[:2] == _TWO else 3
     return index if index is not None and index < len(node.inputs) else None
 
@@ -88,7 +104,7 @@ def ports(node: Node) -> Sequence[Hashable]:
         return ["either"] * count
     if not (slots := quantized_operands(node)):
         return range(count)
-    roles = {data: place for place, (data, _, _) in enumerate(slots)}
+    roles = {each.data: place for place, each in enumerate(slots)}
     return [roles.get(index, ("quantisation", index)) for index in range(count)]
 
 

@@ -64,6 +64,14 @@ def _dimension(dim: TensorShapeProto.Dimension) -> int | str | None:
     return None if dim.dim_param in ("", "?", "-1") else dim.dim_param
 
 
+def shapes_clash(a: Shape | None, b: Shape | None) -> bool:
+    """Whether two shapes are known to differ, in their rank or in a fixed size."""
+    if a is None or b is None:
+        return False
+    fixed = ((x, y) for x, y in zip(a, b, strict=False) if isinstance(x, int) and isinstance(y, int))
+    return len(a) != len(b) or any(x != y for x, y in fixed)
+
+
 def is_nameless(size: int | str | None) -> bool:
     """Whether a size is unknown and has no name, or only one that inference made up."""
     return size is None or str(size).startswith("unk__")

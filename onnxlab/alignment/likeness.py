@@ -1,0 +1,74 @@
+"""Give the vertices of two models their edges, and the keys by which they are alike."""
+
+from collections.abc import Hashable, Sequence
+
+from onnxlab.alignment import attributes
+from onnxlab.alignment.nameless_graph import DOWN, UP, Flow, Tensor, Vertex
+from onnxlab.alignment.weight_ids import Values
+from onnxlab.graph import Node
+from onnxlab.graph.ops import operators
+
+_TELLING_SIZE = 8  # elements; smaller weights recur all over a model
+
+
+def label(flows: Sequence[Flow], values: Values) -> None:
+    """Number the weights and settings of all flows together, so that the numbers compare between them."""
+    stored = [tensor for flow in flows for tensor in flow.weights]
+    numbers = values.numbers([tensor.weight for tensor in stored if tensor.weight is not None])
+    for tensor, number in zip(stored, numbers, strict=True):
+        tensor.value = number
+    settings: dict[Hashable, int] = {}
+    for flow in flows:
+        for vertex in flow.vertices:
+            if vertex.node:
+                vertex.setting = _setting(vertex.node, values, settings)
+            else:
+                vertex.setting = values.number(("role", vertex.role))
+            _connect(vertex)
+            _set_keys(vertex)
+
+
+def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
+    """One number for a node's operator, attributes and set of outputs."""
+    outputs, bodies = tuple(map(bool, node.outputs)), tuple(sorted(node.bodies))
+    kind = node.domain, node.op, node.proto.overload, outputs, bodies
+    spelled = [attribute.SerializeToString() for attribute in node.proto.attribute]
+    spelling = kind, node.version, attributes.kernel(node), *spelled
+    if spelling not in known:  # decoding attributes is slow, and most nodes repeat another's
+        found = attributes.effective(node)
+        known[spelling] = values.number((kind, *((name, values.key(found[name])) for name in sorted(found))))
+    return known[spelling]
+
+
+def _connect(vertex: Vertex) -> None:
+    """A node that reads through adapters also gets an edge past them, as it would have without them."""
+    for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
+        if tensor.maker:
+            _add_edge(tensor, port, vertex)
+        if tensor.root is not tensor and tensor.root.maker and not vertex.adapter:
+            _add_edge(tensor.root, port, vertex)
+
+
+def _add_edge(source: Tensor, port: Hashable, reader: Vertex) -> None:
+    assert source.maker
+    tag = hash((source.slot, port))
+    reader.edges[UP].append((tag, source.maker))
+    source.maker.edges[DOWN].append((tag, reader))
+
+
+def _set_keys(vertex: Vertex) -> None:
+    # The weights' hashes are added up, so that the order of swappable operands does not count.
+    values = shapes = int(vertex.adapter)
+    to_beat = _TELLING_SIZE - 1
+    for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
+        root = tensor.root
+        if not root.fixed:
+            continue
+        values += hash((port, root.value, root.handle))
+        if not operators.is_parameter(port):
+            shapes += hash((port, root.shape))
+        if root.size > to_beat and not vertex.adapter:
+            vertex.main_weight, to_beat = root, root.size
+    family = hash((operators.family(vertex.op) or vertex.role, vertex.adapter))
+    form = hash((family, vertex.main_weight and vertex.main_weight.shape))
+    vertex.keys = hash((vertex.setting, values)), hash((vertex.setting, shapes)), form, family
