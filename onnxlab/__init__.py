@@ -40,6 +40,7 @@ __all__ = [
     "rewrite",
 ]
 
+_MODULES = ("compat", "examples", "rules", "testing")
 _HOMES = {
     "graph": ("Graph",),
     "comparing": ("Comparison", "bisect_optimizers", "compare"),
@@ -51,7 +52,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "examples", "testing"):
+    if name in _MODULES:
         return import_module(f"onnxlab.{name}")
     for home, names in _HOMES.items():
         if name in names:
@@ -60,7 +61,7 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "compat", "examples", "testing"]
+    return [*__all__, *_MODULES]
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

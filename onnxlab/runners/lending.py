@@ -20,15 +20,20 @@ _warm: ContextVar["WarmSessions | None"] = ContextVar("warm", default=None)
 
 
 @contextmanager
-def borrow(timeout: float | None) -> Iterator[Worker]:
-    """A worker for the caller alone. While it is taken, another thread gets a new one."""
+def borrow(timeout: float | None, most_bytes: int | None = None) -> Iterator[Worker]:
+    """A worker for the caller alone. While it is taken, another thread gets a new one.
+
+    `timeout` bounds each call in seconds, and `most_bytes` the memory that the whole loan may add.
+    """
     warm = _warm.get()
     with progress.shown(), (warm and warm.lend()) or _shared() as worker:
         _clear(worker)  # This also finds out whether it was killed while idle.
         worker.timeout = timeout
         try:
+            worker.limit_growth(most_bytes)
             yield worker
         finally:
+            worker.limit_growth(None)
             _clear(worker)
 
 

@@ -13,3 +13,4 @@ class Run(NamedTuple):
     runtime: Runtime
     feed: dict[str, Any]
     outputs: dict[str, Any]  # empty if it failed
+    function: Any = None  # its runner, if this side is a Python function; `model` then lends a signature

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ class Runtime:
         disabled_optimizers: The names of optimisers to switch off, as `bisect_optimizers` gives them.
         custom_op_libraries: The paths of shared libraries with custom operators.
         config: Session configuration entries.
+        threads: How many threads an operator may use. By default, one for each core.
 
     Raises:
-        OptionError: The level is unknown, or a provider is neither a name nor such a pair.
+        OptionError: The level is unknown, a provider is malformed, or `threads` is no count.
 
     Example:
         >>> compare(model, model, runtime_b=Runtime(optimization="all"))
@@ -37,10 +39,13 @@ class Runtime:
     disabled_optimizers: Sequence[str] = ()
     custom_op_libraries: Sequence[str | os.PathLike[str]] = ()
     config: Mapping[str, str] = field(default_factory=dict, hash=False)
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         if self.optimization not in LEVELS:
             raise OptionError(f"optimization={self.optimization!r} is no level. Use {', '.join(LEVELS)}.")
+        if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):
+            raise OptionError(f"threads is {self.threads!r}. Give a whole number from 1.")
         # Absolute paths, because the worker does not follow the caller's working directory.
         libraries = tuple(str(Path(path).expanduser().absolute()) for path in _many(self.custom_op_libraries))
         object.__setattr__(self, "custom_op_libraries", libraries)

@@ -48,6 +48,7 @@ def options(source: Source, runtime: Runtime) -> Any:
     chosen = ort.SessionOptions()
     chosen.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[runtime.optimization])
     chosen.log_severity_level = _FATAL
+    chosen.intra_op_num_threads = int(runtime.threads or 0)
     # Several sessions take turns, and the idle ones' spinning threads would slow the busy one.
     config = {"session.intra_op.allow_spinning": "0", **runtime.config}
     if source.folder:

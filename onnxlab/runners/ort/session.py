@@ -152,10 +152,7 @@ def prepare(proto: ModelProto) -> Prepared:
     files = list({(place.location, place.stamp): place for _, place in stored}.values())
     for place in files:
         weights.check_fresh(place)
-    # No relative path leads to another drive, so the weights there travel inside the model.
-    reachable = [
-        place.location for place in files if Path(place.location).drive == Path(files[0].location).drive
-    ]
+    reachable = [place.location for place in files if _is_reachable(place.location, files[0].location)]
     root = os.path.commonpath([os.path.dirname(location) for location in reachable]) if reachable else ""
     paths = {location: os.path.relpath(location, root) for location in reachable}
     for tensor, place in stored:
@@ -168,6 +165,15 @@ def prepare(proto: ModelProto) -> Prepared:
         tensor.external_data.add(key="length", value=str(place.length))
     model = proto.SerializeToString()
     return Prepared(loading.Source(model, root), files, len(model) + sum(place.length for _, place in stored))
+
+
+def _is_reachable(location: str, first: str) -> bool:
+    """Whether the model can name this file. If not, the weights in it travel inside the model.
+
+    No relative path leads to another drive, and protobuf takes no name that is not UTF-8.
+    """
+    is_text = not any("\ud800" <= character <= "\udfff" for character in location)
+    return is_text and Path(location).drive == Path(first).drive
 
 
 class Session(OrtRunner):

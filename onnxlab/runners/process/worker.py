@@ -40,6 +40,7 @@ class Worker:
         self.timeout: float | None = None  # seconds for one call
         self.lives = 0  # changes whenever what the process held is lost
         self.keep_bytes = 0  # how much of the models' size may stay loaded from one loan to the next
+        self._ceiling: tuple[int, int] | None = None  # the resident bytes allowed, and the growth that is
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(
@@ -61,6 +62,14 @@ class Worker:
         if not succeeded:
             raise RunError(result)
         return result
+
+    def limit_growth(self, most_bytes: int | None) -> None:
+        """From now on, stop the process if its memory grows by more than this. None lifts the limit."""
+        self._ceiling = None
+        if most_bytes is not None:
+            if self._process is None:
+                self.call(os.getpid)
+            self._ceiling = self._resident_bytes() + most_bytes, most_bytes
 
     @property
     def is_running(self) -> bool:
@@ -123,11 +132,18 @@ class Worker:
             self._check_memory()
 
     def _check_memory(self) -> None:
-        if psutil.virtual_memory().available < _MEMORY_RESERVE:
-            with suppress(psutil.Error):
-                used = sum(member.memory_info().rss for member in self._family())
-                if used > _MEMORY_RESERVE:
-                    raise Crash(f"it was stopped at {used / 2**30:.1f} GiB, as memory was running out")
+        if self._ceiling:
+            resident, growth = self._ceiling
+            if self._resident_bytes() > resident:
+                raise Crash(f"it needed more than {growth / 2**30:.1f} GiB of memory")
+        is_short = psutil.virtual_memory().available < _MEMORY_RESERVE
+        if is_short and (used := self._resident_bytes()) > _MEMORY_RESERVE:
+            raise Crash(f"it was stopped at {used / 2**30:.1f} GiB, as memory was running out")
+
+    def _resident_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return sum(member.memory_info().rss for member in self._family())
+        return 0
 
     def _cause_of_death(self) -> str:
         code = 0
