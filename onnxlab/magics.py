@@ -14,28 +14,30 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, nee
 
 from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.graph import as_model
-from onnxlab.widgets import PatternLab
-from onnxlab.widgets.common import snapshot
-from onnxlab.widgets.common.panel import Panel
-from onnxlab.widgets.explorer.explorer import Explorer
+from onnxlab.views import naming
+from onnxlab.widgets import PatternLab, explore
+from onnxlab.widgets.common.panel import Panel, running_cell
+from onnxlab.widgets.common.variables import Variable
 from onnxlab.wording import plain
 
 _MODEL = "a path, or $variable for a variable that holds any kind of model"
 _MATCH_HELP = f"usage: %%onnxmatch MODEL\n\nMODEL is {_MODEL}. The cell's body is a pattern or a rule."
-# A backslash is a Windows separator, except before a space, where tab completion puts one. A single quote
-# after a letter is an apostrophe.
-_WORD = re.compile(r"""\s*(?:#.*|((?:"[^"]*"|(?<!\w)'[^']*'|\\ |[^\s"']|(?<=\w)')+)|(\S))""")
-_PIECE = re.compile(r""""([^"]*)"|(?<!\w)'([^']*)'|\\( )""")
+# A backslash is a Windows separator, except before the characters that tab completion protects with one. On
+# Windows it protects only spaces. A single quote after a letter is an apostrophe.
+_PROTECTED = " " if os.name == "nt" else r""" ()\[\]{}?=|;:'#*"^&"""
+_WORD = re.compile(rf"""\s*(?:#.*|((?:"[^"]*"|(?<!\w)'[^']*'|\\[{_PROTECTED}]|[^\s"']|(?<=\w)')+)|(\S))""")
+_PIECE = re.compile(rf""""([^"]*)"|(?<!\w)'([^']*)'|\\([{_PROTECTED}])""")
 _VARIABLE = re.compile(r"\$(\w+(?:\.\w+)*)|\$?\{(\w+(?:\.\w+)*)\}")
 _TEXTUAL = (str, os.PathLike, Number)
 
 
 @magics_class
 class OnnxMagics(Magics):
+    """Registered by `%load_ext onnxlab`."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        self._views: dict[str, list[Panel]] = {}  # by the id of the cell that made them
+        self._views: dict[str, tuple[object, list[Panel]]] = {}  # by a cell's id: its last run, and its views
 
     @line_magic
     @no_var_expand
@@ -62,9 +64,8 @@ class OnnxMagics(Magics):
             options = compare_options(flags)
             if flags.inputs:
                 options["inputs"] = arguments.value(flags.inputs)
-            a, b = (as_model(arguments.value(word)) for word in flags.models)
-            spelled = arguments.spelled(flags.models[0]), arguments.spelled(flags.models[1])
-            return self._shown(Explorer(a, b, spelled, options, not flags.no_run, flags.layers, None))
+            a, b = map(arguments.value, flags.models)
+            return self._shown(explore(a, b, run=not flags.no_run, layers=flags.layers, **options))
 
     @cell_magic
     @no_var_expand
@@ -77,9 +78,7 @@ class OnnxMagics(Magics):
                 return print(_MATCH_HELP)
             if len(arguments.words) != 1:
                 raise OptionError(f"Give one model after %%onnxmatch: {_MODEL}.")
-            lab = PatternLab(arguments.value(arguments.words[0]), cell.strip("\n"))
-            lab._spelled = arguments.spelled(arguments.words[0])
-            return self._shown(lab)
+            return self._shown(PatternLab(arguments.value(arguments.words[0]), cell.strip("\n")))
 
     def _variables(self, local_ns: Mapping[str, Any] | None) -> Mapping[str, Any]:
         assert self.shell
@@ -89,20 +88,24 @@ class OnnxMagics(Magics):
         """A view shows wherever its magic stands in a cell. A terminal prints only the cell's value."""
         assert self.shell and self.shell.display_formatter
         if self.shell.display_formatter.ipython_display_formatter.enabled:
-            view._show_now()
+            view.show()
             self._supersede(view)
         return view
 
     def _supersede(self, view: Panel) -> None:
         """Let go of the views of this cell's earlier runs, whose outputs are gone."""
         assert self.shell
-        if not (run := view._shown_in) or not (cell := getattr(run.info, "cell_id", None)):
+        run = running_cell()
+        if not run or not (cell := getattr(run.info, "cell_id", None)):
             return
-        views = self._views.get(cell, [])
-        self._views[cell] = [*(each for each in views if each._shown_in is run), view]
+        last_run, earlier = self._views.get(cell, (None, []))
+        if last_run is run:
+            earlier.append(view)
+            return
+        self._views[cell] = run, [view]
         values = self.shell.user_ns.get("Out", {})  # would hold a cell's value for ever, as would `_7`
-        for old in (each for each in views if each._shown_in is not run):
-            old._retire()
+        for old in earlier:
+            old.retire()
             for count in [count for count, value in values.items() if value is old]:
                 self.shell.drop_by_id({f"_{count}": values.pop(count)})
 
@@ -113,7 +116,6 @@ class _Arguments:
     def __init__(self, line: str, variables: Mapping[str, Any]) -> None:
         self._variables = variables
         self._objects: dict[str, Any] = {}
-        self._names: dict[str, str] = {}  # of the variables that stand for a whole word
         self.words: list[str] = []
         for word, stray in _WORD.findall(line):
             if stray:
@@ -122,21 +124,15 @@ class _Arguments:
                 self.words.append(self._expand(word))
 
     def value(self, word: str) -> Any:
-        return self._objects.get(word, word)
-
-    def spelled(self, word: str) -> str:
-        """As Python code."""
-        return self._names.get(word) or snapshot.spell(word, "model")
+        """A word that is one variable keeps its name, for the code that reproduces the view."""
+        return Variable(word.strip("${}"), self._objects[word]) if word in self._objects else word
 
     def _expand(self, raw: str) -> str:
         """Text and numbers are put in place. Any other object keeps its `$name`, for `value` to find."""
         word = _PIECE.sub(lambda piece: piece[piece.lastindex or 0], raw)
-        if raw.startswith("'"):
+        if raw.startswith("'") or (r"\{" in raw and "{" in _PROTECTED):
             return word
-        expanded = _VARIABLE.sub(self._substitute, word)
-        if _VARIABLE.fullmatch(word) and (expanded in self._objects or word[1:] in self._variables):
-            self._names[expanded] = word.strip("${}")
-        return expanded
+        return _VARIABLE.sub(self._substitute, word)
 
     def _substitute(self, found: re.Match[str]) -> str:
         name, *attributes = (found[1] or found[2]).split(".")
@@ -165,4 +161,6 @@ def _one_line() -> Iterator[None]:
     try:
         yield
     except OnnxLabError as error:
-        raise UsageError(plain(" ".join(str(error).splitlines()))) from None
+        raise UsageError(plain(naming.without_folders(" ".join(str(error).splitlines())))) from None
+    except KeyboardInterrupt:
+        raise UsageError("Interrupted before the view was ready.") from None

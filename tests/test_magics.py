@@ -53,6 +53,9 @@ def test_each_magic_of_a_cell_shows_once_and_in_order(shell):
         ("my model.onnx", '"my model.onnx"'),
         ("my model.onnx", "'my model.onnx'"),
         ("my model.onnx", r"my\ model.onnx"),
+        ("model (1).onnx", r"model\ \(1\).onnx"),
+        ("epoch=3.onnx", r"epoch\=3.onnx"),
+        ("it's#{path}[2]&.onnx", r"it\'s\#\{path\}\[2\]\&.onnx"),
         ("my model.onnx", "$path"),
         ("my model.onnx", "{path}"),
         ("my model.onnx", "$folder/${stem}.onnx"),
@@ -102,6 +105,22 @@ def test_inputs(shell, flag):
     shell.user_ns["feed"] = {"x": np.ones((1, 4), np.float32)}
     np.savez("in.npz", **shell.user_ns["feed"])
     assert onnxdiff(shell, f"a.onnx b.onnx {flag}").comparison.verdict == "match"
+
+
+def test_the_call_has_the_names_of_the_variables(shell):
+    shell.user_ns.update(b=A, a=B, feed={"x": np.ones((1, 4), np.float32)})
+    view = onnxdiff(shell, "$b $a --inputs $feed")
+    assert "onnxlab.compare(b, a, seed=0, inputs=feed)" in words(snapshot(view))
+
+
+def test_an_interrupt_gets_one_line(shell):
+    def inputs():
+        raise KeyboardInterrupt
+        yield
+
+    shell.user_ns["feed"] = inputs()
+    with pytest.raises(UsageError, match="Interrupted"):
+        onnxdiff(shell, "a.onnx b.onnx --inputs $feed")
 
 
 def test_help(shell, capsys):

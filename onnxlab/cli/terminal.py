@@ -62,7 +62,7 @@ class Report:
             return
         console.print(end="\n" * bool(structure))
         say(comparison.verdict.capitalize(), comparison.reason, numerics_report.TONES[comparison.verdict])
-        show("Outputs", numerics_report.brief_outputs(comparison))
+        show("Outputs", numerics_report.brief_outputs(comparison.outputs))
         if detail:
             show("Inputs", comparison.inputs)
         if self._culprits is not None:

@@ -15,9 +15,13 @@ TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 _LAYERS = ["name_a", "name_b", "op", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs", "detail"]
 
 
-def brief_outputs(summary: Summary) -> pd.DataFrame:
+def brief_outputs(outputs: pd.DataFrame) -> pd.DataFrame:
     """The outputs, failing ones first, without the columns that say nothing here."""
-    table = summary.outputs.sort_values("status", key=lambda status: status == "match", kind="stable")
+    table = outputs.sort_values("status", key=lambda status: status == "match", kind="stable")
+    return brief_samples(table)
+
+
+def brief_samples(table: pd.DataFrame) -> pd.DataFrame:
     counts = ["nonfinite_a", "nonfinite_b"]
     idle = [] if table[counts].any(axis=None) else counts
     return _without_twins(table.drop(columns=[*idle, "max_rel"]))
@@ -37,16 +41,21 @@ def _without_twins(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def search(summary: Summary) -> html.Html:
+    """What the search tried, and which changes it reached."""
+    return html.Html()
+
+
 def as_text(summary: Summary) -> str:
     headline = text.plain(f"{summary.verdict.capitalize()}: {summary.reason}")
-    return f"{headline}\n{text.table(brief_outputs(summary), 10)}"
+    return f"{headline}\n{text.table(brief_outputs(summary.outputs), 10)}"
 
 
 def as_html(summary: Summary, with_layers: bool | None = None, full: bool = False) -> html.Html:
     """A page is `full`: it has room for every culprit."""
     parts = [
         html.verdict(summary.verdict.capitalize(), summary.reason, TONES[summary.verdict]),
-        html.table(brief_outputs(summary), 500 if full else 20),
+        html.table(brief_outputs(summary.outputs), 500 if full else 20),
     ]
     if with_layers is not False and summary.culprits is not None:
         from onnxlab.views import plots

@@ -110,12 +110,12 @@ class Subject:
 
     def as_html(self, function: str = "compare") -> html.Html:
         """The closing section of a page."""
-        return reproduction([self.call(function)], {"A": self.a, "B": self.b})
+        return reproduction([self.call(function)], identities({"A": self.a, "B": self.b}))
 
 
-def reproduction(code: Sequence[str], models: Mapping[str, Source]) -> html.Html:
+def reproduction(code: Sequence[str], models: pd.DataFrame) -> html.Html:
     """Code that runs in a new notebook, and all that a reader needs to tell why their figures differ."""
-    body = html.join(html.code(program(code)), html.table(identities(models)), html.muted(environment()))
+    body = html.join(html.code(program(code)), html.table(models), html.muted(environment()))
     return html.section("To reproduce", body)
 
 
@@ -130,6 +130,7 @@ def program(code: Sequence[str]) -> str:
     return shorten("\n".join([*lines, text]), _LONGEST_CODE)
 
 
+@progress.shown()
 def identities(models: Mapping[str, Source]) -> pd.DataFrame:
     """Enough for a reader to tell whether they hold the same files."""
     rows = ((role, each.name, each.size, each.sha256) for role, each in models.items())

@@ -15,9 +15,9 @@ from onnxlab.views.picture_data import EdgeData, Kind, NodeData
 from onnxlab.wording import count
 
 _MOST_BOXES, _STRETCHES = 40, 12  # a level with more boxes is cut into this many stretches
-_FEW_NODES = 10  # between blocks, up to this many nodes each keep a box
+_FEW_NODES = 4  # between blocks, up to this many nodes each keep a box
 _MOST_PORTS = 4
-_MOST_OF_A_LEVEL = 0.6  # a block with a larger share is drawn opened, or the level would say nothing
+_MOST_OF_A_LEVEL = 0.8  # a block with a larger share is drawn opened, or the level would say nothing
 _ODD = 4  # a block whose figure is this many times the median of its series is kept apart
 _EQUAL = ("same", "renamed")
 _NUMBER = re.compile(r"[._ ]*\d+$")
@@ -104,7 +104,9 @@ class BlockMap:
         for key, target in holder.items():
             for source, edge in self.graph.pred[key].items():
                 if holder.get(source, target) < target:
-                    edges[str(holder[source]), str(target)] = _neutral(edge)
+                    edges[str(holder[source]), str(target)] = _neutral(
+                        edge, self._nodes[source]["kind"] == "input"
+                    )
         picture.add_edges_from(edges)
         # Shapes and masks reach every block, and would bury the way that the data takes.
         kept = picture.edges if len(edges) < 1.5 * len(parts) else nx.transitive_reduction(picture).edges
@@ -247,8 +249,10 @@ def _stretch(parts: Sequence[Part], block: str, noun: str = "node") -> Part:
     return Part("collapsed", label, keys, block, tuple(parts))
 
 
-def _neutral(edge: Mapping[str, str]) -> EdgeData:
-    """Between blocks, an edge only says where data goes. Its tensor is of the side that has it."""
+def _neutral(edge: Mapping[str, str], from_input: bool) -> EdgeData:
+    """Between blocks, an edge only says where data goes. The inputs' shapes would make the map too wide."""
+    if from_input:
+        return EdgeData(side="both", status="same", tensor="")
     side = "b" if edge["side"] == "b" else "a"
     return EdgeData(side=side, status="same", tensor=edge["tensor"], shape=edge.get("shape", ""))
 

@@ -17,7 +17,7 @@ FONT = "DejaVu Sans"  # comes with matplotlib
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False, "family": FONT}
 
 _SHARPNESS, _FLAT_COLOURS = 1.75, 24
-_DARKEST = 0x70  # a grey that can be read on white and on black
+_DARKEST = 0x7C  # a grey that can be read on white and on black
 _MOST_PIXELS, _LONGEST_SIDE, _MOST_BYTES = 4_000_000, 16_000, 140_000
 
 

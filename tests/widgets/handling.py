@@ -9,7 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
-from onnxlab.widgets.common.picture import Picture
+from onnxlab.widgets.common.controls import Typing
+from onnxlab.widgets.common.picture import Drawing, Picture
 from onnxlab.widgets.common.table import Table
 
 
@@ -51,7 +52,7 @@ def text(view):
 
 def open_tab(view, title):
     (tabs,) = of_type(view, w.Tab)
-    tabs.selected_index = tabs.titles.index(title)
+    tabs.selected_index = [tabs.get_title(n) for n in range(len(tabs.children))].index(title)
     return next(iter(of_type(tabs, Table)), None)
 
 
@@ -65,6 +66,30 @@ def rows(table):
 
 def picture(view):
     return of_type(view, Picture)[0]
+
+
+def the_map(view):
+    return next(each for each in of_type(view, Drawing) if not isinstance(each, Picture) and not each.fixed)
+
+
+def boxes(drawing):
+    """The text of each box, by its key."""
+    found = re.findall('<g class="node" data-key="(.*?)".*?</title>(.*?)</g>', drawing.value, re.S)
+    return {html.unescape(key): words(body) for key, body in found}
+
+
+def click_box(drawing, label):
+    send(drawing, key=next(key for key, text in boxes(drawing).items() if label in text), side="both")
+
+
+def selected(view):
+    """The attributes of the picture's selected box."""
+    return picture(view).graph.nodes[picture(view).selected]
+
+
+def type_into(view, description, text):
+    number = re.search(r"control-(\d+)", " ".join(control(view, description)._dom_classes))[1]
+    send(of_type(view, Typing)[0], control=int(number), text=text)
 
 
 def click_node(view, op, side="a"):

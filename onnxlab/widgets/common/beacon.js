@@ -1,39 +1,81 @@
-// While this view is live, its snapshot is hidden. After a page reload the kernel's updates to the snapshot are
-// dropped, so saving would keep an old state without a word.
-const PATIENCE = 1500; // milliseconds for an update to arrive
+// Runs once for each live view. It hides the snapshot while the kernel is there, and hands over to it when not.
+const PATIENCE = 1500; // milliseconds for an update of the snapshot to arrive
+const PULSE = 400; // milliseconds between looks at the kernel
 
 function render({ model, el }) {
   const snapshot = `.onnxlab-snapshot.${model.get("key")}`;
   el.innerHTML = `<style>${snapshot}, .jp-OutputArea-child:has(${snapshot}) { display: none !important; }</style>
     <div class="onnxlab-warning" hidden>
-      Saving now would keep an older state of this view. Run the cell again, or display the view in a new cell.
+      Saving now would keep an older state of this view. To keep this one, run this in a new cell:
+      <code>from onnxlab.widgets import views; views[${model.get("number")}]</code>
     </div>`;
-  const warning = el.lastElementChild;
-  let timer;
+  const [hiding, warning] = el.children;
+  const listening = new AbortController();
+  const options = { signal: listening.signal };
+  let root, timer;
 
-  function check() {
+  // After a page reload, the kernel's updates to the snapshot are dropped without a word.
+  function checkSnapshot() {
     const saved = [...document.querySelectorAll(snapshot)].map((each) => Number(each.dataset.revision));
     warning.hidden = !saved.length || Math.max(...saved) >= model.get("revision");
-    if (!warning.hidden) schedule();
+    if (!warning.hidden) scheduleCheck();
   }
 
-  function schedule() {
+  function scheduleCheck() {
     clearTimeout(timer);
-    timer = setTimeout(check, PATIENCE);
+    timer = setTimeout(checkSnapshot, PATIENCE);
   }
 
-  model.on("change:revision", schedule);
-  schedule();
+  // A restart disconnects the widgets. A shutdown only takes the kernel from their manager.
+  const kernel = model.widget_manager?.kernel;
+  function checkKernel() {
+    const replaced = kernel && (kernel.isDisposed || model.widget_manager.kernel?.id !== kernel.id);
+    const gone = Boolean(replaced) || root.classList.contains("jupyter-widgets-disconnected");
+    root.toggleAttribute("data-gone", gone);
+    hiding.media = gone ? "not all" : "all";
+  }
 
+  // A busy kernel cannot fade its results. So they fade here, until it has answered all that came before.
+  let asked = 0;
+  function doubt() {
+    root.setAttribute("data-unconfirmed", "");
+    const question = ++asked;
+    setTimeout(() => model.send({ question }), 30);
+  }
+  model.on("msg:custom", ({ question }) => question === asked && root?.removeAttribute("data-unconfirmed"));
+
+  function listen() {
+    const own = (event, selector) => event.target.closest?.(selector)?.closest(".onnxlab") === root;
+    const on = (type, selector, act) =>
+      root.addEventListener(type, (event) => own(event, selector) && act(event), { ...options, capture: true });
+    on("input", "textarea, select", doubt);
+    on("click", ".onnxlab-controls button", doubt);
+    for (const type of ["keydown", "change", "blur"]) on(type, ".onnxlab-controls", doubt);
+    on("pointerdown", ".widget-slider", () => document.addEventListener("pointerup", doubt, { once: true }));
+    on("click", ".onnxlab-once", (event) => event.detail > 1 && event.stopPropagation());
+    on("onnxlab-chosen", "*", () => root.querySelector(".onnxlab-viewer")?.scrollIntoView({ block: "nearest" }));
+    // To Jupyter, a letter is a command: "dd" deletes the cell.
+    root.addEventListener("keydown", (event) => isLetter(event) && event.stopPropagation(), options);
+  }
+
+  model.on("change:revision", scheduleCheck);
+  scheduleCheck();
+  const pulse = setInterval(() => root && checkKernel(), PULSE);
   const arrival = new ResizeObserver(() => {
     if (!el.isConnected) return;
-    el.closest(".onnxlab").spellcheck = false;
+    root = el.closest(".onnxlab");
+    root.spellcheck = false;
+    listen();
     // A lab that opens inside an explorer may be below the window's edge.
     el.closest(".onnxlab .onnxlab")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
     arrival.disconnect();
   });
   arrival.observe(el);
-  return () => (clearTimeout(timer), arrival.disconnect());
+  return () => (clearTimeout(timer), clearInterval(pulse), listening.abort(), arrival.disconnect());
+}
+
+function isLetter(event) {
+  return event.key?.length === 1 && !event.ctrlKey && !event.metaKey;
 }
 
 export default { render };

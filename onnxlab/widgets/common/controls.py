@@ -5,23 +5,39 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 
+from onnxlab.errors import OptionError
+from onnxlab.graph import Model
+from onnxlab.inputs.dimensions import CHOICES, Dimensions
 from onnxlab.inputs.feeds import FILLS
+from onnxlab.inputs.ports import pair_ports
 from onnxlab.runners import Runtime
 from onnxlab.runners.settings import LEVELS
-from onnxlab.widgets.common.elements import box, mark
-from onnxlab.wording import plain
+from onnxlab.widgets.common.elements import Scripted, Text, box, hint, mark
+from onnxlab.widgets.common.host import reporting
+from onnxlab.widgets.common.runs import Result
+from onnxlab.wording import plain, quote
 
 _LOWEST, _HIGHEST, _NOTCH = -10, 2, 0.25  # of the tolerance sliders, in powers of ten
+_LARGEST_WHOLE = 2**53  # a browser's numbers are exact up to here
 _TOLERANCES = {
     "atol": (1e-4, "An element passes when |a − b| ≤ atol + rtol·|a|. By default, rtol × the median |a|."),
     "rtol": (1e-4, "An element passes when |a − b| ≤ atol + rtol·|a|."),
     "max_rel_l2": (1e-2, "Move this to judge each output as a whole, by its relative L2 error."),
 }
 _FREE_SIZE = "The size of this dynamic dimension. Until it is set, it varies from sample to sample."
+
+Meaning = Callable[[Any], dict[str, Any]]  # the options that a control's value stands for
+
+
+class Typing(Scripted):
+    """Sends what is typed into a control as it is. ipywidgets would clamp it, or ignore it if unchanged."""
+
+    _esm = Path(__file__).with_name("typing.js")
 
 
 class Controls(w.Box):
@@ -31,22 +47,24 @@ class Controls(w.Box):
         """`on_change` is told whether the models must run again."""
         self._given, self._on_change = given, on_change
         self.chosen: dict[str, Any] = {}  # replaced, never changed: another thread reads it
+        self._meanings: dict[w.ValueWidget, Meaning] = {}
         self._resting: dict[w.ValueWidget, Any] = {}
         self._touched: set[w.ValueWidget] = set()
+        self._placing = False  # true while a typed value is put into its control
         seed = given["seed"] if isinstance(given.get("seed"), Integral) else 0
-        self._seed = w.IntSlider(
-            seed, min=0, max=max(100, seed), description="seed", tooltip="Seed of the inputs"
-        )
+        self._seed = w.IntSlider(seed, 0, max(100, seed), description="seed", **hint("Seed of the inputs"))
         self._sliders = {name: _log_slider(name, given.get(name)) for name in _TOLERANCES}
         self._fill = _menu("fill", FILLS, given.get("fill"), "What generated inputs hold")
         level = getattr(given.get("runtime_b"), "optimization", None)
         self._level = _menu("optimization", LEVELS, level, "ONNX Runtime's optimisation level for B")
-        self._sizes: dict[str, w.BoundedIntText] = {}
+        self._sizes: dict[str, w.IntText] = {}
         self._reset = w.Button(description="Reset", tooltip="Go back to the first settings")
         self._reset.on_click(lambda _: self._restore())
         self._boxes = box("onnxlab-boxes", self._fill, self._level, self._reset)
+        self._refusal, typing = Text(), Typing()
+        typing.on_msg(lambda _, message, __: self._typed(message["control"], message["text"]))
         sliders = box("onnxlab-sliders", self._seed, *self._sliders.values())
-        super().__init__([sliders, self._boxes], _dom_classes=["onnxlab-controls"])
+        super().__init__([sliders, self._boxes, self._refusal, typing], _dom_classes=["onnxlab-controls"])
 
         self._watch(self._seed, lambda seed: {"seed": seed})
         self._watch(self._fill, lambda fill: {"fill": fill})
@@ -56,18 +74,24 @@ class Controls(w.Box):
             self._watch_tolerance(name)
         self._dim()
 
+    def follow(self, result: Result) -> None:
+        """Show the sizes and the default tolerances that a run had, in the controls that decide nothing."""
+        if result.comparison is None:
+            self._show_sizes({**_usual_sizes(result.a, result.b), **(self._options.get("dims") or {})})
+            return
+        self._show_sizes(result.comparison.dims)
+        failing_first = result.comparison.outputs.status.eq("match").sort_values(kind="stable").index
+        limits = result.comparison.tolerances.loc[failing_first]
+        for row in limits[limits.rtol > 0].head(1).itertuples():
+            for name in ("atol", "rtol"):
+                if self._options.get(name) is None:
+                    self._rest(self._sliders[name], _within_notches(getattr(row, name)))
+
     @property
     def _options(self) -> dict[str, Any]:
         return {**self._given, **self.chosen}
 
-    def show_defaults(self, tolerances: Mapping[str, float]) -> None:
-        """Put the sliders that decide nothing where the defaults are."""
-        for name, value in tolerances.items():
-            if self._options.get(name) is None:
-                self._rest(self._sliders[name], min(max(value, 10.0**_LOWEST), 10.0**_HIGHEST))
-
-    def show_sizes(self, sizes: Mapping[str, int]) -> None:
-        """A box for each dynamic dimension."""
+    def _show_sizes(self, sizes: Mapping[str, int]) -> None:
         for name, size in sizes.items():
             if name not in self._sizes:
                 self._add_size(name, size)
@@ -78,31 +102,49 @@ class Controls(w.Box):
 
     def _add_size(self, name: str, size: int) -> None:
         label = re.sub(r"[$\\]", r"\\\g<0>", plain(name))  # MathJax reads descriptions
-        control = w.BoundedIntText(size, min=0, max=2**31, description=label, tooltip=_FREE_SIZE)
+        control = w.IntText(size, description=label, **hint(_FREE_SIZE))
         self._sizes = self._sizes | {name: control}
         self._watch(control, lambda size: {"dims": {**(self._options.get("dims") or {}), name: size}})
 
     def _watch_tolerance(self, name: str) -> None:
         # max_rel_l2 replaces the element test, so the slider that moved last decides which test applies.
-        self._watch(self._sliders[name], lambda value: {"max_rel_l2": None, name: float(f"{value:.3g}")})
+        self._watch(self._sliders[name], lambda value: {"max_rel_l2": None, name: value})
 
-    def _watch(self, control: w.ValueWidget, meaning: Callable[[Any], dict[str, Any]]) -> None:
+    def _watch(self, control: w.ValueWidget, meaning: Meaning) -> None:
         def changed(change: Any) -> None:
-            if control in self._touched or change.new != self._resting[control]:
-                self._touched.add(control)
-                self.chosen = self.chosen | meaning(change.new)
-                self._dim()
-                self._on_change(control not in self._sliders.values())
+            if not self._placing and (control in self._touched or change.new != self._resting[control]):
+                is_notch = isinstance(change.new, float)
+                self._choose(control, float(f"{change.new:.3g}") if is_notch else change.new)
 
-        self._resting[control] = control.value
+        control.add_class(f"onnxlab-control-{len(self._meanings)}")
+        self._meanings[control], self._resting[control] = meaning, control.value
         control.observe(changed, "value")
+
+    def _choose(self, control: w.ValueWidget, value: Any) -> None:
+        self._touched.add(control)
+        self.chosen, self._refusal.value = self.chosen | self._meanings[control](value), ""
+        self._dim()
+        self._on_change(control not in self._sliders.values())
+
+    def _typed(self, number: int, text: str) -> None:
+        """A typed value is taken exactly, with its slider stretched to hold it, or refused with a reason."""
+        control = list(self._meanings)[number]
+        with reporting(self._refusal):
+            is_tolerance = control in self._sliders.values()
+            value = _number(control.description, text, whole=not is_tolerance)
+            self._placing = True
+            try:
+                _place(control, value)
+            finally:
+                self._placing = False
+            self._choose(control, value)
 
     def _rest(self, control: w.ValueWidget, value: Any) -> None:
         self._resting[control] = value
         control.value = value
 
     def _restore(self) -> None:
-        self.chosen, self._touched = {}, set()
+        self.chosen, self._touched, self._refusal.value = {}, set(), ""
         for control, value in list(self._resting.items()):
             control.value = value
         self._dim()
@@ -118,13 +160,49 @@ class Controls(w.Box):
             mark(control, "onnxlab-free", name not in (options.get("dims") or ()))
 
 
+def _number(name: str, text: str, whole: bool) -> float:
+    try:
+        value = (int if whole else float)(text.replace("−", "-"))
+    except ValueError:
+        value = -1
+    if not 0 <= value <= _LARGEST_WHOLE:
+        kind = "a whole number" if whole else "a number, such as 1e-3,"
+        raise OptionError(f"{name} cannot be {quote(text)}, and stays as it was. Type {kind} from 0 to 9e15.")
+    return value
+
+
+def _place(control: w.ValueWidget, value: float) -> None:
+    with control.hold_sync():
+        if isinstance(control, w.FloatLogSlider):
+            value = max(value, 1e-300) if value else control.base**control.min  # it has no place for 0
+            power = math.log10(value)
+            control.min, control.max = min(control.min, math.floor(power)), max(control.max, math.ceil(power))
+        elif isinstance(control, w.IntSlider):
+            control.max = max(control.max, value)
+        control.value = value
+
+
+def _within_notches(value: float) -> float:
+    return min(max(value, 10.0**_LOWEST), 10.0**_HIGHEST)
+
+
+def _usual_sizes(a: object, b: object) -> dict[str, int]:
+    """Without a run. The boxes may be just what it takes to get one."""
+    models = [each for each in (a, b) if isinstance(each, Model)]
+    if not models:
+        return {}
+    dimensions = Dimensions(models[0], models[-1], pair_ports(models[0], models[-1], {})[0], {})
+    sizes = dimensions.sizes(CHOICES[0], 0, {})
+    return {name: sizes[name] for name in dimensions.names}
+
+
 def _log_slider(name: str, given: object) -> w.FloatLogSlider:
     value, tooltip = _TOLERANCES[name]
     if isinstance(given, Real) and not math.isnan(given):
         value = min(float(given), 1e30) if float(given) > 0 else 10.0**_LOWEST
     power = math.log10(value)
     low, high = min(_LOWEST, math.floor(power)), max(_HIGHEST, math.ceil(power))
-    slider = w.FloatLogSlider(value, min=low, max=high, step=_NOTCH, description=name, tooltip=tooltip)
+    slider = w.FloatLogSlider(value, min=low, max=high, step=_NOTCH, description=name, **hint(tooltip))
     # While updates are continuous, the browser snaps a value to the nearest notch and sends that back.
     slider.continuous_update, slider.readout_format = False, ".2e"
     return slider
@@ -132,4 +210,4 @@ def _log_slider(name: str, given: object) -> w.FloatLogSlider:
 
 def _menu(name: str, choices: tuple[str, ...], given: object, tooltip: str) -> w.Dropdown:
     value = given if given in choices else choices[0]
-    return w.Dropdown(options=choices, value=value, description=name, tooltip=tooltip)
+    return w.Dropdown(options=choices, value=value, description=name, **hint(tooltip))

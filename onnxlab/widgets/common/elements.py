@@ -1,25 +1,53 @@
 """Small pieces that the views are built from. Their classes are styled in style.css."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
+import anywidget
 import ipywidgets as w
 
-from onnxlab.views import html
+from onnxlab.errors import OnnxLabError
+from onnxlab.views import html, naming
+from onnxlab.wording import shorten
+
+
+class Scripted(anywidget.AnyWidget):
+    """A widget whose `_esm` and `_css` are paths. With ANYWIDGET_HMR=1 it follows edits to those files."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # To tell them of edits, anywidget would keep every widget of this class alive for ever.
+        for name, file in list(vars(cls).items()):
+            if isinstance(file, Path) and os.getenv("ANYWIDGET_HMR") != "1":
+                setattr(cls, name, file.read_text("utf-8"))
+        super().__init_subclass__(**options)
 
 
 class Text(w.HTML):
     """Markup from `views.html`, which the snapshot can reuse."""
 
-    def __init__(self, style: str = "onnxlab-text") -> None:
-        super().__init__(_dom_classes=[style])
+    def __init__(self, *styles: str) -> None:
+        super().__init__(_dom_classes=["onnxlab-text", *styles])
 
     @property
     def html(self) -> html.Html:
         return html.Html(self.value)
 
 
-def box(style: str, *children: w.Widget) -> w.Box:
-    return w.Box(children, _dom_classes=[style])
+def problem(error: BaseException | None, word: str | None = None, tone: str = "bad") -> html.Html:
+    """An error's banner. It ends up in a shared notebook, so it names no absolute path."""
+    word = word or ("Error" if isinstance(error, OnnxLabError) else type(error).__name__)
+    return html.verdict(word, naming.without_folders(shorten(str(error), 2_000)), tone)
+
+
+def hint(text: str) -> dict[str, str]:
+    """The keyword that gives a control its tooltip, which ipywidgets 8 renamed."""
+    return {"description_tooltip" if w.__version__.startswith("7.") else "tooltip": text}
+
+
+def box(styles: str, *children: w.Widget) -> w.Box:
+    return w.Box(children, _dom_classes=styles.split())
 
 
 def show(widget: w.DOMWidget, visible: bool) -> None:

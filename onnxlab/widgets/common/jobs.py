@@ -15,7 +15,8 @@ class Jobs:
 
     def __init__(self, work: Callable[[], None], listener: progress.Listener, synchronous: bool) -> None:
         self._work, self._listener, self.synchronous = work, listener, synchronous
-        self._lock, self._cancel = threading.Lock(), threading.Event()
+        self._lock, self._cancel, self._idle = threading.Lock(), threading.Event(), threading.Event()
+        self._idle.set()
         self._due: float | None = None
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -28,13 +29,13 @@ class Jobs:
             if cancel:
                 self._cancel.set()
             self._due = time.monotonic() + (0 if self.synchronous else DEBOUNCE)
-            if self._thread:
+            if not self._idle.is_set():
                 return
+            self._idle.clear()
             if not self.synchronous:
                 self._thread = threading.Thread(target=self._serve, name="onnxlab", daemon=True)
                 self._thread.start()
                 return
-            self._thread = threading.current_thread()
         self._serve()
 
     @property
@@ -43,28 +44,35 @@ class Jobs:
         return self._due is not None
 
     def wait(self) -> None:
-        """Return once the view is up to date."""
-        while (thread := self._thread) and thread is not threading.current_thread() and not self.synchronous:
-            thread.join()
+        """Return once the view is up to date.
+
+        This must not join the thread. An interrupted join marks it as ended while it still runs, and
+        ipykernel then closes the socket on which it sends its updates.
+        """
+        if not self.synchronous and self._thread is not threading.current_thread():
+            while not self._idle.wait(0.1):  # in steps, since Windows cannot interrupt a longer wait
+                pass
 
     def close(self) -> None:
         with self._lock:
             self._closed, self._due = True, None
             self._cancel.set()
         self.wait()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()  # It has nothing left to do.
 
     def _serve(self) -> None:
         try:
             self._drain()
         except BaseException:  # an interrupt too: the next request must find the place free
-            self._thread = None
+            self._idle.set()
             raise
 
     def _drain(self) -> None:
         while True:
             with self._lock:
                 if self._due is None:
-                    self._thread = None
+                    self._idle.set()
                     return
                 if (delay := self._due - time.monotonic()) <= 0:
                     self._due, self._cancel = None, threading.Event()

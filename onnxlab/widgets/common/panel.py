@@ -1,35 +1,46 @@
 """What every view shares: its frame, its background work, and the snapshot that outlives the kernel."""
 
+import itertools
+import os
 import sys
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
-import anywidget
 import ipywidgets as w
 import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from onnxlab.errors import OnnxLabError
+from onnxlab import progress
 from onnxlab.views import html
 from onnxlab.widgets.common import snapshot
-from onnxlab.widgets.common.elements import Text, box, close_all, show
+from onnxlab.widgets.common.elements import Scripted, Text, box, close_all, mark, show
+from onnxlab.widgets.common.host import Host, reporting
 from onnxlab.widgets.common.jobs import Jobs
 from onnxlab.wording import shorten
 
 _HERE = Path(__file__).parent
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_numbers = itertools.count(1)
+
+views: "WeakValueDictionary[int, Panel]" = WeakValueDictionary()  # by the number that a view's warning gives
 
 
-class _Beacon(anywidget.AnyWidget):
-    """Brings the style sheet, hides the snapshot while the view is live, and warns when that is stale."""
+class _Beacon(Scripted):
+    """Brings the style sheet, and decides in the browser whether the live view or its snapshot is shown."""
 
-    _esm = (_HERE / "beacon.js").read_text("utf-8")
-    _css = (_HERE / "style.css").read_text("utf-8")
+    _esm = _HERE / "beacon.js"
+    _css = _HERE / "style.css"
     key = traitlets.Unicode().tag(sync=True)
+    number = traitlets.Int().tag(sync=True)
     revision = traitlets.Int().tag(sync=True)
+
+    def __init__(self, number: int) -> None:
+        super().__init__(key=f"onnxlab-{uuid.uuid4().hex}", number=number)
+        self.on_msg(lambda _, message, __: self.send(message))  # The browser asks whether we have caught up.
 
 
 class Panel(w.VBox):
@@ -39,26 +50,62 @@ class Panel(w.VBox):
 
     def __init__(self, synchronous: bool | None) -> None:
         super().__init__(_dom_classes=["onnxlab"])
-        self._jobs = Jobs(
-            self._work, self._progress, _lacks_threads() if synchronous is None else synchronous
+        synchronous = _lacks_threads() if synchronous is None else synchronous
+        self._jobs, self._host = (
+            Jobs(self._work, self._progress, synchronous),
+            Host(self._request, self._restart),
         )
-        self._beacon = _Beacon(key=f"onnxlab-{uuid.uuid4().hex}")
-        self._title, self._step = Text(), Text()
-        self._trouble, self._failure = Text(), Text()  # of the last click, and of the last refresh
+        self._beacon = _Beacon(next(_numbers))
+        views[self._beacon.number] = self
+        self._title, self._step, self._failure = Text(), Text(), Text()
         self._bar = w.FloatProgress(max=1)
-        self._status = box("onnxlab-status", self._step, self._bar)
+        cancel = self._host.button("Cancel", self._cancel, "Stop this work")
+        show(cancel, not synchronous)  # A busy kernel would not hear it.
+        self._status = box("onnxlab-status", self._step, self._bar, cancel)
+        resume = self._host.button("Resume", lambda: self._restart(False), "Do the work after all")
+        self._pause = box("onnxlab-status", w.Label("Cancelled."), resume)
         show(self._status, False)
+        show(self._pause, False)
+        self._body = box("onnxlab-body")
+        self._changes = 0  # counts those that outdate the results
+        self._refreshing = 0  # that count when the present refresh began
+        self._cancelling = self._paused = False
         self._saved: str | None = None  # the snapshot's content, once the view is displayed
         self._shown_in: Any = None
-        self._on_settled: Callable[[], None] = lambda: None  # for a view that holds this one
+        self._on_settled: Callable[[], None] = lambda: None
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The view as it is now, as one self-contained page, which is also written to `path` if given.
+
+        Raises `OptionError` if the file cannot be written, or would replace something that is no report.
+        """
+        self._wait()
+        return html.page(self._heading(), self.snapshot(), path)
+
+    def snapshot(self) -> html.Html:
+        """The static HTML that a saved notebook holds for this view."""
+        with self._host.painting:
+            parts, source = self._parts()
+        return snapshot.fitted(
+            [self._title.html, self._host.trouble.html, self._failure.html, *parts], source
+        )
+
+    def on_settled(self, callback: Callable[[], None]) -> None:
+        """Call back whenever the view has caught up with its controls."""
+        self._on_settled = callback
+
+    def show(self) -> None:
+        """Display the view here, and not again as the value of the cell that is running."""
+        self._ipython_display_()
+        self._shown_in = running_cell()
 
     def close(self) -> None:
         """Stop background work, and free the results. The snapshot takes the view's place."""
         if self._jobs:
-            self._retire()
+            self.retire()
             self._release()
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
         """Close the widgets, which would keep the view alive. Whoever still holds it has its results."""
         if self._jobs and self.comm is not None:
             self._jobs.close()
@@ -75,61 +122,80 @@ class Panel(w.VBox):
         """The snapshot: what it shows, most important first, and how to reproduce that."""
         raise NotImplementedError
 
-    def _frame(self, *body: w.Widget) -> None:
-        head = box("onnxlab-head", self._title, self._status)
-        self.children = [head, self._beacon, self._trouble, self._failure, *body]
+    def _heading(self) -> str:
+        raise NotImplementedError
 
-    def _start(self) -> None:
+    def _as_text(self) -> str:
+        raise NotImplementedError
+
+    def _start(self, *body: w.Widget, below: w.Widget | None = None) -> None:
         """The first result is computed here and now, or a notebook run without a browser would save none."""
+        self._body.children = body
+        head = box("onnxlab-head", self._title, self._status, self._pause)
+        self.children = [
+            head,
+            self._beacon,
+            self._host.trouble,
+            self._failure,
+            self._body,
+            *filter(None, [below]),
+        ]
         try:
             self._refresh()
         except BaseException:
             self.close()
             raise
 
-    def _request(self, cancel: bool = False) -> None:
+    def _request(self) -> None:
+        if self._jobs:
+            self._jobs.request()
+
+    def _restart(self, cancel: bool) -> None:
+        """An old verdict must not pass for that of the new settings, so the results fade meanwhile."""
+        with self._host.painting:
+            self._changes += 1
+            self._cancelling = self._paused = False
+            mark(self._body, "onnxlab-stale", True)
+        show(self._pause, False)
         if self._jobs:
             self._jobs.request(cancel)
+
+    def _cancel(self) -> None:
+        if self._jobs and self._status.layout.display != "none":
+            self._cancelling = True
+            self._jobs.request(cancel=True)
 
     def _wait(self) -> None:
         if self._jobs:
             self._jobs.wait()
 
-    def _action(self, act: Callable[..., object]) -> Callable[..., None]:
-        """A handler for a click. What it changes, or its error, reaches the snapshot as well."""
-
-        def handle(*arguments: object) -> None:
-            with _reporting(self._trouble):
-                act(*arguments)
-            self._request()
-
-        return handle
-
-    def _button(self, description: str, act: Callable[[], object], tooltip: str = "") -> w.Button:
-        button = w.Button(description=description, tooltip=tooltip or description)
-        button.on_click(self._action(lambda _: act()))
-        return button
-
     def _work(self) -> None:
+        self._failure.value, self._refreshing = "", self._changes
         try:
-            with _reporting(self._failure):
-                self._refresh()
+            with reporting(self._failure):
+                if not self._paused:
+                    self._refresh()
+        except progress.Cancelled:
+            self._paused = self._cancelling
         finally:
+            self._cancelling = False
             show(self._status, False)
-        if self._jobs and not self._jobs.pending:  # drawing the snapshot must not hold up a newer request
+            show(self._pause, self._paused)
+        if self._jobs and not self._jobs.pending:  # Drawing the snapshot must not hold up a newer request.
             self._publish()
+
+    def _caught_up(self) -> None:
+        """`_refresh` calls this once no result on show is an old one."""
+        with self._host.painting:
+            mark(self._body, "onnxlab-stale", self._refreshing != self._changes)
 
     def _progress(self, label: str, done: int, total: int) -> None:
         self._step.value, self._bar.value = html.join(label), (done + 0.5) / total if total else 0.1
         show(self._status, True)
 
-    def _content(self) -> html.Html:
-        parts, source = self._parts()
-        return snapshot.fitted([self._title.html, self._trouble.html, self._failure.html, *parts], source)
-
     def _publish(self) -> None:
         self._on_settled()
-        if self._saved is not None and (content := self._content()) != self._saved:
+        if self._saved is not None and (content := self.snapshot()) != self._saved:
             self._saved = content
             self._beacon.revision += 1
             self._send_snapshot(update=True)
@@ -141,38 +207,25 @@ class Panel(w.VBox):
 
     def _ipython_display_(self) -> None:
         """Two outputs, since a widget's own fallback is lost on reopening and cannot be updated in peace."""
-        if self._shown_in is not None and self._shown_in is _running_cell():
+        if self._shown_in is not None and self._shown_in is running_cell():
             return
         self._wait()
-        self._saved = self._content()
-        live = {} if self.comm is None else self._repr_mimebundle_()
-        display({**live, "text/html": "", "text/plain": ""}, raw=True)
+        self._saved = self.snapshot()
+        data: dict[str, Any] = {"text/html": "", "text/plain": ""}
+        metadata: dict[str, Any] = {}
+        if self.comm is not None:
+            # Colab loads an anywidget only if the output has the metadata that anywidget gives its own.
+            own, metadata = self._beacon._repr_mimebundle_() or ({}, {})
+            data[_WIDGET_VIEW] = own[_WIDGET_VIEW] | {"model_id": self.model_id}
+        display(data, metadata=metadata, raw=True)
         self._send_snapshot(update=False)
-
-    def _show_now(self) -> None:
-        """Display the view, and not again as the value of the cell that is running."""
-        self._ipython_display_()
-        self._shown_in = _running_cell()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}, closed>" if self.comm is None else self._as_text()
 
-    def _as_text(self) -> str:
-        raise NotImplementedError
 
-
-@contextmanager
-def _reporting(place: Text) -> Iterator[None]:
-    """An error in a handler or a thread would show nowhere."""
-    place.value = ""
-    try:
-        yield
-    except Exception as error:
-        word = "Error" if isinstance(error, OnnxLabError) else type(error).__name__
-        place.value = html.verdict(word, str(error), "bad")
-
-
-def _running_cell() -> Any:
+def running_cell() -> Any:
+    """IPython's record of the present run of a cell."""
     shell = get_ipython()
     return shell and shell.displayhook.exec_result
 

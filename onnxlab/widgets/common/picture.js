@@ -1,14 +1,17 @@
-// Pans and zooms the SVG that the kernel sends, and reports clicks on its nodes.
-const SMALLEST_LEGIBLE = 0.6;
-const LARGEST_FIT = 1.15;
+// Pans and zooms the SVG that the kernel sends, keeps its selection in sight, and reports clicks.
+const LEGIBLE = 0.68; // a tall picture is not made smaller than this to fit
+const BARELY_LEGIBLE = 0.5; // nor a wide one than this
+const LARGEST_FIT = 1.1;
 const DRAG = 4; // pixels; a shorter move is a click
 
 function render({ model, el }) {
-  el.classList.add("onnxlab-picture");
-  el.innerHTML = `<div class="onnxlab-caption"></div><div class="onnxlab-stage" tabindex="0"></div>
+  el.classList.add(model.get("fixed") ? "onnxlab-chart" : "onnxlab-picture");
+  el.innerHTML = `<div class="onnxlab-caption"></div>
+    <div class="onnxlab-stage" tabindex="0" data-lm-suppress-shortcuts="true"></div>
     <nav><button aria-label="Zoom in">+</button><button aria-label="Zoom out">−</button>
     <button aria-label="Fit the whole picture">Fit</button></nav>`;
   const [caption, stage, tools] = el.children;
+  const send = (message) => model.send({ ...message, version: model.get("version") });
   let view = { x: 0, y: 0, scale: 1 };
   let steered = false; // once the reader has panned or zoomed, resizing leaves the view alone
   let press = null;
@@ -16,21 +19,33 @@ function render({ model, el }) {
   function move(next) {
     view = next;
     const svg = stage.firstElementChild;
-    if (svg) svg.style.transform = `translate(${view.x}px, ${view.y}px) scale(${view.scale})`;
+    if (svg && !model.get("fixed")) svg.style.transform = `translate(${view.x}px, ${view.y}px) scale(${view.scale})`;
   }
 
-  // A picture that is too large to read whole starts at its top, or at the selected node.
-  function fit(smallest) {
-    const svg = stage.firstElementChild;
-    const room = { width: stage.clientWidth, height: stage.clientHeight };
-    if (!svg || !room.width) return;
-    const { width, height } = svg.viewBox.baseVal;
-    const across = Math.min(room.width / width, LARGEST_FIT);
-    const scale = Math.max(Math.min(across, room.height / height), Math.min(smallest, across));
-    const focus = stage.querySelector(".selected")?.getBBox().y ?? 0;
-    const spare = room.height - height * scale;
-    const y = spare >= 0 ? spare / 2 : Math.max(spare, Math.min(0, room.height / 2 - focus * scale));
-    move({ x: (room.width - width * scale) / 2, y, scale });
+  function selectedBox() {
+    const nodes = [...stage.querySelectorAll(".selected")];
+    return (nodes.find((node) => node.dataset.side === model.get("side")) ?? nodes[0])?.getBBox();
+  }
+
+  // Along one axis: the picture in the middle if it fits, and else `focus` as near the middle as can be.
+  function offset(room, length, focus) {
+    const spare = room - length;
+    return spare >= 0 ? spare / 2 : Math.max(spare, Math.min(0, room / 2 - focus));
+  }
+
+  function centre(scale) {
+    const { width, height } = stage.firstElementChild.viewBox.baseVal;
+    const box = selectedBox() ?? { x: width / 2, y: 0, width: 0, height: 0 };
+    const x = offset(stage.clientWidth, width * scale, (box.x + box.width / 2) * scale);
+    move({ x, y: offset(stage.clientHeight, height * scale, (box.y + box.height / 2) * scale), scale });
+  }
+
+  function fit(whole) {
+    if (!stage.firstElementChild || !stage.clientWidth) return;
+    const { width, height } = stage.firstElementChild.viewBox.baseVal;
+    const across = Math.min(stage.clientWidth / width, LARGEST_FIT);
+    const both = Math.min(across, stage.clientHeight / height);
+    centre(whole ? both : Math.max(both, Math.min(LEGIBLE, across), BARELY_LEGIBLE));
   }
 
   function zoom(factor, x = stage.clientWidth / 2, y = stage.clientHeight / 2) {
@@ -44,17 +59,29 @@ function render({ model, el }) {
     for (const node of stage.querySelectorAll(".node")) {
       node.classList.toggle("selected", node.dataset.key === model.get("selected"));
     }
+    const box = stage.clientWidth && selectedBox();
+    if (!box) return;
+    const [left, top] = [view.x + box.x * view.scale, view.y + box.y * view.scale];
+    const [right, bottom] = [left + box.width * view.scale, top + box.height * view.scale];
+    if (left < 0 || top < 0 || right > stage.clientWidth || bottom > stage.clientHeight) centre(view.scale);
   }
 
   function paint() {
     stage.innerHTML = model.get("value");
     steered = false;
     highlight();
-    fit(SMALLEST_LEGIBLE);
+    fit(false);
   }
 
   function label() {
-    caption.textContent = caption.title = model.get("caption");
+    const links = model.get("crumbs").map((text, crumb) => {
+      const link = Object.assign(document.createElement("button"), { textContent: text });
+      link.onclick = () => send({ crumb });
+      return link;
+    });
+    const last = Object.assign(document.createElement("span"), { textContent: model.get("caption") });
+    caption.replaceChildren(...links, last);
+    last.title = last.textContent;
   }
 
   stage.onpointerdown = (event) => {
@@ -70,28 +97,31 @@ function render({ model, el }) {
   };
   stage.onclick = (event) => {
     const node = event.target.closest(".node");
-    if (node && !press?.dragged) model.send({ key: node.dataset.key, side: node.dataset.side });
+    if (node && !press?.dragged && event.detail < 2) send({ key: node.dataset.key, side: node.dataset.side });
     press = null;
   };
   // The wheel scrolls the notebook, unless the picture was clicked first or the reader pinches.
   stage.onwheel = (event) => {
-    if (!(event.ctrlKey || event.metaKey || stage.matches(":focus"))) return;
+    if (model.get("fixed") || !(event.ctrlKey || event.metaKey || stage.matches(":focus"))) return;
     event.preventDefault();
     const { left, top } = stage.getBoundingClientRect();
     const step = Math.max(-25, Math.min(25, event.deltaY));
     zoom(Math.exp(-step / 140), event.clientX - left, event.clientY - top);
   };
-  stage.onpointerleave = () => stage.blur();
-  tools.children[0].onclick = () => zoom(1.3);
-  tools.children[1].onclick = () => zoom(1 / 1.3);
-  tools.children[2].onclick = () => fit(0);
+  // Focus goes to the frame and not to the cell, where the next letters would be commands.
+  el.tabIndex = -1;
+  stage.onpointerleave = () => stage.matches(":focus") && el.focus({ preventScroll: true });
+  const [zoomIn, zoomOut, fitAll] = tools.children;
+  zoomIn.onclick = () => zoom(1.3);
+  zoomOut.onclick = () => zoom(1 / 1.3);
+  fitAll.onclick = () => fit(true);
 
   model.on("change:value", paint);
-  model.on("change:selected", highlight);
-  model.on("change:caption", label);
+  for (const name of ["selected", "side"]) model.on(`change:${name}`, highlight);
+  for (const name of ["caption", "crumbs"]) model.on(`change:${name}`, label);
   paint();
   label();
-  const resizing = new ResizeObserver(() => steered || fit(SMALLEST_LEGIBLE));
+  const resizing = new ResizeObserver(() => steered || fit(false));
   resizing.observe(stage);
   return () => resizing.disconnect();
 }

@@ -1,60 +1,108 @@
-"""A graph to pan, zoom and click."""
+"""Drawings to pan, zoom and click."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import networkx as nx
 import traitlets
 
 from onnxlab.views import html
-from onnxlab.views.drawing.svg import svg
+from onnxlab.views.drawing.boxes import Spell
+from onnxlab.views.drawing.scene import Scene, compose
+from onnxlab.views.drawing.svg import as_svg
+from onnxlab.widgets.common.elements import Scripted
 from onnxlab.wording import plain, shorten
 
+_LONGEST_CAPTION = 200
 
-class Picture(anywidget.AnyWidget):
-    _esm = Path(__file__).with_name("picture.js").read_text("utf-8")
+# Given how to spell text and a title, because a PNG has fewer letters than a browser, and no caption.
+Composer = Callable[[Spell, str], Scene]
+
+
+class Drawing(Scripted):
+    """Any scene. A click that was meant for an earlier scene is ignored."""
+
+    _esm = Path(__file__).with_name("picture.js")
     value = traitlets.Unicode().tag(sync=True)  # SVG
+    version = traitlets.Int().tag(sync=True)
     caption = traitlets.Unicode().tag(sync=True)
-    selected = traitlets.Unicode(allow_none=True).tag(sync=True)  # a node's key
+    crumbs = traitlets.List(traitlets.Unicode()).tag(sync=True)  # links that stand before the caption
+    selected = traitlets.Unicode(allow_none=True).tag(sync=True)  # a key
+    side = traitlets.Unicode().tag(sync=True)  # on which the selection is
+    fixed = traitlets.Bool().tag(sync=True)  # a chart is neither panned nor zoomed
 
-    def __init__(self, on_click: Callable[[dict[str, Any], str], None]) -> None:
-        """`on_click` gets a node's attributes, and the side that it was clicked on."""
-        super().__init__()
-        self._on_click = on_click
-        self.graph: nx.DiGraph = nx.DiGraph()
-        self._sides: tuple[str, str] | None = None
+    def __init__(
+        self,
+        on_click: Callable[[str, str], None],
+        on_crumb: Callable[[int], None] | None = None,
+        fixed: bool = False,
+    ) -> None:
+        """`on_click` gets a key, and the side that it was clicked on."""
+        super().__init__(fixed=fixed)
+        self._on_click, self._on_crumb = on_click, on_crumb
+        self._composer: Composer | None = None
+        self._keys: dict[str, str] = {}  # by their spelling in the SVG
         self._image: tuple[object, html.Html] = None, html.Html()
         self.on_msg(lambda _, message, __: self._receive(message))
 
-    def show(self, graph: nx.DiGraph, caption: str, sides: tuple[str, str] | None = None) -> None:
-        self.graph, self._sides = graph, sides
+    def paint(
+        self, composer: Composer | None, caption: str, selected: str | None = None, crumbs: Sequence[str] = ()
+    ) -> None:
+        scene = composer(plain, "") if composer else None
+        self._composer = composer
+        self._keys = {plain(node.key): node.key for node in scene.nodes} if scene else {}
+        value = as_svg(scene) if scene else ""
         with self.hold_sync():
-            self.value, self.caption, self.selected = (
-                svg(graph, sides) if graph else "",
-                shorten(plain(caption), 200),
-                None,
-            )
+            self.version += value != self.value
+            self.value, self.caption = value, shorten(plain(caption), _LONGEST_CAPTION)
+            self.crumbs = [shorten(plain(crumb), 30) for crumb in crumbs]
+            self.select(selected, self.side)
 
-    def clear(self) -> None:
-        self.show(nx.DiGraph(), "")
+    def select(self, key: str | None, side: str = "a") -> None:
+        with self.hold_sync():
+            self.selected, self.side = None if key is None else plain(key), side
 
     @property
     def html(self) -> html.Html:
         """As a PNG, since an untrusted notebook loses SVG."""
-        from onnxlab.views.drawing.graph_figure import draw
-        from onnxlab.views.figure import png
+        from onnxlab.views.drawing.graph_figure import as_figure
+        from onnxlab.views.figure import drawable, png
 
-        graph, state = self.graph, (self.value, self.caption)
-        if self._image[0] != state:
-            figure = draw(graph, self.caption, self._sides) if graph else None
-            self._image = state, html.image(png(figure), self.caption) if figure else html.Html()
+        title = " › ".join([*self.crumbs, self.caption])
+        if self._image[0] != (state := (self.value, title, self.selected)):
+            image = html.Html()
+            if self._composer:
+                figure = as_figure(self._composer(drawable, title), self._keys.get(self.selected or ""))
+                image = html.image(png(figure), title)
+            self._image = state, image
         return self._image[1]
 
-    def _receive(self, message: dict[str, str]) -> None:
-        for key, node in self.graph.nodes.items():
-            if plain(key) == message["key"]:
-                self.selected = message["key"]
-                self._on_click(node, message["side"])
-                return
+    def _receive(self, message: dict[str, Any]) -> None:
+        if message.get("version", self.version) != self.version:
+            return
+        if "crumb" in message and self._on_crumb:
+            self._on_crumb(message["crumb"])
+        elif message.get("key") in self._keys:
+            self._on_click(self._keys[message["key"]], message["side"])
+
+
+class Picture(Drawing):
+    """A graph: one model's, or A's beside B's."""
+
+    def __init__(self, on_click: Callable[[str, str], None]) -> None:
+        super().__init__(on_click)
+        self.graph: nx.DiGraph = nx.DiGraph()
+
+    def show(
+        self, graph: nx.DiGraph, caption: str, sides: Sequence[str] | None = None, focus: str | None = None
+    ) -> None:
+        self.graph = graph
+
+        def composer(spell: Spell, title: str) -> Scene:
+            return compose(graph, title, sides, spell, focus)
+
+        self.paint(composer if graph else None, caption, focus)
+
+    def clear(self) -> None:
+        self.show(nx.DiGraph(), "")

@@ -1,40 +1,92 @@
 """The diff explorer."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from onnxlab.comparing import Comparison
-from onnxlab.diffing import Diff, diff, headline
-from onnxlab.errors import OptionError
-from onnxlab.graph import Model, ModelLike, as_model
-from onnxlab.views import html
-from onnxlab.widgets.common import markup, snapshot
-from onnxlab.widgets.common.check import Check, known_options
+from onnxlab.comparing import Comparison, subject
+from onnxlab.comparing.subject import Subject
+from onnxlab.diffing import Diff, diff
+from onnxlab.diffing import report as structure_report
+from onnxlab.diffing.places import Places
+from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.graph import Model, as_model
+from onnxlab.patterns import Pattern
+from onnxlab.views import html, naming
+from onnxlab.widgets.common import snapshot
+from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, box, show
 from onnxlab.widgets.common.panel import Panel
+from onnxlab.widgets.common.runs import Result, Runs
+from onnxlab.widgets.common.variables import Variable, unpack
+from onnxlab.widgets.common.verdict import Verdict
+from onnxlab.widgets.explorer.culprits_page import CulpritsPage
+from onnxlab.widgets.explorer.page import Page
+from onnxlab.widgets.explorer.run_pages import InputsPage, OutputsPage
+from onnxlab.widgets.explorer.structure_pages import ChangesPage, NodesPage, WeightsPage
 from onnxlab.widgets.explorer.tabs import Tabs
 from onnxlab.widgets.explorer.viewer import Viewer
 from onnxlab.widgets.lab.lab import PatternLab
 from onnxlab.wording import plain
 
+# The options that it took to run A, which a rewrite of A will need too.
+_FEEDING = (
+    "inputs",
+    "seed",
+    "samples",
+    "dims",
+    "ranges",
+    "fill",
+    "timeout",
+    "runtime_a",
+    "batch_size",
+    "labels",
+)
+
 
 def explore(
-    a: ModelLike,
-    b: ModelLike,
+    a: Any,
+    b: Any,
     *,
     run: bool = True,
     layers: bool = False,
     synchronous: bool | None = None,
     **options: Any,
 ) -> "Explorer":
-    """Diff and compare two models in an interactive view. The `options` are those of `compare`.
+    """Diff and compare two models in an interactive view.
 
-    With `run=False` no model is run. With `layers=True` the view opens on the culprits. With
-    `synchronous=True` a control's work is done before its callback returns, and not in the background; that
-    is the default on Colab and outside a notebook.
+    Args:
+        a, b: The reference and the model to judge, in any form that `compare` takes. If one is a torch
+            module or a function, the view has no structural part.
+        run: False only diffs the graphs.
+        layers: True opens the view on the culprits.
+        synchronous: True does a control's work before its callback returns, and not in the background.
+            That is the default on Colab and outside a notebook.
+        options: Those of `compare`. The controls start from them.
+
+    Raises:
+        ModelError: A model cannot be read. One that cannot run is reported in the view.
+        OptionError: An option is wrong.
+
+    Example:
+        view = onnxlab.explore("model.onnx", "model_int8.onnx", max_rel_l2=0.05)
+        view.comparison.culprits
     """
-    spelled = snapshot.spell(a, "a"), snapshot.spell(b, "b")
-    return Explorer(as_model(a), as_model(b), spelled, options, run, layers, synchronous)
+    arguments, variables = unpack({"a": a, "b": b, **options})
+    try:
+        a, b = _loaded(arguments.pop("a")), _loaded(arguments.pop("b"))
+        return Explorer(a, b, arguments, variables, run, layers, synchronous)
+    except KeyboardInterrupt:
+        pass  # Where it struck is of no interest.
+    raise KeyboardInterrupt
+
+
+def _loaded(given: Any) -> Any:
+    """A model; or, as it is, a module, a function or a folder of stored outputs."""
+    is_folder = isinstance(given, str | os.PathLike) and os.path.isdir(given)
+    is_function = callable(given) and not hasattr(given, "model_proto")
+    return given if is_folder or is_function else as_model(given)
 
 
 class Explorer(Panel):
@@ -42,124 +94,226 @@ class Explorer(Panel):
 
     def __init__(
         self,
-        a: Model,
-        b: Model,
-        spelled: tuple[str, str],
+        a: Any,
+        b: Any,
         options: Mapping[str, Any],
+        variables: Mapping[str, str],
         run: bool,
         layers: bool,
         synchronous: bool | None,
     ) -> None:
-        known_options(options)
+        has_graphs = isinstance(a, Model) and isinstance(b, Model)
         if layers and not run:
             raise OptionError(
                 "Layers are found by running the models. Ask for layers or for no run, not both."
             )
-        self._models, self._spelled, self._diff = (a, b), spelled, diff(a, b)
-        self._identities = snapshot.identities({"A": a, "B": b})
+        if not (run or has_graphs):
+            raise OptionError("A diff needs two graphs. A module or a function can only be run.")
+        # All that can fail comes before the first widget: closing one that is loading upsets the browser.
+        self._models, self._variables, self._runs = (a, b), variables, Runs(options)
+        self._diff = diff(a, b) if has_graphs else None
+        self._subject = Subject.of(a, b, {}).with_variables(variables)
+        self._sources = {"A": self._subject.a, "B": self._subject.b}
+        self._identities = subject.identities(self._sources)
+        self._result = self._runs.result(a, b, {}) if run else None
+        if layers and self._result and self._result.comparison is not None:
+            _try_layers(self._result.comparison)
+
         super().__init__(synchronous)
-        self._title.value = markup.heading([("A", a.name, snapshot.size(a)), ("B", b.name, snapshot.size(b))])
-        self._check = Check(options, self._request) if run else None
-        self._viewer = Viewer(self._diff, self._action)
-        self._tabs = Tabs(
-            self._diff, self._viewer, self._action, self._request, run, "Culprits" if layers else "Changes"
-        )
+        self._title.value = html.heading((role, each.name, each.size) for role, each in self._sources.items())
+        self._verdict, self._advice = Verdict(), Text("onnxlab-result")
         self._structure, self._summary = Text(), Text("onnxlab-summary")
-        self._structure.value = html.verdict(
-            *headline(self._diff), "good" if self._diff.same_graph else "warn"
-        )
-        self._summary.value = html.table(self._diff.summary)
-        self._annex = box("onnxlab-stack")  # holds the pattern lab, once a region is opened there
-        self._arrange()
-        changes = self._diff.changes
-        self._viewer.show_region(changes.regions[0][0] if len(changes) else None)
-        self._start()
-        self._tabs.show_first_culprit()
+        self._controls = Controls(options, self._restart) if run else None
+        self._annex = box("onnxlab-stack")  # holds the pattern labs, newest first
+        self._viewer: Viewer | None = None
+        if self._diff is not None:
+            self._structure.value = structure_report.banner(self._diff)
+            self._summary.value = html.table(self._diff.summary)
+            self._viewer = Viewer(self._diff, Places.between(a, b), self._host, run, self._open_lab)
+        self._culprits = CulpritsPage(self._runs, self._viewer, self._host) if run else None
+        pages = self._pages()
+        self._tabs = Tabs(pages, self._culprits if layers and self._culprits else pages[0], self._host)
+        self._show_first_change()
+        self._start(*self._layout(), below=self._annex)
 
     @property
     def diff(self) -> Diff:
+        """The structural diff. Raises `OptionError` if a side is no graph."""
+        if self._diff is None:
+            raise OptionError("A diff needs two graphs, and one side here is none. See `comparison`.")
         return self._diff
 
     @property
     def comparison(self) -> Comparison | None:
-        """The result under the controls' settings, once it is ready. None if the models were not run."""
+        """The result under the controls' settings, once it is ready. None if there was no run to its end."""
         self._wait()
-        return self._check.comparison if self._check else None
+        return self._result.comparison if self._result else None
 
     @property
     def lab(self) -> PatternLab | None:
         """The pattern lab that "Open as pattern" opened last, if any."""
         return next(iter(self._annex.children), None)
 
-    def _arrange(self) -> None:
-        viewer, check = self._viewer, self._check
-        tools = box(
-            "onnxlab-tools",
-            self._button("‹ Previous", lambda: viewer.step(-1), "The previous region"),
-            self._button("Next ›", lambda: viewer.step(1), "The next region"),
-            self._button("Overview", lambda: viewer.show_region(None), "All regions at once"),
-            self._button("Open as pattern", self._open_lab, "Look for this region in the pattern lab"),
-        )
-        show(tools, len(self._diff.regions) > 0)
-        numbers = [box("onnxlab-stack", check.outputs, check.controls)] if check else []
-        self._frame(
+    def retire(self) -> None:
+        for lab in self._annex.children:
+            lab.retire()
+        super().retire()
+
+    def _pages(self) -> list[Page]:
+        host, viewer, culprits = self._host, self._viewer, self._culprits
+        changes: list[Page] = []
+        listings: list[Page] = []
+        if self._diff is not None and viewer:
+            changes = [ChangesPage(self._diff, viewer, host)]
+            listings = [NodesPage(self._diff, viewer, host), WeightsPage(self._diff, viewer, host)]
+        if culprits is None:
+            return changes + listings
+        outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host)
+        if not changes:
+            return [outputs, culprits, inputs]
+        return [*changes, culprits, *listings, outputs, inputs]
+
+    def _show_first_change(self) -> None:
+        if self._diff is None or self._viewer is None:
+            return
+        self._viewer.on_select, self._viewer.on_level = self._tabs.follow, self._tabs.restrict
+        if len(changes := self._diff.changes):
+            self._viewer.show_region(changes.regions[0][0], follow=False)
+        else:
+            self._viewer.show_overview()
+
+    def _layout(self) -> list[Any]:
+        verdict, viewer, culprits = self._verdict, self._viewer, self._culprits
+        numbers = box("onnxlab-stack", verdict.outputs, *filter(None, [self._controls]))
+        show(self._summary, viewer is not None)
+        show(numbers, self._controls is not None)
+        return [
             self._structure,
-            *([check.verdict] if check else []),
-            box("onnxlab-figures", self._summary, *numbers),
+            verdict.banner,
+            self._advice,
+            box("onnxlab-figures", self._summary, numbers),
             self._tabs.widget,
-            box("onnxlab-canvas", viewer.picture, tools),
-            viewer.details,
-            self._annex,
-        )
+            *([viewer.widget, viewer.details] if viewer else []),
+            *([box("onnxlab-actions", culprits.plot_button), culprits.values] if culprits else []),
+        ]
 
     def _refresh(self) -> None:
-        if self._check:
-            self._check.update(*self._models)
-        self._tabs.update(self._check.comparison if self._check else None)
+        if self._controls:
+            chosen = self._controls.chosen
+            if self._result is None or self._result.chosen != chosen:
+                self._result = None
+            self._show(self._runs.result(*self._models, chosen))
+        self._caught_up()
+        self._tabs.work()
+        self._advise()
 
-    def _retire(self) -> None:
-        super()._retire()
-        self._tabs.close()
+    def _show(self, result: Result) -> None:
+        assert self._controls
+        with self._host.painting:
+            self._result = result
+            self._verdict.show(result)
+            self._controls.follow(result)
+            self._tabs.update(result)
+            self._advise()
+
+    def _advise(self) -> None:
+        """The next step, in a sentence."""
+        if self._result is None or (comparison := self._result.comparison) is None:
+            self._advice.value = ""
+            return
+        culprits = self._culprits.culprits if self._culprits else None
+        if comparison.verdict == "match":
+            advice = "Inputs says what was tried" + ", and Speed whether B is faster" * bool(self._viewer)
+        elif comparison.verdict == "inconclusive":
+            advice = "Inputs says what was fed; give real inputs, or other sizes"
+        elif culprits is None:
+            advice = "open Culprits to find the node at fault"
+        elif len(culprits) and self._viewer:
+            advice = "click a culprit to see it, or open Repair to put as little of A back as it takes"
+        else:
+            advice = "Outputs says which samples differ, and by how much"
+        self._advice.value = html.muted(f"Next: {advice}.")
+
+    def _blame_sample(self, sample: int) -> None:
+        assert self._culprits
+        self._culprits.blame(sample)
+        self._tabs.turn_to(self._culprits)
 
     def _release(self) -> None:
-        if self._check:
-            self._check.close()
+        self._result = None
+        self._runs.close()
+        for page in self._tabs.pages:
+            page.release()
 
     def _open_lab(self) -> None:
-        model, text = self._viewer.pattern()
-        if self.lab:
-            self.lab.close()
-        assert self._jobs
-        options = self._check.for_a() if self._check and model is self._models[0] else {}
-        lab = PatternLab(model, text, synchronous=self._jobs.synchronous, **options)
-        lab._spelled = self._spelled[self._models.index(model)]
-        lab._on_settled = self._request
-        self._annex.children = [lab]
+        """An earlier lab stays open if it holds work of the user's."""
+        assert self._viewer and self._jobs
+        piece = self._viewer.piece()
+        model = self._models["ab".index(piece.side)]
+        text = Pattern.from_nodes(model, piece.nodes, scope=piece.scope).text
+        options = self._feeding() if piece.side == "a" else {}
+        source = self._sources[piece.side.upper()]
+        lab = PatternLab(Variable(source.code, model), text, synchronous=self._jobs.synchronous, **options)
+        lab.show_match(piece.nodes, piece.scope)
+        lab.on_settled(self._request)
+        earlier = self._annex.children
+        self._annex.children = [lab, *(each for each in earlier if each.has_work)]
+        for each in earlier:
+            if not each.has_work:
+                each.close()
+
+    def _feeding(self) -> dict[str, Any]:
+        if self._controls is None:
+            return {}
+        given = self._runs.options(self._controls.chosen)
+        options = {name: value for name, value in given.items() if name in _FEEDING}
+        if "runtime_a" in options:
+            options["runtime_b"] = options["runtime_a"]
+        if "inputs" in self._variables:
+            options["inputs"] = Variable(self._variables["inputs"], options["inputs"])
+        return options
+
+    def _heading(self) -> str:
+        return self._subject.title
 
     def _parts(self) -> tuple[list[html.Html], html.Html]:
-        check, viewer = self._check, self._viewer
+        verdict, pages = self._verdict, dict(self._tabs.snapshots())
+        first = pages.pop(self._tabs.pages[0], html.Html())
         parts = [
             self._structure.html,
-            check.verdict.html if check else html.Html(),
-            markup.beside(self._summary.html, check.outputs.html if check else ""),
-            self._tabs.changes,
-            viewer.picture.html,
-            viewer.details.html,
-            *self._tabs.parts(),
-            self.lab._content() if self.lab else html.Html(),
+            verdict.banner.html,
+            html.beside(self._summary.html, verdict.outputs.html),
+            first,
+            self._viewer.snapshot() if self._viewer else html.Html(),
+            self._culprits.values.html if self._culprits else html.Html(),
+            *pages.values(),
+            *(lab.snapshot() for lab in self._annex.children),
         ]
-        code = [
-            f"diff = {snapshot.call('diff', *self._spelled)}",
-            *([check.code(*self._spelled)] if check else []),
-            f"diff.draw({'' if viewer.region is None else viewer.region})",
-        ]
-        return parts, snapshot.source(code, self._identities)
+        return parts, subject.reproduction(self._code(), self._identities)
+
+    def _code(self) -> list[str]:
+        lines, shown = [], []
+        if self._viewer:
+            lines.append(f"diff = onnxlab.diff({self._subject.a.code}, {self._subject.b.code})")
+            shown += ["diff", *self._viewer.shown_code()]
+        if self._verdict.subject:
+            lines.append(f"comparison = {self._verdict.subject.with_variables(self._variables).call()}")
+            shown.insert(0, "comparison")
+        for page in self._tabs.pages:
+            code = page.code()
+            lines, shown = [*lines, *code.lines], [*shown, *code.shown]
+        return snapshot.displaying(lines, shown)
 
     def _as_text(self) -> str:
-        check = self._check
-        if check is None:
-            return repr(self._diff)
-        numbers = (
-            plain(f"Not compared: {check.error}") if check.comparison is None else repr(check.comparison)
-        )
-        return f"{self._diff!r}\n\n{numbers}"
+        parts = [] if self._diff is None else [repr(self._diff)]
+        if (result := self._result) and result.comparison is None:
+            parts.append(plain(f"Not compared: {naming.without_folders(str(result.error))}"))
+        elif result:
+            parts.append(repr(result.comparison))
+        return "\n\n".join(parts) or "<Explorer>"
+
+
+def _try_layers(comparison: Comparison) -> None:
+    """Blame now, so that an interrupt finds no widget. The Culprits tab reports what goes wrong."""
+    with suppress(OnnxLabError):
+        comparison.layers  # noqa: B018

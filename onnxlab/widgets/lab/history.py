@@ -1,54 +1,68 @@
 """The rules applied to a model so far."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxlab.errors import OptionError, RewriteError
+from onnxlab.errors import RewriteError
 from onnxlab.graph import Graph, Model, as_model
 from onnxlab.patterns import Rewrite
 
+_LARGEST_COPY = 2**30  # bytes; a larger model is not copied to save it from being overwritten
+
 
 class Step(NamedTuple):
-    rule: str
+    """One change to the model."""
+
+    rule: str | None  # None for an upgrade of the opset
+    code: str  # an expression that makes the model after it from `graph`
     before: Model
-    result: Rewrite
+    result: Rewrite | None
 
 
 class History:
+    """The model that was opened, the steps since, and the model that they lead to."""
+
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.opened = self.model = model
         self.steps: list[Step] = []
+        self.source_replaced = False
         self._final = 0  # so many steps cannot be undone
-        self._claimed: set[Path] = set()
 
     @property
-    def last(self) -> Step | None:
-        """The step that `undo` would take back."""
-        steps = self.steps
-        return steps[-1] if len(steps) > self._final else None
+    def can_undo(self) -> bool:
+        return len(self.steps) > self._final
 
     def apply(self, rule: str, result: Rewrite) -> None:
         if not result.count:
             raise RewriteError("The rule replaces nothing, so there is nothing to apply.")
-        self.steps, self.model = [*self.steps, Step(rule, self.model, result)], as_model(result.graph)
+        step = Step(rule, f"onnxlab.rewrite(graph, {rule!r}).graph", self.model, result)
+        self.steps, self.model = [*self.steps, step], as_model(result.graph)
 
     def undo(self) -> None:
-        if not (last := self.last):
+        if not self.can_undo:
             raise RewriteError("There is nothing to undo.")
-        self.steps, self.model = self.steps[:-1], last.before
+        self.steps, self.model = self.steps[:-1], self.steps[-1].before
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, target: Path) -> None:
+        """Earlier models read their weights from the source. Those that the checks need are copied."""
+        needed = dict.fromkeys([self.opened, *(step.before for step in self.steps[-1:])])
+        copies = {model: _copy(model) for model in needed if _reads(model, target)}
         graph = Graph(self.model)
-        graph.save(path)
-        if as_model(graph) is not self.model:  # the earlier models' weights were in the file just replaced
-            self.model, self._final = as_model(graph), len(self.steps)
+        graph.save(target)
+        if as_model(graph) is not self.model or copies:
+            self.model, self._final, self.source_replaced = as_model(graph), len(self.steps), True
+            self.opened = copies.get(self.opened, self.opened)
+            self.steps = [step._replace(before=copies.get(step.before, step.before)) for step in self.steps]
 
-    def claim(self, path: str) -> None:
-        """One stray click must not replace a file."""
-        if not path.strip():
-            raise OptionError("Type the path to save the model to.")
-        target = Path(path).expanduser().absolute()
-        known, self._claimed = target in self._claimed, self._claimed | {target}
-        if target.is_file() and not known:
-            raise OptionError(f"{path} exists. Save again to replace it, or choose another path.")
+
+def _reads(model: Model, file: Path) -> bool:
+    return any(place.location == os.path.realpath(file) for place in model.files)
+
+
+def _copy(model: Model) -> Model:
+    if model.size > _LARGEST_COPY or model.is_stale():
+        return model
+    copy = as_model(model.to_proto())
+    return Model(copy.proto, replace(copy.origin, name=model.name))

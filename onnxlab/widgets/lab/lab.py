@@ -1,73 +1,99 @@
 """The pattern lab."""
 
 import os
-import threading
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import ipywidgets as w
-import pandas as pd
-
-from onnxlab.comparing import Comparison
+from onnxlab.comparing import Comparison, subject
 from onnxlab.errors import OptionError, PatternError
-from onnxlab.graph import Graph, Model, ModelLike, as_model, collector
+from onnxlab.files import typed_path
+from onnxlab.graph import Graph, Model, ModelLike, as_model
 from onnxlab.patterns import Matches, Pattern, rewrite
-from onnxlab.patterns.starters import STARTERS
-from onnxlab.views import html
-from onnxlab.widgets.common import markup, snapshot
-from onnxlab.widgets.common.check import Check, known_options
+from onnxlab.views import html, naming
+from onnxlab.widgets.common import snapshot
+from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, box, mark, show
 from onnxlab.widgets.common.panel import Panel
-from onnxlab.widgets.common.picture import Picture
-from onnxlab.widgets.common.table import Table
+from onnxlab.widgets.common.runs import Result, Runs
+from onnxlab.widgets.common.saving import Saver
+from onnxlab.widgets.common.variables import unpack
+from onnxlab.widgets.common.verdict import Verdict
+from onnxlab.widgets.lab.bench import Bench
+from onnxlab.widgets.lab.editor import PLACEHOLDER
 from onnxlab.widgets.lab.history import History
-from onnxlab.widgets.lab.picker import Picker
-from onnxlab.widgets.lab.search import Search, mistake
+from onnxlab.widgets.lab.search import Search
 from onnxlab.wording import count
 
-_PLACEHOLDER = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = HardSwish(x)"
-_INVITATION = "Type a pattern, choose a starter, or click nodes in the picture."
+Pair = tuple[Model, Model]
 
 
 class PatternLab(Panel):
     """Edit a pattern and see its matches as you type. With `=>`, preview, check and apply the rewrite.
 
-    The `options` are those of `compare`, for checking a rewrite. `synchronous` is as for `explore`.
+    Args:
+        model: Any model argument. It is never changed.
+        text: The pattern or rule to start with.
+        synchronous: As for `explore`.
+        options: Those of `compare`, for checking a rewrite.
+
+    Raises:
+        ModelError: The model cannot be read.
+        OptionError: An option is wrong. A mistake in the text is shown in the view.
+
+    Example:
+        lab = onnxlab.PatternLab("model.onnx", "s = Sigmoid(x)\\ny = Mul(x, s)\\n=>\\ny = HardSwish(x)")
+        lab.apply()
+        lab.overall.verdict
     """
 
     def __init__(
         self, model: ModelLike, text: str = "", *, synchronous: bool | None = None, **options: Any
     ) -> None:
-        known_options(options)
+        # All that can fail comes before the first widget: closing one that is loading upsets the browser.
+        options, self._variables = unpack({"model": model, **options})
+        given = options.pop("model")
+        self._runs = Runs(options)
         if not isinstance(text, str):
             raise OptionError(f"text is a {type(text).__name__}. Give the pattern as a string.")
-        self._spelled, loaded = snapshot.spell(model, "model"), as_model(model)
-        self._history, self._identity = History(loaded), snapshot.identities({"model": loaded})
+        loaded = as_model(given)
+        (self._source,) = subject.sources({"model": loaded})
+        self._identity = subject.identities({"model": self._source})
+        self._history, self._first_text = History(loaded), text
+        search = self._first_search(loaded, text)
+
         super().__init__(synchronous)
-        self._search: Search | None = None  # the last good one
-        self._searched: tuple[Model, str] | None = None
-        self._row = 0
-        self._painting = threading.Lock()  # a click and a new result may both want the pictures
-        self._editor = w.Textarea(text, description="pattern", placeholder=_PLACEHOLDER, rows=_rows(text))
-        self._editor.observe(self._edited, "value")
-        self._mistake, self._report, self._outlook, self._news = Text(), Text(), Text(), Text()
-        self._table = Table(self._action(self._choose), self._request, rows=6)
-        self._picker = Picker(loaded, self._action(self._paint), self._request)
-        self._before = Picture(self._action(lambda node, _: self._picker.toggle(node)))
-        self._after = Picture(lambda *_: None)
-        self._check = Check(options, self._request)
-        self._frame(self._bench(), self._rewriting(loaded))
-        Pattern(_PLACEHOLDER)  # builds the parser, so that the first keystroke need not
-        self._start()
+        self._rule_result: Result | None = None
+        self._overall_result: Result | None = None
+        self._offered: tuple[Model, str] | None = None  # the state for which Apply is on offer
+        self._bench = Bench(loaded, text, search, self._host, self._edited)
+        self._controls = Controls(options, self._restart)
+        self._rule, self._overall = Verdict(), Verdict()
+        self._outlook, self._overall_label = Text(), Text()
+        self._saver = Saver(
+            self._host, f"{Path(loaded.name).stem}_rewritten.onnx", self._to_save, self._write
+        )
+        news = self._saver.news
+        self._apply = self._host.button(
+            "Apply", self._apply_offered, "Rewrite the lab's graph by this rule", news
+        )
+        self._apply.button_style = "primary"
+        self._undo = self._host.button("Undo", self.undo, "Take back the last rule", news)
+        self._rule_box = box("onnxlab-stack", self._outlook, self._rule.banner, self._rule.outputs)
+        self._checking = box("onnxlab-stack", self._controls)
+        self._actions = box("onnxlab-actions", self._apply, self._undo, self._saver.widget)
+        overall = self._overall_label, self._overall.banner, self._overall.outputs
+        self._start(self._bench.widget, self._rule_box, *overall, self._checking, self._actions, news)
 
     @property
     def text(self) -> str:
         """What the pattern box holds. Setting it is like typing."""
-        return self._editor.value
+        return self._bench.editor.text
 
     @text.setter
     def text(self, text: str) -> None:
-        self._editor.value = text
+        self._bench.editor.text = text
 
     @property
     def graph(self) -> Graph:
@@ -78,185 +104,184 @@ class PatternLab(Panel):
     def matches(self) -> Matches | None:
         """Those of the last text that was a pattern."""
         self._wait()
-        return self._search.matches if self._search else None
+        return self._bench.search.matches if self._bench.search else None
 
     @property
     def comparison(self) -> Comparison | None:
         """The check of the rule in the box or, failing that, of the last one applied."""
         self._wait()
-        return self._check.comparison
+        return self._rule_result.comparison if self._rule_result else None
+
+    @property
+    def overall(self) -> Comparison | None:
+        """The model that was opened against `graph`, which Save writes. None before any rule is applied."""
+        self._wait()
+        return self._overall_result.comparison if self._overall_result else None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the text was changed or a rule applied."""
+        return bool(self._history.steps) or self.text != self._first_text
 
     def apply(self) -> None:
-        """Rewrite the lab's graph by the rule in the box."""
-        model, text, search = self._history.model, self.text, self._search
+        """Rewrite the lab's graph by the rule in the box. Raises `PatternError` or `RewriteError`."""
+        model, text, search = self._history.model, self.text, self._bench.search
         ready = search.preview if search and (search.model, search.pattern.text) == (model, text) else None
         result = ready or rewrite(model, text)
         self._history.apply(text, result)
         self._moved(f"Applied: {count(result.count, 'match', 'matches')} replaced.")
 
     def undo(self) -> None:
-        """Take back the last rule that was applied."""
+        """Take back the last rule that was applied. Raises `RewriteError` if there is none."""
         self._history.undo()
         self._moved("Undone.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the lab's graph to a file."""
-        self._history.save(path)
-        applied = count(len(self._history.steps), "rule", "rules")
-        self._moved(f"Saved as {Path(path).name}, with {applied} applied.")
+        """Write the lab's graph to a file, replacing one that is there. Raises `ModelError` if it cannot."""
+        self._saver.say(self._write(typed_path(path)))
+        self._request()
 
-    def _bench(self) -> w.Box:
-        starters = w.Dropdown(options=[("choose…", ""), *STARTERS.items()], description="starter")
-        starters.observe(self._start_from, "value")
-        self._picking = box(
-            "onnxlab-tools",
-            self._button("Use as pattern", self._adopt, "Write the pattern for the selected nodes"),
-            self._button("Clear selection", self._picker.clear),
-        )
-        self._listing = box("onnxlab-listing", self._table)  # an anywidget ignores changes to its classes
-        bench = box(
-            "onnxlab-bench",
-            box("onnxlab-stack", self._editor, self._mistake, self._report),
-            self._listing,
-            box("onnxlab-pictures", box("onnxlab-canvas", self._before, self._picking), self._after),
-        )
-        return box(
-            "onnxlab-lab", box("onnxlab-boxes", starters, self._picker.search), self._picker.table, bench
-        )
+    def show_match(self, nodes: Collection[str], scope: str = "") -> None:
+        """Choose the match that has these nodes, which are given by their first outputs."""
+        self._bench.show_match(nodes, scope, self.text)
+        self._request()
 
-    def _rewriting(self, model: Model) -> w.Box:
-        self._apply = self._button("Apply", self.apply, "Rewrite the lab's graph by this rule")
-        self._apply.button_style = "primary"
-        self._undo = self._button("Undo", self.undo, "Take back the last rule")
-        self._path = w.Text(f"{Path(model.name).stem}_rewritten.onnx", description="path")
-        save = self._button("Save", self._save_as_typed, "Write the lab's graph to this path")
-        self._checking = box("onnxlab-stack", self._check.verdict, self._check.outputs, self._check.controls)
-        self._actions = box("onnxlab-actions", self._apply, self._undo, self._path, save, self._news)
-        return box("onnxlab-stack", self._outlook, self._checking, self._actions)
+    def _first_search(self, model: Model, text: str) -> Search | None:
+        Pattern(PLACEHOLDER)  # builds the parser, so that the first keystroke need not
+        with suppress(PatternError):
+            search = Search(model, text, None) if text.strip() else None
+            if search and search.preview:
+                self._runs.result(model, as_model(search.preview.graph), {})
+            return search
+        return None
 
-    def _edited(self, change: Any) -> None:
-        self._editor.rows, self._news.value, self._trouble.value = _rows(change.new), "", ""
-        self._picker.selection = []
-        self._check.fade(True)
-        self._request(cancel=True)
-
-    def _start_from(self, change: Any) -> None:
-        if change.new:
-            self.text, change.owner.value = change.new, ""
-
-    def _adopt(self) -> None:
-        self.text = self._picker.pattern()
-        self._picker.clear()
-
-    def _save_as_typed(self) -> None:
-        self._history.claim(self._path.value)
-        self.save(self._path.value)
+    def _edited(self) -> None:
+        self._host.trouble.value = ""
+        self._moved("")
 
     def _moved(self, news: str) -> None:
-        self._news.value = markup.muted(news)
-        self._picker.reset(self._history.model)
-        self._request(cancel=True)
+        self._offered, self._apply.disabled = None, True
+        self._saver.say(news)
+        self._restart(True)
 
-    def _choose(self, row: int) -> None:
-        self._row = row
-        self._picker.clear()
+    def _apply_offered(self) -> None:
+        """A press that was meant for another text or an earlier model does nothing."""
+        if self._offered == (self._history.model, self.text):
+            self.apply()
+
+    def _to_save(self) -> Model:
+        if not self._history.steps:
+            raise OptionError(
+                "No rule is applied, so Save would write the model unchanged. Press Apply first."
+            )
+        return self._history.model
+
+    def _write(self, target: Path) -> str:
+        history, search = self._history, self._bench.search
+        waiting = bool(search and search.preview)
+        model = history.model
+        history.save(target)
+        if history.model is not model:
+            self._restart(True)
+        news = f"Saved as {naming.discreet(target)}, with {count(len(history.steps), 'rule')} applied."
+        return news + " The rule in the box is not among them." * waiting
 
     def _refresh(self) -> None:
-        model, text = self._history.model, self.text
-        if (model, text) != self._searched:
-            with collector.paused():  # until the matches and their picture are on their way
-                self._name(model)
-                self._match(model, text)
-                self._paint()
-            self._searched = model, text
-        self._verify(model)
+        history = self._history
+        model, steps, text, chosen = history.model, history.steps, self.text, self._controls.chosen
+        nodes = count(sum(len(scope.nodes) for scope in model.scopes), "node")
+        remark = f"{nodes}, {count(len(steps), 'rule')} applied" if steps else nodes
+        self._title.value = html.heading([("Pattern lab", self._source.name, remark)])
+        self._bench.update(model, text, steps[-1].result if steps and steps[-1].rule == text else None)
 
-    def _name(self, model: Model) -> None:
-        remark = count(sum(len(scope.nodes) for scope in model.scopes), "node", "nodes")
-        if steps := self._history.steps:
-            remark += f", {count(len(steps), 'rule', 'rules')} applied"
-        self._title.value = markup.heading([("Pattern lab", model.name, remark)])
+        rule_pair = self._offer(model, text)
+        overall_pair = (history.opened, model) if steps else None
+        self._runs.keep(*filter(None, (rule_pair, overall_pair)))
+        self._rule_result = self._overall_result = None
+        self._rule_result = self._check(rule_pair, chosen, self._rule)
+        self._overall_result = self._check(overall_pair, chosen, self._overall)
+        label = f"Overall: the model that Save writes, against {self._source.name} as it was opened."
+        self._overall_label.value = html.muted(label) if steps else ""
+        show(self._overall.outputs, overall_pair != rule_pair)
+        if result := self._rule_result or self._overall_result:
+            self._controls.follow(result)
+        self._caught_up()
 
-    def _match(self, model: Model, text: str) -> None:
-        last, search = self._history.last, self._search
-        try:
-            applied = last.result if last and last.rule == text else None
-            search = Search(model, text, applied) if text.strip() else None
-            self._mistake.value = ""
-        except PatternError as error:
-            self._mistake.value = mistake(error)
-            if search and search.model is model:
-                return
-            search = None
-        self._search, self._row = search, 0
-        self._report.value = search.report if search else markup.muted(_INVITATION)
-        self._table.fill(search.table if search else pd.DataFrame(), chosen=0)
-        show(self._table, search is not None and len(search.table) > 0)
-        mark(self._listing, "onnxlab-wide", not (search and search.matches))  # near misses are sentences
-
-    def _paint(self) -> None:
-        with self._painting:
-            self._paint_pictures(None if self._picker.selection else self._search, self._row)
-
-    def _paint_pictures(self, search: Search | None, row: int) -> None:
-        self._before.show(*((search and search.picture(row)) or self._picker.picture()))
-        show(self._picking, bool(self._picker.selection))
-        if preview := search and search.preview:
-            self._after.show(preview.to_networkx(row), "After the rewrite")
-        else:
-            self._after.clear()
-        show(self._after, bool(preview))
-
-    def _verify(self, model: Model) -> None:
-        search, last = self._search, self._history.last
-        preview, outlook = (search.preview, search.outlook) if search else (None, "")
+    def _offer(self, model: Model, text: str) -> Pair | None:
+        """Set the buttons for this state. Returns the models before and after the rule to check, if any."""
+        search, steps, mistaken = self._bench.search, self._history.steps, self._bench.has_mistake
+        preview, outlook = (search.preview, search.outlook) if search else (None, html.Html())
         pair = (model, as_model(preview.graph)) if preview else None
-        if last and not outlook:
-            pair, outlook = (last.before, model), markup.muted("The check of the last rule applied:")
+        if steps and not outlook:
+            pair, outlook = (steps[-1].before, model), html.muted("The check of the last rule applied:")
         self._outlook.value = outlook
-        self._apply.disabled, self._undo.disabled = not preview or bool(self._mistake.value), not last
-        show(self._actions, bool(outlook or self._history.steps or self._news.value))
-        show(self._checking, pair is not None)
-        for part in (self._report, self._listing, self._outlook, self._checking):
-            mark(part, "onnxlab-stale", bool(search and self._mistake.value))
-        if pair:
-            self._check.update(*pair)
-        else:
-            self._check.clear()
+        self._offered = (model, text) if preview and not mistaken else None
+        self._apply.disabled, self._undo.disabled = self._offered is None, not self._history.can_undo
+        show(self._actions, bool(outlook or steps or self._saver.news.value))
+        show(self._checking, bool(pair or steps))
+        mark(self._rule_box, "onnxlab-faded", bool(search and mistaken))
+        return pair
+
+    def _check(self, pair: Pair | None, chosen: dict[str, Any], verdict: Verdict) -> Result | None:
+        if pair is None:
+            verdict.clear()
+            return None
+        if self._runs.known(*pair) is None:
+            verdict.clear()  # Even faded, another rule's verdict would stand under this one's preview.
+        result = self._runs.result(*pair, chosen)
+        verdict.show(result)
+        return result
 
     def _release(self) -> None:
-        self._check.close()
+        self._rule_result = self._overall_result = None
+        self._runs.close()
+
+    def _heading(self) -> str:
+        return f"Pattern lab: {self._source.name}"
 
     def _parts(self) -> tuple[list[html.Html], html.Html]:
-        search, check = self._search, self._check
-        parts = [
-            html.code(self.text) if self.text.strip() else html.Html(),
-            self._mistake.html,
-            markup.muted("For the last text that was a pattern:") if search and self._mistake.value else "",
-            self._report.html,
-            self._table.html if search and len(search.table) else "",
-            markup.beside(self._before.html, self._after.html),
-            *(text.html for text in (self._outlook, check.verdict, check.outputs, self._news)),
-        ]
-        return [html.join(part) for part in parts], snapshot.source(self._code(), self._identity)
+        texts = (
+            self._outlook,
+            self._rule.banner,
+            self._rule.outputs,
+            self._overall_label,
+            self._overall.banner,
+        )
+        parts = [*self._bench.snapshot(), *(text.html for text in (*texts, self._saver.news))]
+        return parts, subject.reproduction(self._code(), self._identity)
 
     def _code(self) -> list[str]:
-        search, steps = self._search, self._history.steps
-        code = [f"graph = onnxlab.Graph({self._spelled})"]
-        code += [f"before, graph = graph, onnxlab.rewrite(graph, {step.rule!r}).graph" for step in steps]
+        search, steps, row = self._bench.search, self._history.steps, self._bench.row
+        lines = ["# This file was since replaced by the result."] if self._history.source_replaced else []
+        lines.append(f"opened = graph = onnxlab.Graph({self._variables.get('model', self._source.code)})")
+        lines += [f"before, graph = graph, {step.code}" for step in steps]
+        shown = []
         if search:
-            shown = f"pattern.find(graph).draw({self._row})" if search.matches else "pattern.explain(graph)"
-            code += [f"pattern = onnxlab.Pattern({search.pattern.text!r})", shown]
-        if self._check.verdict.value and search and search.preview:
-            code.append(self._check.code("graph", "onnxlab.rewrite(graph, pattern).graph"))
-        elif self._check.verdict.value:
-            code.append(self._check.code("before", "graph"))
-        return code
+            lines.append(f"pattern = onnxlab.Pattern({search.pattern.text!r})")
+            if search.matches:
+                lines.append("matches = pattern.find(graph)")
+                shown += ["matches", f"matches.draw({row})"]
+            elif not search.applied:
+                shown.append("pattern.explain(graph)")
+        rewritten = {"a": "graph", "b": "onnxlab.rewrite(graph, pattern).graph"}
+        checks = (
+            (
+                "comparison",
+                self._rule,
+                rewritten if search and search.preview else {"a": "before", "b": "graph"},
+            ),
+            ("overall", self._overall, {"a": "opened", "b": "graph"}),
+        )
+        for name, verdict, models in checks:
+            if verdict.subject:
+                lines.append(f"{name} = {verdict.subject.with_variables(self._variables | models).call()}")
+                shown.append(name)
+        return snapshot.displaying(lines, shown or ["graph"])
 
     def _as_text(self) -> str:
-        results = self._search and self._search.matches, self._check.comparison
-        return "\n\n".join(repr(each) for each in results if each is not None) or "<PatternLab>"
-
-
-def _rows(text: str) -> int:
-    return min(max(text.count("\n") + 2, 5), 18)
+        search, checks = self._bench.search, (self._rule_result, self._overall_result)
+        results = [search.matches] if search else []
+        comparisons = dict.fromkeys(check.comparison for check in checks if check)
+        return (
+            "\n\n".join(repr(each) for each in (*results, *comparisons) if each is not None) or "<PatternLab>"
+        )

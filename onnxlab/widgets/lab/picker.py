@@ -1,17 +1,17 @@
 """Find nodes in the pattern lab, and click a selection together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets as w
 import networkx as nx
 
 from onnxlab.graph import Model, Node
-from onnxlab.graph.names import find_nodes
-from onnxlab.graph.picture import neighbourhood
-from onnxlab.patterns import Pattern
+from onnxlab.graph.names import find_scope
+from onnxlab.graph.picture import key_of, neighbourhood
 from onnxlab.views.tables import frame
 from onnxlab.widgets.common.elements import show
+from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.table import Table, without_blanks
 from onnxlab.wording import count
 
@@ -22,40 +22,48 @@ _FIRST_NODES = 5
 class Picker:
     """While nodes are selected, the lab's picture shows them in place of a match."""
 
-    def __init__(self, model: Model, on_change: Callable[[], None], request: Callable[[], None]) -> None:
+    def __init__(self, model: Model, host: Host, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self.search = w.Text(description="find", placeholder="a node's name or operator")
-        self.search.observe(lambda change: self._find(change.new), "value")
-        self.table = Table(lambda row: self._select([self._listed[row]]), request, rows=6)
+        self.search.observe(host.action(lambda change: self._find(change.new)), "value")
+        self.table = Table(host, lambda row: self.select([self._listed[row]]), rows=6)
         self.reset(model)
 
     def reset(self, model: Model) -> None:
         self._model = model
         self._listed: list[Node] = []
         self.selection: list[Node] = []
+        self.focus: str | None = None  # the key of the node that was clicked last
+        self.table.fill(frame([], _COLUMNS))
         self.search.value = ""
         show(self.table, False)
 
-    def toggle(self, box: dict[str, Any]) -> None:
+    def node_of(self, box: Mapping[str, Any]) -> Node | None:
+        if box["kind"] != "node":
+            return None
+        return find_scope(self._model, box["scope"]).producers.get(box["output_a"] or "")
+
+    def toggle(self, box: Mapping[str, Any]) -> None:
         """Add a picture's node to the selection, or drop it."""
-        if box["kind"] == "node":
-            (node,) = find_nodes(self._model, box["output_a"], box["scope"])
+        if node := self.node_of(box):
             others = [each for each in self.selection if each.scope is node.scope and each is not node]
-            self._select(others if node in self.selection else [*others, node])
+            self.select(others if node in self.selection else [*others, node])
+
+    def select(self, nodes: list[Node]) -> None:
+        self.selection = nodes
+        self.focus = key_of(nodes[-1].id, nodes[-1].scope.path) if nodes else None
+        self._on_change()
 
     def clear(self) -> None:
         self.search.value = ""
-        self._select([])
-
-    def pattern(self) -> str:
-        names, scope = [node.id for node in self.selection], self.selection[0].scope.path
-        return Pattern.from_nodes(self._model, names, scope=scope).text
+        self.select([])
 
     def picture(self) -> tuple[nx.DiGraph, str]:
         """The selection in its neighbourhood, or else the model's first nodes; and a caption."""
         if selection := self.selection:
-            caption = f"{count(len(selection), 'node', 'nodes')} selected"
-            return neighbourhood(self._model, selection, "selected"), caption
+            return neighbourhood(
+                self._model, selection, "selected"
+            ), f"{count(len(selection), 'node')} selected"
         first = [node for node in self._model.main.order if node.op != "Constant"][:_FIRST_NODES]
         return neighbourhood(self._model, first, "same"), "The model's first nodes"
 
@@ -66,7 +74,3 @@ class Picker:
             self.table.fill(without_blanks(frame(rows, _COLUMNS)))
         self.table.filter(query)
         show(self.table, bool(query))
-
-    def _select(self, nodes: list[Node]) -> None:
-        self.selection = nodes
-        self._on_change()

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 from support import parse
-from widgets.handling import click_node, control, of_type, picture, rows, send, text
+from widgets.handling import boxes, click_node, control, of_type, picture, rows, send, text, the_map, walk
 
 import onnxlab
 from onnxlab import OptionError, PatternLab, RewriteError, examples
@@ -123,6 +123,8 @@ def test_save_asks_before_it_replaces_a_file(tmp_path):
     control(lab, "Save").click()
     assert target.read_text() == "precious" and "exists" in text(lab)
     control(lab, "Save").click()
+    assert target.read_text() == "precious"
+    control(lab, "Replace").click()
     assert onnxlab.diff(target, lab.graph).identical and "exists" not in text(lab)
 
 
@@ -145,3 +147,134 @@ def test_a_wrong_argument_is_raised(arguments):
 def test_a_model_without_nodes():
     lab = PatternLab(parse("g (float[2] x) => (float[2] x) { }"), SILU)
     assert "0 matches" in text(lab) and "the model has none" in text(lab)
+
+
+@pytest.mark.parametrize("synchronous", [True, False])
+def test_an_applied_rule_keeps_its_verdict_and_is_applied_once(synchronous):
+    lab = PatternLab(MODEL, "y = Mul(x, s)\n=>\ny = Mul(x, 0.5)", synchronous=synchronous)
+    assert lab.overall is None
+    for _ in range(2):
+        control(lab, "Apply").click()
+    assert lab.matches and lab.comparison.verdict == lab.overall.verdict == "mismatch"
+    assert "1 rule applied" in text(lab) and "Match " not in text(lab) and control(lab, "Apply").disabled
+
+
+def test_overall_is_of_all_rules_against_the_opened_model():
+    lab = PatternLab(MODEL, TO_RELU)
+    lab.apply()
+    lab.text = "a = Relu(x)\nb = Relu(a)\n=>\nb = Relu(x)"
+    for _ in range(2):
+        assert (lab.comparison.verdict, lab.overall.verdict) == ("match", "mismatch")
+        assert lab.overall.reason == onnxlab.compare(MODEL, lab.graph).reason in text(lab)
+        control(lab, "Apply").click()
+
+
+def test_apply_is_for_the_text_that_was_checked():
+    lab = PatternLab(MODEL, TO_RELU, synchronous=False)
+    lab.text = f"{SILU}\n=>\ny = Abs(x)"
+    control(lab, "Apply").click()
+    assert lab.overall is None and "Sigmoid" in ops(lab)
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_the_checks_stay_after_saving_over_the_source(rules, tmp_path):
+    onnx.save(examples.yolo(), path := tmp_path / "model.onnx")
+    lab = PatternLab(path)
+    for lab.text in [TO_RELU, "y = Relu(x)\n=>\ny = Max(x, 0)"][:rules]:
+        lab.apply()
+    reasons = lab.comparison.reason, lab.overall.reason
+    lab.save(path)
+    assert (lab.comparison.reason, lab.overall.reason) == reasons and reasons[1] in text(lab)
+    control(lab, "seed").value = 3
+    assert lab.overall.reason == onnxlab.compare(examples.yolo(), path, seed=3).reason
+
+
+@pytest.fixture
+def applied(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lab = PatternLab(MODEL, TO_RELU)
+    lab.apply()
+    return lab
+
+
+def save(lab, path):
+    control(lab, "path").value = path
+    control(lab, "Save").click()
+
+
+def buttons(lab):
+    return [getattr(each, "description", "") for each in walk(lab)]
+
+
+def test_a_question_about_one_file_or_model_replaces_no_other(applied, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("precious")
+    save(applied, "a")
+    replace = control(applied, "Replace")
+    control(applied, "path").value = "b"
+    replace.click()
+    save(applied, "a")
+    (tmp_path / "a").write_text("more precious")
+    replace.click()
+    assert "exists" in text(applied)
+    applied.text = SILU
+    replace.click()
+    assert [(tmp_path / name).read_text()[-8:] for name in "ab"] == ["precious"] * 2
+    assert "Replace" not in buttons(applied)
+
+
+def test_saving_twice_asks_nothing_and_a_failure_withdraws_the_news(applied, tmp_path):
+    save(applied, "new.onnx ")
+    control(applied, "Save").click()
+    assert "Saved as new.onnx," in text(applied) and "Replace" not in buttons(applied)
+    for path, cause in (("out/", "folder"), ("missing/model.onnx", "Cannot save missing/"), (" ", "empty")):
+        save(applied, path)
+        assert cause in text(applied) and "Saved as" not in text(applied)
+        assert tmp_path.name not in applied.snapshot()
+    assert [file.name for file in tmp_path.iterdir()] == ["new.onnx"]
+
+
+def test_save_before_apply_writes_nothing(applied, tmp_path):
+    applied.undo()
+    save(applied, "new.onnx")
+    assert "Press Apply first" in text(applied) and not list(tmp_path.iterdir())
+
+
+def test_use_as_pattern_shows_the_picked_place_and_happens_once():
+    lab = PatternLab(MODEL)
+    for key in ("t", "u"):
+        send(picture(lab), key=key, side="both")
+    assert picture(lab).selected == "u"
+    adopt = control(lab, "Use as pattern")
+    adopt.click()
+    adopt.click()
+    assert picture(lab).caption == "Match 1" and "rror" not in text(lab)
+
+
+def test_a_starter_gives_the_typed_text_back():
+    lab = PatternLab(MODEL, "y = Neg(x)  # mine")
+    for starter in list(STARTERS.values())[:2]:
+        control(lab, "starter").value = starter
+    control(lab, "Bring my text back").click()
+    assert lab.text == "y = Neg(x)  # mine" and "Bring my text back" not in buttons(lab)
+
+
+def test_a_near_miss_is_marked_in_its_own_scope():
+    model = parse("""g (bool c, float[2] x) => (float[2] y) {
+        y = If<then_branch = t () => (float[2] o) { o = Neg(x) },
+               else_branch = e () => (float[2] o) { o = Softmax(x) }>(c) }""")
+    shown = picture(PatternLab(model, "y = Softmax<axis=0>(x)"))
+    assert shown.graph.nodes[shown.selected]["op"] == "Softmax"
+
+
+def test_a_near_miss_keeps_its_sentence_among_long_names():
+    name = "encoder_layer_0_intermediate_intermediate_act_fn_" * 2
+    model = parse(f"g (float[2] {name}x) => (float[2] {name}y) {{ {name}y = Mul({name}x, {name}x) }}")
+    assert ") is not a constant, at " in text(PatternLab(model, "y = Mul(a, 0.5)"))
+
+
+def test_the_map_marks_the_matches():
+    lab = PatternLab(examples.transformer(), "y = Erf(x)")
+    assert [label for label in boxes(the_map(lab)).values() if "match" in label] == [
+        "✓ encoder/layer ×2 2 matches"
+    ]

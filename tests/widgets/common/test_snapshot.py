@@ -11,7 +11,7 @@ import pytest
 from IPython.utils.capture import capture_output
 from onnx import helper
 from support import parse
-from widgets.handling import click_node, control, ipython, open_tab, snapshot, walk, words
+from widgets.handling import click_node, control, ipython, open_tab, send, snapshot, walk, words
 
 import onnxlab
 from onnxlab import PatternLab, examples, explore
@@ -28,10 +28,16 @@ def files(tmp_path, monkeypatch):
     return tmp_path / "a.onnx", tmp_path / "b.onnx"
 
 
-def reproduce(view):
-    code = re.findall("<pre[^>]*>(.*?)</pre>", snapshot(view), re.S)[-1]
-    exec(html.unescape(re.sub("<[^>]*>", "", code)), namespace := {"onnxlab": onnxlab})
-    return SimpleNamespace(**namespace)
+def code(view):
+    return html.unescape(re.sub("<[^>]*>", "", re.findall("<pre[^>]*>(.*?)</pre>", snapshot(view), re.S)[-1]))
+
+
+def reproduce(view, **variables):
+    """As in a new notebook."""
+    text = code(view)
+    with ipython(), capture_output() as captured:
+        exec(text, variables)
+    return SimpleNamespace(**variables, outputs=[output.data for output in captured.outputs])
 
 
 def test_the_explorers_call_reproduces_its_state(files):
@@ -51,7 +57,66 @@ def test_the_labs_call_reproduces_its_state(files):
     lab.apply()
     again = reproduce(lab)
     assert again.comparison.reason == lab.comparison.reason
-    assert onnxlab.diff(again.graph, lab.graph).identical
+    assert onnxlab.diff(again.graph, lab.graph).identical and again.overall.reason == lab.overall.reason
+
+
+def test_the_call_shows_the_verdict_the_culprits_and_the_picture(files):
+    view = explore(*files, layers=True, seed=np.int64(4), max_rel_l2=1e-9, rtol=float("inf"))
+    shown = reproduce(view).outputs
+    texts = " ".join(each["text/plain"] for each in shown)
+    assert view.comparison.reason in texts and view.comparison.culprits.op[0] in texts
+    assert sum("image/png" in each for each in shown) == 3  # the map, the culprit, and the error by depth
+
+
+def test_files_of_one_name_are_told_apart(files, tmp_path, monkeypatch):
+    (tmp_path / "int8").mkdir()
+    other = files[1].rename(tmp_path / "int8/a.onnx")
+    view = explore(files[0], other)
+    assert reproduce(view).comparison.verdict == "mismatch" and "B int8/a.onnx" in words(snapshot(view))
+    (deep := tmp_path / "one/two/three").mkdir(parents=True)
+    monkeypatch.chdir(deep)
+    onnx.save(examples.yolo(), "a.onnx")
+    assert "compare('a.onnx', '…/int8/a.onnx'" in code(explore("a.onnx", other))
+
+
+def test_models_in_memory_have_their_own_names_or_placeholders():
+    a, c, feed = examples.yolo(), examples.yolo(), {}
+    with ipython() as shell:
+        shell.user_ns.update(a=a, c=c, feed=feed)
+        view = explore(c, a, inputs=feed, metrics={"zero": lambda *_: 0})
+    assert "compare(c, a, seed=0, inputs={}, metrics=YOUR_METRICS)" in code(view)
+    assert "diff(YOUR_MODEL_A, YOUR_MODEL_B)" in code(explore(a, c)) and "First define" in code(view)
+
+
+def test_it_says_what_a_table_leaves_out():
+    view = explore(examples.transformer(), examples.quantized(examples.transformer()), layers=True)
+    total = len(view.comparison.culprits)
+    send(open_tab(view, "Culprits"), turn=1)
+    assert f"Rows 6 to 10 of {total}." in words(snapshot(view))
+    control(view, "filter").value = "query"
+    assert f"Only those with 'query' are listed, of {total} rows." in words(snapshot(view))
+
+
+def test_an_error_names_no_folder(files):
+    view = explore(*files)
+    files[1].write_bytes(b"changed")
+    control(view, "seed").value = 1
+    assert "Not compared" in snapshot(view) and files[0].parent.name not in snapshot(view) + repr(view)
+
+
+def test_a_view_is_also_a_page(files):
+    page = explore(*files, layers=True).to_html("page.html")
+    assert page.startswith("<!DOCTYPE") and all(
+        part in page for part in ("Mismatch", "Culprits", "processor")
+    )
+
+
+def test_colab_gets_the_metadata_that_loads_the_widgets(files, monkeypatch):
+    view = explore(*files, run=False)
+    monkeypatch.setattr("anywidget._util.get_repr_metadata", lambda: {"colab": "manager"})
+    with ipython(), capture_output() as captured:
+        view._ipython_display_()
+    assert captured.outputs[0].metadata == {"colab": "manager"}
 
 
 def test_it_identifies_models_and_libraries_but_no_folder(files, monkeypatch):
@@ -110,7 +175,7 @@ def everything(name, length):
     """An explorer with every tab, a node and a lab open."""
     ops = np.random.default_rng(0).choice(["Sin", "Cos", "Tanh", "Erf", "Atan"], length).tolist()
     view = explore(chain(["Neg", *ops], name), chain(["Abs", *ops[::-1]], name))
-    for title in ("Nodes", "Weights", "Layers", "Outputs", "Inputs", "Fields", "Culprits"):
+    for title in ("Nodes", "Weights", "Outputs", "Inputs", "Culprits"):
         open_tab(view, title)
     control(view, "Overview").click()
     control(view, "Next ›").click()

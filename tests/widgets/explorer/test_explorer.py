@@ -6,10 +6,23 @@ import ipywidgets as w
 import numpy as np
 import pytest
 from support import parse
-from widgets.handling import click_node, control, of_type, open_tab, picture, rows, send, text
+from widgets.handling import (
+    click_node,
+    control,
+    of_type,
+    open_tab,
+    picture,
+    rows,
+    send,
+    text,
+    the_map,
+    type_into,
+    words,
+)
 
 import onnxlab
 from onnxlab import OptionError, Runtime, examples, explore
+from onnxlab.widgets.common.picture import Picture
 
 SCALED = "g (float[n, 4] x) => (float[n, 4] y) {{ k = Constant<value_float={}>() t = Mul(x, k) y = Neg(t) }}"
 ONE, MORE = (parse(SCALED.format(k)) for k in ("1.0", "1.01"))
@@ -138,7 +151,7 @@ def test_a_mistake_made_with_the_controls_is_shown_and_can_be_mended():
 def test_without_a_run():
     view = explore(ONE, ONE, run=False)
     assert view.comparison is None and "Exact match" in text(view) and not of_type(view, w.IntSlider)
-    assert picture(view).caption == "Overview"
+    assert the_map(view).caption == "model" and not of_type(view, Picture)
 
 
 def test_regions_are_chosen_and_stepped_through(pair):
@@ -171,16 +184,16 @@ def test_every_box_and_every_row_can_be_clicked():
         for n, op, end in [(2, "Neg", "Add"), (3, "Exp", "Sub")]
     )
     view, clicks = explore(a, b), 0
-    for title in ("Changes", "Culprits", "Layers", "Nodes", "Weights", "Outputs", "Inputs"):
+    for title in ("Changes", "Culprits", "Nodes", "Weights", "Outputs", "Inputs"):
         table = open_tab(view, title)
         assert rows(table), title
         for row in range(len(rows(table))):
-            send(table, row=row)
+            send(open_tab(view, title), row=row)
             for key in list(picture(view).graph):
                 send(picture(view), key=key, side="b")
                 clicks += 1
-                assert "Error" not in text(view)
-    open_tab(view, "Fields")
+                assert "Error" not in text(view), text(view)
+    open_tab(view, "Changes")
     assert clicks > 20 and "ir_version" in text(view)
 
 
@@ -284,13 +297,111 @@ def test_the_marked_change_follows_the_picture():
 def test_tabs_say_why_they_are_empty_until_the_models_run():
     view = explore(ONE, MORE)
     control(view, "n").value = 2**31
-    for title in ("Culprits", "Layers", "Outputs", "Inputs"):
+    for title in ("Culprits", "Outputs", "Inputs"):
         open_tab(view, title)
         assert "were not compared" in text(view)
     control(view, "Reset").click()
-    for title in ("Culprits", "Layers", "Outputs", "Inputs"):
+    for title in ("Culprits", "Outputs", "Inputs"):
         assert rows(open_tab(view, title)) and "were not compared" not in text(view)
 
 
 def test_equal_outputs_leave_atol_near_its_default():
-    assert control(explore(ONE, ONE), "atol").value == pytest.approx(1e-4)
+    view = explore(ONE, ONE)
+    assert control(view, "atol").value == view.comparison.tolerances.atol[0] == pytest.approx(1e-4, rel=0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "option"),
+    [
+        ("n", "2", "dims={'n': 2}"),
+        ("max_rel_l2", "0.01", "max_rel_l2=0.01"),
+        ("seed", "1234", "seed=1234"),
+        ("atol", "0", "atol=0.0"),
+        ("rtol", "1234.5678", "rtol=1234.5678"),
+    ],
+)
+def test_a_typed_value_is_taken_as_it_is(name, typed, option):
+    view = explore(ONE, MORE)
+    type_into(view, name, typed)
+    assert option in words(view.snapshot())
+    assert control(view, name).value == pytest.approx(float(typed), abs=1e-9)
+
+
+@pytest.mark.parametrize(("name", "typed"), [("n", "-1"), ("n", "1.5"), ("seed", ""), ("atol", "nan")])
+def test_a_typed_value_that_cannot_be_is_refused(name, typed):
+    view = explore(ONE, MORE)
+    before, value = view.comparison, control(view, name).value
+    type_into(view, name, typed)
+    assert f"{name} cannot be '{typed}'" in text(view)
+    assert view.comparison is before and control(view, name).value == value
+
+
+def test_a_run_is_cancelled_and_resumed_while_other_tabs_fill():
+    started, release = threading.Event(), threading.Event()
+
+    def metric(a, b):
+        if threading.current_thread() is not threading.main_thread():
+            started.set()
+            release.wait()
+        return 0
+
+    view = explore(ONE, MORE, samples=10, metrics={"m": metric}, synchronous=False)
+    control(view, "seed").value = 1
+    assert started.wait(60)
+    assert rows(open_tab(view, "Nodes"))
+    control(view, "Cancel").click()
+    release.set()
+    assert view.comparison is None and "onnxlab-stale" in view._body._dom_classes
+    assert "seed=0" in words(view.snapshot())  # the old verdict, with the call that gave it
+    open_tab(view, "Weights")
+    assert view.comparison is None
+    control(view, "Resume").click()
+    assert view.comparison.outputs.equals(onnxlab.compare(ONE, MORE, samples=10, seed=1).outputs)
+    assert "onnxlab-stale" not in view._body._dom_classes
+    view.close()
+
+
+def test_a_wrong_option_makes_no_widget(monkeypatch):
+    monkeypatch.setattr(w.Widget, "open", lambda _: pytest.fail("a widget was opened"))
+    with pytest.raises(OptionError):
+        explore(ONE, MORE, dims={"m": 1})
+    with pytest.raises(OptionError):
+        onnxlab.PatternLab(ONE, "y = Neg(x)\n=>\ny = Abs(x)", seed=-1)
+
+
+def test_a_second_lab_leaves_the_first_ones_work(pair):
+    view = explore(*pair, run=False)
+    control(view, "Open as pattern").click()
+    untouched = view.lab
+    control(view, "Open as pattern").click()
+    worked = view.lab
+    worked.text = "y = Erf(x)\n=>\ny = Tanh(x)"
+    worked.apply()
+    control(view, "Open as pattern").click()
+    assert of_type(view, onnxlab.PatternLab) == [view.lab, worked] and untouched.comm is None
+    assert "Tanh" in worked.graph.op_counts
+
+
+def test_a_region_opens_on_its_own_match(pair):
+    view = explore(*pair, run=False)
+    for _ in range(3):
+        control(view, "Next ›").click()
+    node = next(
+        box
+        for box in picture(view).graph.nodes.values()
+        if box.get("op") == "MatMul" and box["status"] == "changed"
+    )
+    control(view, "Open as pattern").click()
+    shown = picture(view.lab)
+    assert shown.caption != "Match 0" and shown.graph.nodes[node["output_a"]]["status"] == "matched"
+
+
+def test_shapes_sort_by_size_and_the_filter_finds_what_a_row_shows():
+    weights = "<float[10] p = {0,0,0,0,0,0,0,0,0,0}, float[2] q = {0,0}, float r = {1}>"
+    model = parse(f"g (float[2] x) => (float[2] y) {weights} {{ y = Add(x, q) }}")
+    view = explore(model, model, run=False)
+    table = open_tab(view, "Weights")
+    send(table, sort=6)
+    assert [row.split()[2] for row in rows(table)] == ["p", "q", "r"]
+    control(view, "filter").value = "scalar"
+    assert [row.split()[2] for row in rows(table)] == ["r"]

@@ -1,0 +1,243 @@
+"""The Culprits tab: blame's layers, and what they add to the map and to a node's details."""
+
+from collections.abc import Collection
+from typing import Any
+
+import ipywidgets as w
+import pandas as pd
+
+from onnxlab import progress
+from onnxlab.comparing import Comparison, compare, report
+from onnxlab.diffing.places import Place
+from onnxlab.errors import OnnxLabError
+from onnxlab.views import html
+from onnxlab.views.block_map import Figures
+from onnxlab.views.cells import number
+from onnxlab.widgets.common.elements import Text, box, problem, show
+from onnxlab.widgets.common.host import Host
+from onnxlab.widgets.common.runs import Result, Runs, warm_sessions
+from onnxlab.widgets.common.table import Table
+from onnxlab.widgets.explorer.page import NOT_COMPARED, Code, Page
+from onnxlab.widgets.explorer.viewer import Viewer
+
+_ERRORS = ["name_a", "status", "own_rel_l2", "rel_l2", "max_abs"]
+# The options that say how the models run. The others say what they are fed, which one sample replaces.
+_RUNNING = ("names", "outputs", "timeout", "runtime_a", "runtime_b", "memory_budget")
+
+
+class CulpritsPage(Page):
+    """Blame runs when the tab is opened, a node is selected, or the map is coloured by it."""
+
+    title = "Culprits"
+
+    def __init__(self, runs: Runs, viewer: Viewer | None, host: Host) -> None:
+        self._runs, self._viewer, self._host = runs, viewer, host
+        self._result: Result | None = None
+        self._blamed: Comparison | None = None
+        self._impact: pd.DataFrame | None = None
+        self._sample: int | None = None  # the one to blame, in place of the worst
+        self._within: tuple[str, Collection[str] | None] = "", None
+        self._plot, self.values = Text("onnxlab-plot"), Text("onnxlab-plot", "onnxlab-result")
+        self._table = Table(host, self._choose, rows=5, leads=viewer is not None)
+        self._every = w.Checkbox(description="every layer", indent=False)
+        self._every.observe(host.action(lambda _: self._list()), "value")
+        self._listing = self._table.with_filter("name, operator or status", self._every)
+        self.widget = box("onnxlab-stack onnxlab-result", self._plot, self._listing)
+        self.plot_button = host.button("Plot its values", self._ask_for_values, "This tensor in A and in B")
+        self._forget()
+        if viewer:
+            viewer.errors = self._errors
+
+    @property
+    def culprits(self) -> pd.DataFrame | None:
+        """None until blame has run."""
+        return None if self._blamed is None else self._culprits
+
+    def blame(self, sample: int) -> None:
+        """Explain this sample, and not the worst one."""
+        with self._host.painting:
+            self._forget()
+            self._sample = sample
+
+    def update(self, result: Result) -> None:
+        if self._result is None or result.run is not self._result.run:
+            self._sample = None
+            self._forget()
+        self._result = result
+        if result.comparison is None:
+            self._plot.value = html.muted(NOT_COMPARED)
+
+    def work(self, is_open: bool) -> None:
+        viewer = self._viewer
+        colouring = viewer.colouring if viewer else ""
+        has_node = bool(viewer and viewer.place and viewer.place.node is not None)
+        if not self._tried and (is_open or has_node or colouring in ("own error", "impact")):
+            self._investigate(select=is_open and not has_node)
+        if (blamed := self._blamed) is None:
+            return
+        with warm_sessions():
+            if viewer and colouring == "impact" and self._impact is None:
+                progress.report("Measuring each culprit's impact")
+                self._impact = blamed.impact(top=len(self._culprits))
+                viewer.offer("impact", self._figures(self._impact, "rel_l2"))
+            if (name := self._wanted) is not None and name != self._plotted:
+                self._plot_values(blamed, name)
+
+    def follow(self) -> None:
+        place = self._viewer.place if self._viewer else None
+        rows = self._rows_at(place) if place else []
+        if self._viewer and self._layer not in rows:
+            self._set_layer(next(iter(rows), None))
+        self._table.choose(self._layer)
+
+    def restrict(self, name: str, keys: Collection[str] | None) -> None:
+        self._within = name, keys
+        rows = None if keys is None else [row for row, at in self._places.items() if at.on_map in keys]
+        self._table.restrict(name, rows)
+
+    def release(self) -> None:
+        self._result = self._blamed = None
+
+    def snapshot(self) -> html.Html:
+        if not self._tried:
+            return html.Html()
+        listed = self._table.html if self._listing.layout.display != "none" else ""
+        every = html.muted("Every layer is listed, and not only the culprits.") if self._every.value else ""
+        return html.join(self._plot.html, every, listed)
+
+    def code(self) -> Code:
+        if self._blamed is None or self._result is None:
+            return Code()
+        blamed, lines = "comparison", []
+        if self._sample is not None:
+            subject = self._result.subject
+            options = "".join(
+                f", {name}={code}" for name, code in subject.options.items() if name in _RUNNING
+            )
+            feed = f"comparison.feed({self._sample})"
+            lines.append(
+                f"sample = onnxlab.compare({subject.a.code}, {subject.b.code}, inputs={feed}{options})"
+            )
+            blamed = "sample"
+        shown = [f"{blamed}.plot()", f"{blamed}.{'layers' if self._every.value else 'culprits'}"]
+        if self._plotted is not None:
+            shown.append(f"{blamed}.plot({self._plotted!r})")
+        return Code(tuple(lines), tuple(shown))
+
+    def _forget(self) -> None:
+        self._tried = False
+        self._blamed = self._impact = None
+        self._layers = self._culprits = pd.DataFrame()  # A culprit has its layer's label.
+        self._places: dict[int, Place] = {}
+        self._set_layer(None)
+        self._plot.value = ""
+        show(self._listing, False)
+        if self._viewer:
+            self._viewer.offer("own error", None)
+            self._viewer.offer("impact", None)
+            self._viewer.describe()
+
+    def _investigate(self, select: bool) -> None:
+        from onnxlab.views.figure import png
+
+        result, sample = self._result, self._sample
+        if result is None or (blamed := result.comparison) is None:
+            return
+        progress.report("Comparing layers")
+        try:
+            with warm_sessions():
+                if sample is not None:
+                    options = {n: v for n, v in self._runs.options(result.chosen).items() if n in _RUNNING}
+                    blamed = compare(result.a, result.b, inputs=blamed.feed(sample), **options)  # type: ignore[attr-defined]
+                layers, culprits = blamed.layers, blamed.culprits
+        except OnnxLabError as error:
+            self._tried, self._plot.value = True, problem(error, "No layers", "warn")
+            return
+        plot = html.image(png(blamed.plot()), "Error by depth")
+        about = html.muted(f"These are the culprits on sample {sample}.") if sample is not None else ""
+        clean = html.muted("No layer adds error of its own.") if culprits.empty else ""
+        labels = {identity: row for row, identity in enumerate(_identities(layers))}
+        with self._host.painting:
+            if sample != self._sample:
+                return
+            self._tried, self._blamed, self._plot.value = True, blamed, html.join(about, plot, clean)
+            self._layers = layers
+            self._culprits = culprits.set_axis([labels[identity] for identity in _identities(culprits)])
+            self._places = {row: at for row, at in enumerate(self._located(layers)) if at}
+            self._list()
+            if self._viewer:
+                self._viewer.offer("own error", self._figures(culprits, "own_rel_l2"))
+                self._viewer.describe()
+            if select and len(culprits):
+                self._choose(int(self._culprits.index[0]))
+
+    def _list(self) -> None:
+        if self._blamed is not None:
+            self._table.fill(report.brief_layers(self._layers if self._every.value else self._culprits))
+            show(self._listing, True)
+            self.restrict(*self._within)
+            self.follow()
+
+    def _located(self, table: pd.DataFrame) -> list[Place | None]:
+        if self._viewer is None:
+            return []
+        return [self._viewer.places.of_tensor(*identity) for identity in _identities(table)]
+
+    def _figures(self, table: pd.DataFrame, column: str) -> Figures:
+        values: dict[str, float] = {}
+        for place, value in zip(self._located(table), table[column].fillna(0), strict=True):
+            if place and place.on_map:
+                values[place.on_map] = max(value, values.get(place.on_map, 0))
+        return Figures([values], max, number)
+
+    def _choose(self, row: int) -> None:
+        self._set_layer(row)
+        self._table.choose(row)
+        if self._viewer and row in self._places:
+            self._viewer.select(self._places[row])
+
+    def _set_layer(self, row: int | None) -> None:
+        self._layer = row
+        self._wanted: str | None = None
+        self._plotted: str | None = None
+        self.values.value = ""
+        show(self.plot_button, row is not None)
+
+    def _rows_at(self, place: Place) -> list[int]:
+        return [row for row, at in self._places.items() if at.box == place.box]
+
+    def _errors(self, place: Place) -> html.Html:
+        """Of the node's own result or, where that has no counterpart, of its region's."""
+        if self._blamed is None or self._viewer is None:
+            return html.Html()
+        rows = self._layers.loc[self._rows_at(place)]
+        region = self._viewer.places.map.graph.nodes[place.box].get("region")
+        if rows.empty and region is not None:
+            rows = self._layers[self._layers.region.eq(region).fillna(False)]
+        return html.table(rows[_ERRORS].rename(columns={"name_a": "tensor"}), 3) if len(rows) else html.Html()
+
+    def _ask_for_values(self) -> None:
+        if self._layer is not None:
+            layer = self._layers.loc[self._layer]
+            self._wanted = str(layer.name_b if pd.isna(layer.name_a) else layer.name_a)
+
+    def _plot_values(self, blamed: Comparison, name: str) -> None:
+        from onnxlab.views.figure import png
+
+        progress.report("Fetching the tensor's values")
+        try:
+            picture = html.image(png(blamed.plot(name)), f"The values of {name}")
+        except OnnxLabError as error:
+            picture = problem(error, "No plot", "warn")
+        with self._host.painting:
+            if name == self._wanted:
+                self.values.value, self._plotted = picture, name
+                show(self.plot_button, False)
+
+
+def _identities(layers: pd.DataFrame) -> list[tuple[str, Any, Any]]:
+    """Each layer's scope and two names, of which a missing one is None."""
+    names = layers[["name_a", "name_b"]].astype(object)
+    names = names.where(names.notna(), None)
+    scopes = layers["scope"].fillna("") if "scope" in layers else [""] * len(layers)
+    return list(zip(scopes, names.name_a, names.name_b, strict=True))

@@ -1,0 +1,117 @@
+"""The tabs that describe a run: Outputs and Inputs."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from onnxlab.comparing import Comparison, report
+from onnxlab.views import html
+from onnxlab.views.cells import number
+from onnxlab.views.drawing.chart import Dot, chart
+from onnxlab.widgets.common.elements import Text, box, show
+from onnxlab.widgets.common.host import Host
+from onnxlab.widgets.common.picture import Drawing
+from onnxlab.widgets.common.runs import Result
+from onnxlab.widgets.common.table import Table, without_blanks
+from onnxlab.widgets.explorer.page import NOT_COMPARED, Code, Page
+
+_ENOUGH_FOR_A_PLOT = 5  # samples
+
+
+class OutputsPage(Page):
+    """The scores, and each sample's error. A click on a sample blames it."""
+
+    title = "Outputs"
+
+    def __init__(self, host: Host, blame: Callable[[int], None]) -> None:
+        self._comparison: Comparison | None = None
+        self._samples: pd.DataFrame | None = None  # once they are shown
+        self._scores = Text()
+        self._plot = Drawing(host.action(lambda key, _: blame(int(key))), fixed=True)
+        self._table = Table(host, lambda row: blame(self._sample_in(row)), rows=6, leads=False)
+        self._listing = self._table.with_filter("name or status")
+        self.widget = box("onnxlab-stack onnxlab-result", self._scores, self._plot, self._listing)
+
+    def update(self, result: Result) -> None:
+        if result.comparison is not self._comparison or result.comparison is None:
+            self._comparison, self._samples = result.comparison, None
+            self._scores.value = "" if result.comparison is not None else html.muted(NOT_COMPARED)
+            show(self._plot, False)
+            show(self._listing, False)
+
+    def open(self) -> None:
+        if (comparison := self._comparison) is None or self._samples is not None:
+            return
+        self._samples = samples = comparison.samples
+        scores = getattr(comparison, "scores", pd.DataFrame())
+        self._scores.value = html.table(scores, 12) if len(scores) else ""
+        self._table.fill(report.brief_samples(samples))
+        show(self._listing, True)
+        dots = _dots(samples)
+        plotted = len(dots) >= _ENOUGH_FOR_A_PLOT
+        title = "Relative L2 error. Click a sample to blame it."
+        self._plot.paint((lambda *_: chart(dots, title, "sample")) if plotted else None, "")
+        show(self._plot, plotted)
+
+    def release(self) -> None:
+        self._comparison = None
+
+    def snapshot(self) -> html.Html:
+        if self._samples is None:
+            return html.Html()
+        return html.join(self._scores.html, self._plot.html, self._table.html)
+
+    def code(self) -> Code:
+        return Code() if self._samples is None else Code(shown=("comparison.samples",))
+
+    def _sample_in(self, row: int) -> int:
+        assert self._samples is not None
+        return int(self._samples["sample"][row])
+
+
+class InputsPage(Page):
+    """What was fed, what the search tried and reached, and the notes."""
+
+    title = "Inputs"
+
+    def __init__(self, host: Host) -> None:
+        self._comparison: Comparison | None = None
+        self._run: object = None
+        self._table, self._search, self._notes = Table(host, rows=6), Text(), Text()
+        self.widget = box("onnxlab-stack onnxlab-result", self._search, self._table, self._notes)
+
+    def update(self, result: Result) -> None:
+        comparison = self._comparison = result.comparison
+        show(self._table, comparison is not None)
+        if comparison is None:
+            self._search.value = html.muted(NOT_COMPARED)
+        else:
+            self._search.value = report.search(comparison.summarize())
+            if result.run is not self._run:
+                self._table.fill(without_blanks(comparison.inputs))
+        self._run = result.run
+        self.open()
+
+    def open(self) -> None:
+        """Blame adds notes of its own."""
+        self._notes.value = html.bullets([] if self._comparison is None else self._comparison.notes)
+
+    def release(self) -> None:
+        self._comparison = None
+
+    def snapshot(self) -> html.Html:
+        if self._comparison is None:
+            return html.Html()
+        self.open()
+        return html.join(self._search.html, self._table.html, self._notes.html)
+
+
+def _dots(samples: pd.DataFrame) -> list[Dot]:
+    """A sample is as good as its worst output."""
+    failed = samples.status.ne("match")
+    errors = samples.rel_l2.mask(samples.rel_l2.isna() & failed, float("inf")).fillna(0)
+    worst = pd.DataFrame({"error": errors, "failed": failed}).groupby(samples["sample"].to_numpy()).max()
+    return [
+        Dot(str(sample), sample, error, "mismatch" if bad else "match", f"sample {sample}: {number(error)}")
+        for sample, error, bad in zip(worst.index, worst.error, worst.failed, strict=True)
+    ]
