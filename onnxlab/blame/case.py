@@ -1,10 +1,15 @@
 """What blame is asked to explain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxlab.alignment.tensors.proposal import Proposal
+from onnxlab.graph import Model
 from onnxlab.graph.ports import Port
 from onnxlab.runners import Run
+
+# Blame is handed its pairs by such a function. It asks again for the bodies that it goes into.
+Proposer = Callable[[Model, Model, Mapping[str, str]], Proposal]
 
 
 @dataclass(frozen=True)
@@ -19,3 +24,7 @@ class Case:
     names: Mapping[str, str]  # the user's pairing of inputs and outputs
     timeout: float | None
     memory_budget: int
+
+    @property
+    def outputs_b(self) -> list[str]:
+        return [port.b for port in self.outputs if port.b]

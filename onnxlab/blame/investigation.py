@@ -1,115 +1,225 @@
-"""Which layers are at fault, on the sample where two models differ most."""
+"""From two models on one sample to their layers: the steps of blame, in order."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-from onnx import helper
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from onnxlab import progress
-from onnxlab.blame import ranking, statistics
-from onnxlab.blame.capture import Probe
-from onnxlab.blame.case import Case
-from onnxlab.blame.layer import Layer, cuts
-from onnxlab.blame.measure import Survey
-from onnxlab.errors import OptionError, RunError
-from onnxlab.graph import Model
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.alignment.tensors.proposal import Proposal
+from onnxlab.blame import loops, quantisation, ranking, rounds, unfolding
+from onnxlab.blame.bench import Bench, share_of
+from onnxlab.blame.case import Case, Proposer
+from onnxlab.blame.layer import Label, Layer, Status, label
+from onnxlab.blame.reference import CapturedReference, computed_names
+from onnxlab.blame.rounds import Outcome
+from onnxlab.blame.unfolding import Place, Unfolded
+from onnxlab.errors import OptionError
+from onnxlab.graph import Node, Scope
+from onnxlab.graph.blocks import lineage
 from onnxlab.metrics import Gap
+from onnxlab.runners import Crash
 from onnxlab.runners.lending import borrow
-from onnxlab.runners.process import shelves
-from onnxlab.runners.process.shelves import Held
 from onnxlab.runners.process.worker import Worker
-from onnxlab.wording import quoted
+from onnxlab.wording import count, quoted
+
+_ITERATIONS = 3  # that are blamed in a loop; a fault may hide in the first, while the state is still zero
 
 
+@dataclass(frozen=True)
 class Blame:
-    """It depends on no tolerance, so a comparison shares it with those that are rejudged from it."""
+    """What blame found. `layers` are in B's order, and `culprits` worst first."""
 
-    def __init__(self, case: Case) -> None:
-        self.case, self._timeout = case, case.timeout
-        self._sample, self.a, self.b = case.sample, case.a, case.b
-        chosen = [port.b for port in case.outputs if port.b]
-        chosen = [] if set(chosen) == set(self.b.model.main.outputs) else chosen
-        with borrow(self._timeout) as worker:
-            survey = Survey(worker, self.a, self.b, chosen, case.names)
-            survey.run(case.memory_budget)
-        self.layers = survey.layers
-        self.culprits = ranking.rank(self.layers, set(self.b.model.main.outputs))
-        self.notes = list(self._notes(survey.disturbed))
+    layers: list[Layer]
+    culprits: list[Layer]
+    notes: list[str]
 
     def find(self, name: str) -> Layer:
         """The layer for a tensor of A, or else of B. Of several for one tensor, the most guilty."""
-        for side in ("name_a", "name_b"):
-            for layer in (*self.culprits, *reversed(self.layers)):
-                if getattr(layer, side) == name:
-                    return layer
-        hint = quoted([layer.name_a for layer in self.culprits or self.layers], 3)
-        raise OptionError(f"{name!r} is no paired tensor. Use a name from `layers`, such as {hint}.")
+        likeliest = [*self.culprits, *reversed(self.layers)]
+        named = [each for each in likeliest if each.a.place.name == name]
+        named += [each for each in likeliest if each.b.place.name == name]
+        if not named:
+            hint = quoted([layer.a.place.name for layer in self.culprits or self.layers], 3)
+            raise OptionError(f"{name!r} is no paired tensor. Use a name from `layers`, such as {hint}.")
+        return named[0]
 
-    def tensors(self, layer: Layer) -> tuple[Any, Any]:
-        return self.fetch("a", [layer.name_a])[0], self.fetch("b", [layer.name_b])[0]
 
-    def fetch(self, side: str, names: list[str]) -> list[Any]:
-        with borrow(self._timeout) as worker:
-            probe = Probe(worker, getattr(self, side), side)
-            probe.capture(names)
-            if probe.lost.intersection(names):
-                cause = next(iter(probe.failed.values()))
-                raise RunError(
-                    f"{side.upper()} cannot compute {quoted(names)}: {cause}. Look at an earlier layer."
-                )
-            return worker.call(shelves.fetch, [probe.at(name) for name in names])
+def investigate(case: Case, propose: Proposer, enter_bodies: bool = True) -> Blame:
+    """Measure and judge every layer. Without `enter_bodies`, each If, loop and function call is one layer."""
+    return surviving_one_crash(case, lambda worker: _investigate(worker, case, propose, enter_bodies))
 
-    def impacts(self, top: int) -> Iterator[tuple[Layer, str | None, Gap | None]]:
-        """For each top culprit, A's worst output when that layer alone is B's. None if A then fails."""
-        with borrow(self._timeout) as worker:
-            for done, layer in enumerate(self.culprits[:top]):
-                progress.report("Measuring impact", done, len(self.culprits[:top]))
-                gaps = self._transplant(worker, layer)
-                worst = max(gaps, key=lambda name: gaps[name].badness, default=None)
-                yield layer, worst, None if worst is None else gaps[worst]
 
-    def _transplant(self, worker: Worker, layer: Layer) -> dict[str, Gap]:
-        """Everything before the layer is A's, so B's piece on A's values is all that the rest of A needs."""
-        outputs = [port.a for port in self.case.outputs if port.a and port.a in self.a.outputs]
-        if layer.own is None or not outputs:
-            return {}
-        before = Probe(worker, self.a, "a")
-        before.capture([source.name_a for source in layer.inputs])
-        piece = Probe(worker, self.b, "own").feed_from(before, cuts([layer]))
-        piece.capture([layer.name_b])
-        fed = {layer.name_a: (layer.name_b, helper.np_dtype_to_tensor_dtype(np.dtype(layer.own.dtype_a)))}
-        rest = Probe(worker, self.a, "rest").feed_from(piece, fed if layer.dtype_b else {})
-        if len(rest.capture(outputs)) < len(outputs):
-            return {}
-        worker.call(shelves.put, "plain", self.a.outputs)
-        pairs = [
-            (Held("plain", name), piece.at(layer.name_b) if name == layer.name_a else rest.at(name), 0)
-            for name in outputs
+def surviving_one_crash(case: Case, work: Callable[[Worker], Blame]) -> Blame:
+    """A model's own crashes are traced to its nodes.
+
+    Any other means that the worker was killed from outside.
+    """
+    with borrow(case.timeout) as worker:
+        try:
+            return work(worker)
+        except Crash:
+            return work(worker)
+
+
+def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bool) -> Blame:
+    progress.report("Pairing tensors")
+    as_given = proposal = propose(case.a.model, case.b.model, case.names)
+    if enter_bodies:
+        a, b = unfolding.unfold(worker, case.a, case.b, as_given.partners)
+    else:
+        a, b = unfolding.in_order(case.a), unfolding.in_order(case.b)
+    if a.originals or b.originals:
+        case = replace(case, a=a.run, b=b.run)
+        proposal = propose(a.run.model, b.run.model, case.names)
+    progress.report("Sizing tensors")
+    paired = [pair.name_a for pair in proposal.pairs]
+    bench = Bench(
+        worker,
+        CapturedReference(worker, a.run, paired, share_of(case.memory_budget)),
+        b.run,
+        case.memory_budget,
+    )
+    outcome = rounds.settle(bench, proposal.pairs, proposal.partners, case.outputs_b)
+    layers = _layers(case, outcome, a, b, as_given)
+    notes = list(_notes(case, layers, {"A": bench.reference.disturbance, "B": outcome.disturbance_b}))
+    if enter_bodies:
+        layers = list(_with_loop_bodies(bench, layers, propose, (a, b), as_given))
+    return Blame(layers, ranking.culprits(layers), notes)
+
+
+def _layers(case: Case, outcome: Outcome, a: Unfolded, b: Unfolded, as_given: Proposal) -> list[Layer]:
+    layers, measured = [], outcome.measured | outcome.cancelled
+    for piece, status in ranking.statuses(outcome).items():
+        maker_b = piece.b.model.main.producers[piece.pair.name_b]
+        maker_a = piece.a.principal or piece.a.model.main.producers.get(piece.pair.name_a)
+        nodes = [
+            b.original(piece.b.principal or maker_b),
+            b.original(maker_b),
+            *([a.original(maker_a)] if maker_a else []),
         ]
-        return dict(zip(outputs, worker.call(statistics.measure, pairs), strict=True))
-
-    def _notes(self, disturbed: dict[str, Gap]) -> Iterator[str]:
-        layers = self.layers
-        alone_a = _computed(self.a.model) - {layer.name_a for layer in layers}
-        alone_b = _computed(self.b.model) - {layer.name_b for layer in layers}
-        yield f"Layers compare {len(layers):,} paired tensors on sample {self._sample}, the least alike."
-        if alone_a or alone_b:
-            yield (
-                f"Some tensors are unpaired, {len(alone_a):,} in A and {len(alone_b):,} in B; "
-                "their nodes count towards the next layer."
+        region = next((as_given.regions[node] for node in nodes if node in as_given.regions), None)
+        # A layer without a principal node belongs to the block that holds most of its work.
+        spread = [as_given.blocks.get(a.original(node), "") for node in piece.a.working]
+        block = (
+            as_given.blocks.get(nodes[-1], "") if piece.a.principal or not spread else _holding_most(spread)
+        )
+        layers.append(
+            Layer(
+                piece,
+                measured[piece],
+                status,
+                label(piece.a, a),
+                label(piece.b, b),
+                region,
+                block,
+                case,
+                outcome.dtypes_b,
             )
-        if lost := sum(layer.gap is None for layer in layers):
-            yield f"{lost:,} paired tensors could not be captured: a model fails before it makes them."
-        if unknown := sum(layer.gap is not None and layer.own is None for layer in layers):
-            yield f"The own error of {unknown:,} layers is unknown, because A's values do not fit B's piece."
-        for side, gap in disturbed.items():
+        )
+    return sorted(layers, key=lambda layer: layer.piece.b.model.main.producers[layer.piece.pair.name_b].index)
+
+
+def _holding_most(blocks: list[str]) -> str:
+    """The innermost block that holds more than half of these."""
+    holders = Counter(holder for block in blocks for holder in lineage(block))
+    return max((holder for holder, held in holders.items() if 2 * held > len(blocks)), key=len)
+
+
+def _with_loop_bodies(
+    bench: Bench, layers: list[Layer], propose: Proposer, sides: tuple[Unfolded, Unfolded], as_given: Proposal
+) -> Iterator[Layer]:
+    """The layers, with those of a guilty loop's body before it. The loop then only hands the error on."""
+    pairs = {
+        layer.piece.pair.name_b: layer.piece.pair for layer in layers if layer.status.word != "cancelled"
+    }
+    has_culprit: dict[Node | None, bool] = {}
+    for layer in layers:
+        node = layer.piece.b.principal
+        if not (layer.status.is_culprit and loops.can_enter(layer.piece)):
+            yield layer
+            continue
+        if node not in has_culprit:
+            inner = _body_layers(bench, layer, pairs, propose)
+            has_culprit[node] = any(each.status.is_culprit for each in inner)
+            yield from (_inside(each, layer, sides, as_given) for each in inner)
+        yield (
+            replace(layer, status=Status("inherited", "the error is made in its body"))
+            if has_culprit[node]
+            else layer
+        )
+
+
+def _body_layers(
+    bench: Bench, loop: Layer, pairs: Mapping[str, TensorPair], propose: Proposer
+) -> list[Layer]:
+    """The body's layers in the first iteration that differs.
+
+    A later one replaces a layer that is only guilty then.
+    """
+    found: dict[Place, Layer] = {}
+    differing = loops.differing_iterations(bench, loop.case, loop.piece, pairs)
+    for iteration, case in list(itertools.islice(differing, _ITERATIONS)):
+        for layer in _investigate(bench.worker, case, propose, enter_bodies=True).layers:
+            known = found.get(layer.b.place)
+            if layer.status.is_culprit and not (known and known.status.is_culprit):
+                detail = "; ".join(
+                    filter(None, (f"first differs in iteration {iteration}", layer.status.detail))
+                )
+                found[layer.b.place] = replace(layer, status=layer.status._replace(detail=detail))
+            else:
+                found.setdefault(layer.b.place, layer)
+    # The bodies' tensors took the place of the main graph's in the worker.
+    bench.reference.forget()
+    return list(found.values())
+
+
+def _inside(layer: Layer, loop: Layer, sides: tuple[Unfolded, Unfolded], as_given: Proposal) -> Layer:
+    """A layer of a body that was run as a model, in terms of the models that the user gave."""
+    assert loop.piece.a.principal and loop.piece.b.principal
+    body_a = sides[0].original(loop.piece.a.principal).bodies["body"]
+    body_b = sides[1].original(loop.piece.b.principal).bodies["body"]
+    label_a, label_b = _within(layer.a, body_a), _within(layer.b, body_b)
+    scopes = (scope for scope in body_a.walk() if scope.path == label_a.place.scope)
+    node = next(scopes, body_a).producers.get(label_a.place.name)
+    region = as_given.regions.get(node) if node else None
+    block = as_given.blocks.get(node, loop.block) if node else loop.block
+    return replace(layer, a=label_a, b=label_b, region=region, block=block, loop=loop)
+
+
+def _within(inner: Label, body: Scope) -> Label:
+    return inner._replace(
+        place=Place("/".join(filter(None, (body.path, inner.place.scope))), inner.place.name)
+    )
+
+
+def _notes(case: Case, layers: list[Layer], disturbances: Mapping[str, Gap | None]) -> Iterator[str]:
+    yield f"Layers compare {count(len(layers), 'paired tensor')} on sample {case.sample}, the least alike."
+    alone_a = computed_names(case.a.model) - {layer.piece.pair.name_a for layer in layers}
+    alone_b = computed_names(case.b.model) - {layer.piece.pair.name_b for layer in layers}
+    if alone_a or alone_b:
+        yield (
+            f"Some tensors are unpaired, {len(alone_a):,} in A and {len(alone_b):,} in B; "
+            "their nodes count towards the next layer."
+        )
+    measurements = [layer.measurement for layer in layers if layer.status.word != "cancelled"]
+    if lost := sum(each.accumulated is None for each in measurements):
+        yield f"{count(lost, 'paired tensor')} could not be captured: a model fails before it makes them."
+    if unknown := sum(each.accumulated is not None and each.own is None for each in measurements):
+        yield f"The own error of {count(unknown, 'layer')} is unknown: A's values do not fit B's piece."
+    share = quantisation.per_channel_share(
+        (each.own, each.breakdown) for each in measurements if each.own and each.breakdown
+    )
+    if share > 0.5:
+        yield (
+            f"Per-channel weights would remove about {share:.0%} of the layers' squared own error. "
+            "Quantise again with per_channel=True."
+        )
+    for (side, gap), run in zip(disturbances.items(), (case.a, case.b), strict=True):
+        if gap:
             size = f"by up to {gap.max_abs:.3g}" if math.isfinite(gap.max_abs) else "outright"
-            optimized = getattr(self, side.lower()).runtime.optimization != "none"
+            optimized = run.runtime.optimization != "none"
             remedy = " It switches optimisations off; use bisect_optimizers for those." if optimized else ""
             yield f"Exposing {side}'s tensors for layers changes its outputs {size}.{remedy}"
-
-
-def _computed(model: Model) -> set[str]:
-    return {name for name, node in model.main.producers.items() if node.op != "Constant"}

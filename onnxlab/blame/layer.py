@@ -1,37 +1,70 @@
-"""What is known about one paired tensor."""
+"""A layer: a piece, what was measured of it, and what that means."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from onnxlab.metrics import Gap
+import numpy as np
+
+from onnxlab.blame.case import Case
+from onnxlab.blame.measure import Measurement
+from onnxlab.blame.pieces import Piece, Side, weight_class
+from onnxlab.blame.unfolding import Place, Unfolded
+
+BREAKING = ("failed", "shape", "type", "nonfinite")
+_MOST_OPERATORS = 4  # that are named for a piece without a principal node
 
 
-@dataclass(eq=False)
-class Layer:
-    """A paired tensor, and the piece of B that makes it from earlier paired tensors."""
+class Status(NamedTuple):
+    """One of the words in the `status` column, and the sentence that goes with it."""
 
-    name_a: str
-    name_b: str
-    op: str
-    region: int | None
-    inputs: list["Layer"] = field(default_factory=list)
-    inner: list[str] = field(default_factory=list)  # the piece's unpaired float16 tensors
-    dtype_b: int = 0  # the element type to feed it in; 0 where B cannot be cut
-    size: int = 0  # bytes
-    eps: float = 0  # of the narrowest float type in either side's piece
-    gap: Gap | None = None  # accumulated
-    own: Gap | None = None
-    steps: float = math.nan
-    failure: str = ""
-    own_failure: str = ""  # of B's piece on A's values
-    overflow: str = ""  # an inner tensor that is not finite
-    unfit: bool = False  # A's value is too large for B's type
-    cancelled: bool = False  # B makes up for the difference later, so it is no place to cut
-    status: str = ""
+    word: str
     detail: str = ""
+    from_quantisation: bool = False  # whether quantisation as such explains the error
+
+    @property
+    def is_culprit(self) -> bool:
+        return self.word == "culprit" or self.word in BREAKING
 
 
-def cuts(layers: Sequence[Layer]) -> dict[str, tuple[str, int]]:
-    """What B's pieces for these layers are fed: A's name and B's element type, by B's name."""
-    return {source.name_b: (source.name_a, source.dtype_b) for layer in layers for source in layer.inputs}
+class Label(NamedTuple):
+    """One side of a layer in the user's words. `node` is None where no single node does its work."""
+
+    place: Place
+    op: str
+    node: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A row of `layers`.
+
+    `case` has the two models that the piece is a part of, which may be a loop's bodies.
+    """
+
+    piece: Piece
+    measurement: Measurement
+    status: Status
+    a: Label
+    b: Label
+    region: int | None
+    block: str
+    case: Case
+    dtypes_b: Mapping[str, np.dtype]  # of B's paired tensors, as the runs showed them
+    loop: "Layer | None" = None  # the Loop or Scan of the main graph that this layer is inside
+
+
+def label(side: Side, unfolded: Unfolded) -> Label:
+    """Name the node that does a piece's work.
+
+    Where there is none, list the operators and pin it on no node.
+    """
+    place = unfolded.place(side.result)
+    node = side.principal or (None if side.working else side.model.main.producers.get(side.result))
+    if node:
+        original = unfolded.original(node)
+        return Label(place, original.op, original.name)
+    ops = list(dict.fromkeys(node.op for node in sorted(side.working, key=lambda node: -weight_class(node))))
+    return Label(
+        place, ", ".join(ops[:_MOST_OPERATORS]) + (", …" if len(ops) > _MOST_OPERATORS else ""), None
+    )

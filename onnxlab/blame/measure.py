@@ -4,240 +4,218 @@ The first is accumulated error. The second is the layer's own, and takes one run
 every paired tensor, and each cut is fed with A's value.
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
 
 from onnxlab import progress
-from onnxlab.alignment import align
-from onnxlab.blame import statistics
-from onnxlab.blame.capture import Probe
-from onnxlab.blame.layer import Layer, cuts
-from onnxlab.graph import Model, Node
-from onnxlab.graph.editing import cutting
-from onnxlab.graph.ops import types
-from onnxlab.graph.ops.quantization import quantization
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import capture, quantisation, reference, statistics
+from onnxlab.blame.bench import Bench
+from onnxlab.blame.capture import Capture
+from onnxlab.blame.pieces import Piece
+from onnxlab.blame.quantisation import Breakdown
+from onnxlab.blame.statistics import Conversion
 from onnxlab.metrics import Gap, elements
-from onnxlab.runners import Run
-from onnxlab.runners.process import shelves
 from onnxlab.runners.process.shelves import Held
-from onnxlab.runners.process.worker import Worker
-
-_NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
-_NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
-_MOST_ROUNDS = 4
-_FAR = 4  # times
-_EPS = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
 
 
-class Survey:
-    def __init__(
-        self, worker: Worker, a: Run, b: Run, outputs: Sequence[str] | None, names: Mapping[str, str]
-    ) -> None:
-        self._worker = worker
-        self._a, self._b = Probe(worker, a, "a"), Probe(worker, b, "b")
-        self.layers = _pair(a.model, b.model, outputs, names)
-        self.disturbed: dict[str, Gap] = {}  # by side: how exposing its tensors changed an output
+@dataclass(frozen=True)
+class Measurement:
+    """What the two runs showed of one piece. A gap is None where its run did not get that far."""
 
-    def run(self, budget: int) -> None:
-        progress.report("Sizing tensors")
-        self._size()
-        pending = self.layers
-        for _ in range(_MOST_ROUNDS):
-            self._find_pieces()
-            batches = list(_batches(pending, budget * 3 // 4))  # the rest is for the tensors in flight
-            for done, batch in enumerate(batches):
-                progress.report("Comparing layers", done, len(batches))
-                self._accumulated(batch)
-                self._own_errors(batch)
-            for layer in self._strangers():
-                layer.cancelled = True
-            pending = [layer for layer in self.layers if any(each.cancelled for each in layer.inputs)]
-            pending = [layer for layer in pending if not layer.cancelled]
-            if not pending:
-                break
-        for layer in self.layers:
-            if error := self._a.failed.get(layer.name_a):
-                layer.failure = f"A fails here: {error}"
-            elif error := self._b.failed.get(layer.name_b):
-                layer.failure = f"B fails here: {error}"
-            elif layer.name_b in self._b.lost and layer.own_failure:
-                layer.failure = f"B fails here on A's values: {layer.own_failure}"
+    accumulated: Gap | None
+    own: Gap | None
+    failure: str = ""  # of A or of B, at this piece
+    own_failure: str = ""  # of B's piece on A's values
+    overflow: str = ""  # an unpaired float16 tensor of the piece that is not finite
+    too_large: bool = False  # whether A's value is beyond what B's type holds
+    breakdown: Breakdown | None = None  # of a quantised piece's own error
+    from_equal_inputs: bool = False  # whether the piece's inputs and result all equalled A's in the plain run
 
-    def _size(self) -> None:
-        a, b = self._a.run.model, self._b.run.model
-        tensors = [each for each in self.layers if _is_tensor(a, each.name_a) and _is_tensor(b, each.name_b)]
-        # A probe of its own, since it is no fault of A's when Shape lacks a kernel for some type.
-        probe = Probe(self._worker, self._a.run, "shapes")
-        names = probe.capture([layer.name_a for layer in tensors], shapes_only=True)
-        shapes = dict(
-            zip(names, self._worker.call(shelves.fetch, [probe.at(name) for name in names]), strict=True)
-        )
-        for layer in (layer for layer in tensors if layer.name_a in shapes):
-            known = [_element_type(b, layer.name_b), _element_type(a, layer.name_a)]
-            layer.dtype_b = known[0] or known[1] or TensorProto.FLOAT
-            width = max(helper.tensor_dtype_to_np_dtype(each or TensorProto.FLOAT).itemsize for each in known)
-            layer.size = math.prod(shapes[layer.name_a].tolist()) * width
-
-    def _find_pieces(self) -> None:
-        model = self._b.run.model
-        stops = {layer.name_b: layer for layer in self.layers if layer.dtype_b and not layer.cancelled}
-        stops_a = {layer.name_a for layer in stops.values()}
-        for layer in self.layers:
-            nodes, needs = cutting.upstream(model, [layer.name_b], stops)
-            piece_a = cutting.upstream(self._a.run.model, [layer.name_a], stops_a)[0]
-            layer.eps = max(_eps(self._a.run.model, piece_a), _eps(model, nodes))
-            layer.inputs = [stops[name] for name in needs if name in stops]
-            made = (
-                name for node in nodes if node.op != "Constant" for name in node.outputs if name not in stops
-            )
-            layer.inner = [name for name in made if _element_type(model, name) == TensorProto.FLOAT16]
-
-    def _strangers(self) -> set[Layer]:
-        """Tensors that were paired, but are not meant to be equal: a factor or a transpose has moved, say.
-
-        They give themselves away when a later layer does far better on B's values than on A's.
-        """
-        found: set[Layer] = set()
-        for layer in self.layers:
-            if layer.gap is None or layer.cancelled:
-                continue
-            bar = _FAR * layer.gap.badness
-            worse = layer.own and not layer.own.rounding and layer.own.badness > bar
-            pending = list(layer.inputs) if worse or layer.own_failure else []
-            while pending:
-                source = pending.pop()
-                gap = source.gap
-                if source not in found and gap and gap.badness > bar and not (gap.rounding or gap.unmatched):
-                    found.add(source)
-                    pending += source.inputs if source.own and source.own.rounding else []
-        return {layer for layer in found if layer.name_b not in self._b.run.model.main.outputs}
-
-    def _accumulated(self, batch: list[Layer]) -> None:
-        self._expose("A", self._a, [each.name_a for layer in batch for each in (layer, *layer.inputs)])
-        self._expose("B", self._b, [layer.name_b for layer in batch])
-        for layer, gap in self._measure(batch, self._b):
-            layer.gap = gap
-        self._b.drop()
-        for layer in batch:
-            dtype = self._b.dtypes.get(layer.name_b)
-            if layer.dtype_b and dtype:
-                layer.dtype_b = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-            layer.unfit = self._overflows(layer)
-
-    def _expose(self, side: str, probe: Probe, names: list[str]) -> None:
-        """Capture tensors along with the outputs, to see whether looking has changed them."""
-        plain = probe.run.outputs
-        held = set(probe.capture([*names, *plain]))
-        self._worker.call(shelves.put, "plain", plain)
-        gaps = self._worker.call(
-            statistics.measure, [(Held("plain", name), probe.at(name), 0) for name in plain if name in held]
-        )
-        self._worker.call(shelves.drop, "plain")
-        if changed := next((gap for gap in gaps if not gap.equal), None):
-            self.disturbed.setdefault(side, changed)
-
-    def _measure(self, batch: list[Layer], probe: Probe) -> Iterator[tuple[Layer, Gap]]:
-        self._a.restore()
-        ready = [each for each in batch if each.name_a not in self._a.lost and each.name_b not in probe.lost]
-        pairs = [(self._a.at(layer.name_a), probe.at(layer.name_b), layer.eps) for layer in ready]
-        return zip(ready, self._worker.call(statistics.measure, pairs), strict=True)
-
-    def _overflows(self, layer: Layer) -> bool:
-        gap = layer.gap
-        if (
-            not gap
-            or gap.problem
-            or not layer.dtype_b
-            or not 0 < gap.bits < elements.float_bits(np.dtype(gap.dtype_a))
-        ):
+    @property
+    def adds_error(self) -> bool:
+        """Whether the piece makes more error than rounding explains."""
+        if self.own is None or self.own.rounding:
             return False
-        ((peak, _),) = self._worker.call(statistics.peaks, [self._a.at(layer.name_a)])
-        return peak > float(ml_dtypes.finfo(np.dtype(gap.dtype_b)).max)
+        # In the plain run, this layer's inputs and output all equalled A's, so it added no error.
+        # Running it alone can still differ, because cutting the graph forces float16 rounding that the CPU
+        # skips.
+        if self.from_equal_inputs:
+            return False
+        # An integer on the edge between two quantisation steps goes either way at the slightest rounding.
+        tipped = not self.own.bits and self.breakdown is not None and self.own.max_abs <= 1
+        return not (tipped and self.own.rel_l2 < 1e-3)
 
-    def _own_errors(self, batch: list[Layer]) -> None:
-        own = Probe(self._worker, self._b.run, "own").feed_from(self._a, cuts(batch))
-        held = set(own.capture([name for layer in batch for name in (layer.name_b, *layer.inner)]))
-        for layer in batch:
-            layer.own, layer.own_failure = None, own.failed.get(layer.name_b, "")
-        for layer, gap in self._measure(batch, own):
-            saturated = any(source.unfit for source in layer.inputs)
-            plain = layer.gap or gap
-            if saturated and not (gap.rounding or plain.unmatched) and (layer.unfit or plain.rounding):
-                continue  # the error comes from squeezing A's values into B's type
-            layer.own, layer.steps = gap, self._steps(layer, gap, own)
-            inner = [name for name in layer.inner if name in held]
-            if inner and not any(each.gap and each.gap.nonfinite_a for each in (layer, *layer.inputs)):
-                peaks = self._worker.call(statistics.peaks, [own.at(name) for name in inner])
-                layer.overflow = next(
-                    (name for name, (_, ok) in zip(inner, peaks, strict=True) if not ok), ""
-                )
-        own.drop()
-        self._a.drop()
+    @property
+    def overflows(self) -> bool:
+        """Whether the result is infinite because A's value is beyond B's type."""
+        return self.too_large and self.own is not None and self.own.unmatched > 0
 
-    def _steps(self, layer: Layer, own: Gap, probe: Probe) -> float:
-        """The own error in quantisation steps, if B's tensor is quantised or has just been dequantised."""
-        model = self._b.run.model
-        if own.problem or own.shape_b is None:
-            return math.nan
-        if not own.bits:
-            return own.max_abs if quantization(model, layer.name_b) else math.nan
-        node = model.main.producers[layer.name_b]
-        found = quantization(model, node.inputs[0]) if node.op == "DequantizeLinear" else None
-        if found is None or not found.fits(own.shape_b):
-            return math.nan
-        pair = self._a.at(layer.name_a), probe.at(layer.name_b)
-        return self._worker.call(statistics.steps, *pair, found.scale, found.axis, found.block_size)
+    @property
+    def is_wrong(self) -> bool:
+        """Whether the piece fails or adds error when it is fed A's values."""
+        return self.adds_error or bool(self.own_failure)
 
 
-def _pair(a: Model, b: Model, outputs: Sequence[str] | None, names: Mapping[str, str]) -> list[Layer]:
-    """A layer for each tensor that the diff pairs and B computes; with `outputs`, those that lead to them."""
-    alignment = align(a, b, names)
-    regions = align(a, b).region  # as `diff` numbers them, which knows no `names`
-    wanted = set(cutting.upstream(b, outputs, ())[0] if outputs else b.main.nodes)
-    layers = []
-    for name_a, name_b in alignment.tensors:
-        if (node_b := b.main.producers.get(name_b)) in wanted and node_b:
-            node_a = a.main.producers.get(name_a, node_b)
-            region = regions.get(node_b, regions.get(node_a))
-            layers.append(Layer(name_a, name_b, node_a.op, region))
-    return layers
+class Meter:
+    """Measures pieces. It remembers each pair's accumulated error, which no change of the cuts affects."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._reference = bench, bench.reference
+        self._plain = bench.cut(())
+        self._accumulated: dict[TensorPair, Gap | None] = {}
+        self._too_large: set[TensorPair] = set()
+        self.disturbance: Gap | None = None  # how exposing B's tensors changed an output
+
+    def measure(self, pieces: Sequence[Piece]) -> dict[Piece, Measurement]:
+        """`pieces` are in graph order."""
+        found: dict[Piece, Measurement] = {}
+        batches = list(self._bench.batches(pieces, _needs, self._inner_bytes))
+        for done, batch in enumerate(batches):
+            progress.report("Comparing layers", done, len(batches))
+            needed = {name for piece in batch for name in _needs(piece)}
+            self._reference.hold(needed)
+            self._accumulate([piece for piece in batch if piece.pair not in self._accumulated], needed)
+            found |= self._own_errors(batch, needed)
+        return found
+
+    def _accumulate(self, batch: list[Piece], needed: set[str]) -> None:
+        bench, by_name = self._bench, {piece.pair.name_b: piece for piece in batch}
+        self._accumulated |= dict.fromkeys(piece.pair for piece in batch)
+        for part in self._plain.parts(_exposed(batch)):
+            in_a = self._reference.hold(needed)
+            for piece, gap in bench.gaps(
+                [by_name[name] for name in part if name in by_name], self._plain, in_a
+            ).items():
+                self._accumulated[piece.pair] = gap
+                if self._narrows(piece.pair, gap) and bench.worker.call(
+                    statistics.exceeds, in_a[piece.pair.name_a], np.dtype(gap.dtype_b)
+                ):
+                    self._too_large.add(piece.pair)
+            self.disturbance = self.disturbance or reference.disturbance(
+                bench.worker, bench.b, self._plain, part
+            )
+        self._plain.drop()
+
+    def _narrows(self, pair: TensorPair, gap: Gap) -> bool:
+        """Whether B holds a tensor in a narrower float type, and has it wrong."""
+        if gap.problem or gap.rounding or not self._bench.can_cut(pair):
+            return False
+        return 0 < gap.bits < elements.float_bits(np.dtype(gap.dtype_a))
+
+    def _own_errors(self, batch: list[Piece], needed: set[str]) -> dict[Piece, Measurement]:
+        bench, by_name = self._bench, {piece.pair.name_b: piece for piece in batch}
+        run = bench.cut((source for piece in batch for source in piece.sources), needed)
+        found: dict[Piece, Measurement] = {}
+        for part in run.parts(_exposed(batch)):
+            pieces, held = [by_name[name] for name in part if name in by_name], set(part)
+            in_a = self._reference.hold(needed)
+            rounded = [piece for piece in pieces if _reads_integers(piece)]
+            plain = [piece for piece in pieces if not _reads_integers(piece)]
+            for group, wanted in ((plain, in_a), (rounded, in_a | self._from_rounded(rounded, in_a))):
+                gaps = bench.gaps(group, run, wanted)
+                breakdowns = quantisation.break_down(bench, gaps, run, wanted, in_a)
+                for piece, gap in gaps.items():
+                    halves = [run.at(name) for name in _inner_halves(piece) if name in held]
+                    found[piece] = self._record(
+                        piece, gap, breakdowns.get(piece), self._overflow(piece, halves)
+                    )
+        run.drop()
+        for piece in batch:
+            if piece not in found:
+                found[piece] = self._record(piece, None, own_failure=run.failed.get(piece.pair.name_b, ""))
+        return found
+
+    def _from_rounded(self, pieces: list[Piece], in_a: Mapping[str, Held]) -> dict[str, Held]:
+        """What A's nodes make of the rounded values that B's are fed.
+
+        The rounding and clipping of an integer input are the error of the layer that made it, not of this
+        one.
+        """
+        if not pieces:
+            return {}
+        bench = self._bench
+        sources = [source for piece in pieces for source in piece.sources if source.quantization_b]
+        wanted = {each.name_a: Conversion(each, in_a[each.name_a], bench.dtype_b(each)) for each in sources}
+        bench.worker.call(statistics.shelve_rounded, "rounded", wanted)
+        fed = {name: in_a[name] for piece in pieces for name in _cut_inputs(piece) if name in in_a}
+        fed |= {name: Held("rounded", name) for name in wanted}
+        cuts = {name: capture.tensor_type(self._reference.dtype(name)) for name in fed}
+        run = Capture(bench.worker, self._reference.run, "from rounded", cuts, lambda _: fed)
+        lives = bench.worker.lives
+        made = next(run.parts([piece.pair.name_a for piece in pieces]), [])
+        return {name: run.at(name) for name in made if lives == bench.worker.lives}
+
+    def _record(
+        self,
+        piece: Piece,
+        own: Gap | None,
+        breakdown: Breakdown | None = None,
+        overflow: str = "",
+        own_failure: str = "",
+    ) -> Measurement:
+        pair, accumulated = piece.pair, self._accumulated[piece.pair]
+        inputs = [self._accumulated.get(source) for source in piece.sources]
+        if own and self._is_from_clamping(piece, own):
+            own = None
+        return Measurement(
+            accumulated,
+            own,
+            failure=self._failure(pair, own_failure),
+            own_failure=own_failure,
+            overflow=overflow,
+            too_large=pair in self._too_large,
+            breakdown=breakdown,
+            from_equal_inputs=all(gap and gap.equal for gap in (accumulated, *inputs)),
+        )
+
+    def _is_from_clamping(self, piece: Piece, own: Gap) -> bool:
+        """Whether an own error only comes from squeezing A's values into B's narrower type to feed them."""
+        plain = self._accumulated[piece.pair] or own
+        if self._too_large.isdisjoint(piece.sources) or own.rounding or plain.unmatched:
+            return False
+        return piece.pair in self._too_large or plain.rounding
+
+    def _failure(self, pair: TensorPair, own_failure: str) -> str:
+        if error := self._reference.failed.get(pair.name_a):
+            return f"A fails here: {error}"
+        if error := self._plain.failed.get(pair.name_b):
+            return f"B fails here: {error}"
+        if own_failure and pair.name_b in self._plain.lost:
+            return f"B fails here on A's values: {own_failure}"
+        return ""
+
+    def _overflow(self, piece: Piece, halves: list[Held]) -> str:
+        """The first of a piece's unpaired float16 tensors that is not finite, although A's values are."""
+        around = (self._accumulated.get(pair) for pair in (piece.pair, *piece.sources))
+        if not halves or any(gap and gap.nonfinite_a for gap in around):
+            return ""
+        return self._bench.worker.call(statistics.first_nonfinite, halves)
+
+    def _inner_bytes(self, piece: Piece) -> int:
+        return self._reference.size(piece.pair.name_a) * (_reads_integers(piece) + len(_inner_halves(piece)))
 
 
-def _eps(model: Model, piece: list[Node]) -> float:
-    """Types below 16 bits are left out: their error is quantisation, which users want to see."""
-    used = {_element_type(model, name) for node in piece for name in (*node.reads, *node.outputs)}
-    return max((eps for dtype, eps in _EPS.items() if dtype in used), default=0)
+def _needs(piece: Piece) -> list[str]:
+    """The tensors of A that it takes to measure a piece."""
+    also = _cut_inputs(piece) if _reads_integers(piece) else []
+    return [piece.pair.name_a, *(source.name_a for source in piece.sources), *also]
 
 
-def _batches(layers: list[Layer], budget: int) -> Iterator[list[Layer]]:
-    """Runs of layers whose tensors, from both sides and with their pieces' inputs, fit in the budget."""
-    batch: list[Layer] = []
-    held: set[Layer] = set()
-    used = 0
-    for layer in layers:
-        if batch and used + _cost(layer, held) > budget:
-            yield batch
-            batch, held, used = [], set(), 0
-        used += _cost(layer, held)
-        batch.append(layer)
-        held.update([layer, *layer.inputs])
-    if batch:
-        yield batch
+def _exposed(batch: list[Piece]) -> list[str]:
+    """B's tensors to capture. The CPU keeps a float16 tensor in float32 unless it is an output."""
+    return [name for piece in batch for name in (*_inner_halves(piece), piece.pair.name_b)]
 
 
-def _cost(layer: Layer, held: set[Layer]) -> int:
-    return layer.size * (1 + len(layer.inner)) + sum(each.size for each in {layer, *layer.inputs} - held)
+def _cut_inputs(piece: Piece) -> list[str]:
+    return [name for name in piece.a.needs if name in piece.a.model.main.producers]
 
 
-def _element_type(model: Model, name: str) -> int:
-    return types.element_type(model.type_of(name))
+def _reads_integers(piece: Piece) -> bool:
+    return bool(piece.a.nodes) and any(source.quantization_b for source in piece.sources)
 
 
-def _is_tensor(model: Model, name: str) -> bool:
-    if (type_ := model.type_of(name)) is not None:
-        return type_.HasField("tensor_type")
-    return name not in model.main.producers or model.main.producers[name].op not in _NOT_TENSORS
+def _inner_halves(piece: Piece) -> list[str]:
+    return [name for name in piece.b.inner if capture.inferred_dtype(piece.b.model, name) == np.float16]

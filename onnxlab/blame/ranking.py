@@ -1,69 +1,94 @@
-"""Tell the layers that make error from those that only pass it on."""
+"""Tell the layers that make error from those that only pass it on, and put the worst first."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
-from onnxlab.blame.layer import Layer
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import quantisation
+from onnxlab.blame.layer import BREAKING, Layer, Status
+from onnxlab.blame.measure import Measurement
+from onnxlab.blame.pieces import Piece
+from onnxlab.blame.rounds import Outcome
 from onnxlab.graph.ops import types
 from onnxlab.wording import quote
 
-_BREAKING = ("failed", "shape", "type", "nonfinite")  # these come first, in graph order
+
+def statuses(outcome: Outcome) -> dict[Piece, Status]:
+    """The status of each piece that gets a row.
+
+    Of several with an error in one tensor of A, only one does.
+    """
+    by_pair = {piece.pair: measurement for piece, measurement in outcome.measured.items()}
+    found = {piece: _status(piece, by_pair, piece in outcome.harmless) for piece in outcome.measured}
+    blamed: dict[str, Piece] = {}
+    for piece in [piece for piece, status in found.items() if status.is_culprit]:
+        earlier = blamed.setdefault(piece.pair.name_a, piece)
+        if earlier is not piece:
+            keep_earlier = found[earlier].word in BREAKING or _badness(by_pair[earlier.pair]) > 2 * _badness(
+                by_pair[piece.pair]
+            )
+            del found[piece if keep_earlier else earlier]
+            blamed[piece.pair.name_a] = earlier if keep_earlier else piece
+    cancelled = Status("cancelled", "B differs here, but makes up for that downstream")
+    return found | dict.fromkeys(outcome.cancelled, cancelled)
 
 
-def rank(layers: Sequence[Layer], outputs: Collection[str]) -> list[Layer]:
-    """Give every layer its status, and return the culprits, worst first. `outputs` are B's."""
-    harmless = _harmless(layers, outputs)
-    for layer in layers:
-        layer.status, layer.detail = _status(layer, layer in harmless)
-    breaking = [layer for layer in layers if layer.status in _BREAKING]
-    drifting = [layer for layer in layers if layer.status == "culprit"]
-    return breaking + sorted(drifting, key=lambda layer: -layer.own.badness if layer.own else 0)
+def culprits(layers: Sequence[Layer]) -> list[Layer]:
+    """Faults come before what quantisation explains. Within each, what breaks comes first, in graph order."""
+    breaking = [layer for layer in layers if layer.status.word in BREAKING]
+    drifting = [layer for layer in layers if layer.status.word == "culprit"]
+    drifting.sort(key=lambda layer: -_badness(layer.measurement))
+    # A function that is called twice has two layers for each of its tensors.
+    first: dict[object, Layer] = {}
+    for layer in sorted((*breaking, *drifting), key=lambda layer: layer.status.from_quantisation):
+        first.setdefault(layer.a.place, layer)
+    return list(first.values())
 
 
-def _status(layer: Layer, harmless: bool) -> tuple[str, str]:
-    gap, own = layer.gap, layer.own
-    if layer.failure:
-        return "failed", layer.failure
-    if layer.overflow:
-        return "nonfinite", f"float16 overflows in {quote(layer.overflow)}"
-    if own and own.unmatched:
-        cause = "float16 overflow: " if own.dtype_b == "float16" and layer.unfit else ""
-        return (
-            "nonfinite",
-            f"{cause}NaN or infinity in {own.unmatched:,} places where the other side has none",
+def _badness(measurement: Measurement) -> float:
+    return measurement.own.badness if measurement.own else 0
+
+
+def _status(piece: Piece, measured: Mapping[TensorPair, Measurement], harmless: bool) -> Status:
+    measurement = measured[piece.pair]
+    if measurement.failure:
+        return Status("failed", measurement.failure)
+    if harmless:
+        return Status("harmless", "B differs here, but no output feels that")
+    if fault := _fault(piece, measurement, [measured[source] for source in piece.sources]):
+        span = len(piece.a.own_nodes)
+        caveat = (
+            f"the layer spans {span:,} nodes of A, and the cause may be in any of them" if span > 1 else ""
         )
-    # A value that B clamps to fit its type, to no effect, is an attention mask or the like.
-    if layer.cancelled or (layer.unfit and harmless and _adds_error(layer)):
-        return "cancelled", "B differs here, but the difference cancels out downstream"
+        return fault._replace(detail="; ".join(filter(None, (fault.detail, caveat))))
+    if measurement.accumulated is None:
+        return Status("uncaptured")
+    word = "same" if measurement.accumulated.rounding else "inherited"
+    return Status(word, "" if measurement.own else "its own error could not be measured")
+
+
+def _fault(piece: Piece, measurement: Measurement, inputs: Sequence[Measurement]) -> Status | None:
+    own, accumulated = measurement.own, measurement.accumulated
+    if measurement.overflow:
+        return Status("nonfinite", f"float16 overflows in {quote(measurement.overflow)}")
+    if own and own.unmatched and quantisation.has_infinite_range(piece, own):
+        detail = "it is quantised, but its range is infinite, as an attention mask's is; keep it in floats"
+        return Status("nonfinite", detail, from_quantisation=True)
+    if own and own.unmatched:
+        cause = "float16 overflow: " if own.dtype_b == "float16" and measurement.too_large else ""
+        return Status(
+            "nonfinite", f"{cause}NaN or infinity in {own.unmatched:,} places where the other side has none"
+        )
     if own and own.problem == "shape":
-        return "shape", f"{types.shape_text(own.shape_a)} in A, {types.shape_text(own.shape_b)} in B"
+        return Status("shape", f"{types.shape_text(own.shape_a)} in A, {types.shape_text(own.shape_b)} in B")
     if own and own.problem:
-        return "type", f"{own.dtype_a} in A, {own.dtype_b} in B"
-    if gap and gap.unmatched and all(each.gap and not each.gap.unmatched for each in layer.inputs):
-        return "nonfinite", "the first NaN or infinity, brought on by error from upstream"
-    if _adds_error(layer):
-        return "culprit", "A's values are too large for B's type, and are clamped" if layer.unfit else ""
-    if gap is None:
-        return "uncaptured", ""
-    return ("same" if gap.rounding else "inherited"), "" if own else "its own error could not be measured"
-
-
-def _adds_error(layer: Layer) -> bool:
-    own = layer.own
-    if own is None or own.rounding:
-        return False
-    # Equal from equal. The cut run differs only where the CPU had kept float16 values in float32.
-    if all(each.gap and each.gap.equal for each in (layer, *layer.inputs)):
-        return False
-    # A value on the edge between two quantisation steps goes either way at the slightest rounding.
-    return not (not own.bits and layer.steps <= 1 and own.rel_l2 < 1e-3)
-
-
-def _harmless(layers: Sequence[Layer], outputs: Collection[str]) -> set[Layer]:
-    """The layers whose difference dies out on every path to the outputs."""
-    harmless, felt = set(), set()
-    for layer in reversed(layers):
-        if (layer.gap and layer.gap.rounding) or not (layer.name_b in outputs or layer in felt):
-            harmless.add(layer)
-        else:
-            felt.update(layer.inputs)
-    return harmless
+        return Status("type", f"{own.dtype_a} in A, {own.dtype_b} in B")
+    inputs_are_finite = all(each.accumulated and not each.accumulated.unmatched for each in inputs)
+    if accumulated and accumulated.unmatched and inputs_are_finite:
+        return Status("nonfinite", "the first NaN or infinity, brought on by error from upstream")
+    if not measurement.adds_error:
+        return None
+    if measurement.too_large:
+        return Status("culprit", "A's values are too large for B's type, and are clamped")
+    if breakdown := measurement.breakdown:
+        return Status("culprit", breakdown.describe(), breakdown.is_expected)
+    return Status("culprit")

@@ -1,98 +1,163 @@
-"""One layer as two small models and their real inputs, in ONNX's test-data layout."""
+"""One layer for the user to hold: its two tensors, or two small models with their real inputs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from onnxlab.blame.investigation import Blame
-from onnxlab.blame.layer import Layer, cuts
-from onnxlab.errors import OptionError
+from onnxlab import files
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import capture
+from onnxlab.blame.capture import Capture
+from onnxlab.blame.converters import Converter
+from onnxlab.blame.layer import Layer
+from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
-from onnxlab.graph.editing import cutting
-from onnxlab.graph.names import rename
-from onnxlab.graph.ops import types
-from onnxlab.graph.ports import Port
+from onnxlab.graph.editing import cutting, proto_steps
+from onnxlab.graph.names import FreshNames, rename
 from onnxlab.graph.storage.save import save
+from onnxlab.runners import Run
+from onnxlab.runners.lending import borrow
+from onnxlab.runners.process import shelves
+from onnxlab.wording import quoted
 
 
-def save_repro(blame: Blame, layer: Layer, inputs: Sequence[Port], folder: str | os.PathLike[str]) -> Path:
+class _Joint(NamedTuple):
+    """Where a piece meets the repro's interface: the shared name, and the type and form within the piece."""
+
+    shared: str
+    dtype: np.dtype
+    pair: TensorPair
+
+
+def tensors(layer: Layer) -> tuple[Any, Any]:
+    """A layer's value in A and in B, both as real numbers in A's layout."""
+    case, pair = layer.case, layer.piece.pair
+    (in_a,), (in_b,) = (
+        fetch(case.a, [pair.name_a], case.timeout, "A"),
+        fetch(case.b, [pair.name_b], case.timeout, "B"),
+    )
+    return pair.comparable(in_a, in_b)
+
+
+def fetch(run: Run, names: list[str], timeout: float | None, side: str) -> list[Any]:
+    with borrow(timeout) as worker:
+        captured = Capture(worker, run, "fetched")
+        if len(captured.together(capture.in_graph_order(run.model, names))) < len(names):
+            cause = next(iter(captured.failed.values()))
+            raise RunError(f"{side} cannot compute {quoted(names)}: {cause}. Look at an earlier layer.")
+        return worker.call(shelves.fetch, [captured.at(name) for name in names])
+
+
+def save_repro(layer: Layer, folder: str | os.PathLike[str]) -> Path:
     """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names."""
-    a, b = blame.a.model, blame.b.model
-    feed, sources = _shared_inputs(blame, layer, inputs)
-    if not all(isinstance(value, np.ndarray) for value in feed.values()):
-        raise OptionError(
-            f"The layer {layer.name_a!r} reads a sequence or map. Choose one that reads tensors."
-        )
-    output = cutting.fresh(layer.name_a, set(feed)) if layer.name_a in feed else layer.name_a
-    types_b = {name: dtype for name, (_, dtype) in cuts([layer]).items()}
-    fed_a = {name: (name, _element_type(value)) for name, value in feed.items() if name in a.main.defined}
-    fed_b = {n: (outer, types_b.get(n) or types.element_type(b.type_of(n))) for n, outer in sources.items()}
-    piece_a = _piece(a, layer.name_a, fed_a, feed, output)
-    piece_b = _piece(b, layer.name_b, fed_b, feed, output)
-    expected = {}
-    if gap := layer.own or layer.gap:
+    case, pair, fresh = layer.case, layer.piece.pair, FreshNames()
+    a, b = case.a.model, case.b.model
+    feed, sources_b = _shared_inputs(layer, fresh)
+    output = fresh(a, pair.name_a) if pair.name_a in feed else pair.name_a
+    sources_a = {
+        name: _Joint(name, value.dtype, TensorPair(name, name))
+        for name, value in feed.items()
+        if name in a.main.defined
+    }
+    in_a = TensorPair(pair.name_a, pair.name_a, quantization_b=pair.quantization_a)
+    dtype_a = (
+        fetch(case.a, [pair.name_a], case.timeout, "A")[0].dtype
+        if pair.quantization_a
+        else np.dtype(np.float32)
+    )
+    piece_a = _behind_interface(a, pair.name_a, sources_a, feed, _Joint(output, dtype_a, in_a))
+    piece_b = _behind_interface(
+        b,
+        pair.name_b,
+        sources_b,
+        feed,
+        _Joint(output, layer.dtypes_b[pair.name_b], replace(pair, quantization_a=None)),
+    )
+    if gap := layer.measurement.own or layer.measurement.accumulated:
         _declare_output(piece_a, gap.dtype_a, gap.shape_a)
         _declare_output(piece_b, gap.dtype_b, gap.shape_b)
-        expected[output] = blame.fetch("a", [layer.name_a])[0]
-    return _write(Path(folder).expanduser(), {"a": a.derive(piece_a), "b": b.derive(piece_b)}, feed, expected)
+    models = {"a": a.derive(piece_a), "b": b.derive(piece_b)}
+    expected = fetch(Run(models["a"], case.a.runtime, feed, {}), [output], case.timeout, "A") if gap else []
+    return _write(Path(folder).expanduser(), models, feed, dict(zip([output], expected, strict=False)))
 
 
-def _shared_inputs(
-    blame: Blame, layer: Layer, inputs: Sequence[Port]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values that the two pieces start from, and for each tensor that B's reads, its name among them."""
-    a, b = blame.a, blame.b
-    in_a = {name_b: name_a for name_b, (name_a, _) in cuts([layer]).items()}
-    in_a |= {port.b: port.a for port in inputs if port.b and port.a}
-    needs_b = cutting.upstream(b.model, [layer.name_b], in_a)[1]
-    sources = {name: in_a[name] for name in needs_b if name in in_a}
-    stops = set(sources.values())
-    inserted = layer.name_a in stops  # B's piece stands for nothing in A
-    needs_a = [] if inserted else cutting.upstream(a.model, [layer.name_a], stops)[1]
-    names = sorted(stops | (a.feed.keys() & needs_a))
-    feed = dict(zip(names, blame.fetch("a", names), strict=True)) if names else {}
-    taken = set(a.model.main.defined)
-    for name in needs_b:
-        if name in b.feed and name not in sources:  # an input that only B has
-            sources[name] = cutting.fresh(name, taken) if name in taken else name
-            feed[sources[name]] = b.feed[name]
+def _shared_inputs(layer: Layer, fresh: FreshNames) -> tuple[dict[str, Any], dict[str, _Joint]]:
+    """The values that the two pieces start from, and where each tensor that B's piece reads comes from."""
+    case, piece = layer.case, layer.piece
+    pairs = {port.b: TensorPair(port.a, port.b) for port in case.inputs if port.a and port.b}
+    pairs |= {source.name_b: source for source in piece.sources}
+    read = [pairs[name] for name in piece.b.needs if name in pairs]
+    stops = {pair.name_a for pair in read}
+    needs_a = (
+        [] if piece.pair.name_a in stops else cutting.upstream(case.a.model, [piece.pair.name_a], stops).needs
+    )
+    names = sorted(stops | (case.a.feed.keys() & needs_a))
+    feed = dict(zip(names, fetch(case.a, names, case.timeout, "A"), strict=True)) if names else {}
+    only_b = {name: case.b.feed[name] for name in piece.b.needs if name in case.b.feed and name not in pairs}
+    if not all(isinstance(value, np.ndarray) for value in (*feed.values(), *only_b.values())):
+        raise OptionError(
+            f"The layer {layer.a.place.name!r} reads a sequence or map. Choose one that reads tensors."
+        )
+    sources = {}
+    for pair in read:
+        dtype = (
+            layer.dtypes_b[pair.name_b] if pair.name_b in layer.dtypes_b else case.b.feed[pair.name_b].dtype
+        )
+        sources[pair.name_b] = _Joint(pair.name_a, dtype, pair)
+        if pair.quantization_b:  # Own error is measured on values that B's integers can hold.
+            feed[pair.name_a] = pair.for_a(pair.for_b(feed[pair.name_a], dtype), feed[pair.name_a].dtype)
+    for name, value in only_b.items():
+        sources[name] = _Joint(fresh(case.a.model, name), value.dtype, TensorPair(name, name))
+        feed[sources[name].shared] = value
     return feed, sources
 
 
-def _piece(
-    model: Model, name: str, fed: Mapping[str, tuple[str, int]], feed: Mapping[str, Any], output: str
+def _behind_interface(
+    model: Model, name: str, sources: Mapping[str, _Joint], feed: Mapping[str, Any], form: _Joint
 ) -> ModelProto:
-    """The nodes from `fed` (its name in `feed`, and its type here) to `name`, behind the shared interface."""
-    proto = cutting.cut(model, [] if name in fed else [name], {n: dtype for n, (_, dtype) in fed.items()})
-    graph = proto.graph
-    taken = {*model.main.defined, *feed, output}
-    inner = {made for node in graph.node for made in node.output} | {
-        tensor.name for tensor in graph.initializer
+    """The nodes from `sources` to `name`, with the repro's inputs and output."""
+    output = form.shared
+    fed = {here: capture.tensor_type(source.dtype) for here, source in sources.items()}
+    proto = cutting.cut(model, [] if name in fed else [name], fed)
+    graph, fresh = proto.graph, FreshNames()
+    # The piece's own tensors give way to the shared names, and converters then connect the two.
+    inner = {
+        name,
+        *fed,
+        *(made for node in graph.node for made in node.output),
+        *(t.name for t in graph.initializer),
     }
-    names = {clash: cutting.fresh(clash, taken) for clash in sorted(inner & {*feed, output})}
-    adapters = []
-    for here, (outer, dtype) in fed.items():
-        names[here] = outer if dtype == _element_type(feed[outer]) else cutting.fresh(outer, taken)
-        if names[here] != outer:
-            adapters.append(helper.make_node("Cast", [outer], [names[here]], to=dtype))
-    if name in fed:
-        adapters.append(helper.make_node("Identity", [names[name]], [output]))
-    rename(graph, names | {name: output})
-    for adapter in adapters:
-        graph.node.insert(0, adapter)
+    names = {clash: fresh(model, clash) for clash in sorted(inner & {*feed, output})}
+    before, after = Converter(model, fresh), Converter(model, fresh)
+    for here, source in sources.items():
+        given = feed[source.shared].dtype
+        names[here] = before.to_b(source.pair, source.shared, given, source.dtype)
+    result = names.get(name, name)
+    # Both results are given as real numbers in A's layout. A float type stays as it is.
+    result = after.to_a(
+        form.pair, result, np.dtype(np.float32) if form.pair.quantization_b else form.dtype, form.dtype
+    )
+    if name in fed or after.nodes:
+        after.nodes.append(helper.make_node("Identity", [result], [output]))
+    else:
+        names[name] = output
+    rename(graph, names)
+    nodes: list[NodeProto] = [*before.nodes, *graph.node, *after.nodes]
+    proto_steps.assign(graph.node, nodes)
+    proto_steps.import_opsets(proto, before.opsets | after.opsets)
     del graph.input[:], graph.output[:]
-    graph.input.extend(helper.make_tensor_value_info(n, _element_type(v), v.shape) for n, v in feed.items())
+    for shared, value in feed.items():
+        graph.input.append(
+            helper.make_tensor_value_info(shared, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+        )
     graph.output.append(ValueInfoProto(name=output, type=model.type_of(name)))
-    proto.ir_version = max(proto.ir_version, 4)  # before that, initializers had to be inputs
+    proto.ir_version = max(proto.ir_version, 4)  # Before that, initializers had to be inputs.
     return model.derive(proto).sorted_proto()
-
-
-def _element_type(array: np.ndarray) -> int:
-    return helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
 def _declare_output(piece: ModelProto, dtype: str, shape: tuple[int, ...] | None) -> None:
@@ -109,7 +174,7 @@ def _write(
     data = folder / "test_data_set_0"
     try:
         present = [name for name in ("a.onnx", "b.onnx", data.name) if (folder / name).exists()]
-        if 0 < len(present) < 3:  # an earlier repro may be replaced, but nothing else
+        if 0 < len(present) < 3:  # An earlier repro may be replaced, but nothing else.
             raise OptionError(f"{folder} already holds {present[0]}, and is no repro. Choose another folder.")
         data.mkdir(parents=True, exist_ok=True)
         for stale in (*data.glob("input_*.pb"), *data.glob("output_*.pb")):
@@ -119,9 +184,8 @@ def _write(
         for role, arrays in (("input", feed), ("output", expected)):
             for index, (name, array) in enumerate(arrays.items()):
                 if isinstance(array, np.ndarray):
-                    (data / f"{role}_{index}.pb").write_bytes(
-                        numpy_helper.from_array(array, name).SerializeToString()
-                    )
+                    with files.replacing(data / f"{role}_{index}.pb") as file:
+                        file.write(numpy_helper.from_array(array, name).SerializeToString())
     except OSError as error:
         raise OptionError(
             f"Cannot write the repro to {folder}: {error.strerror}. Choose another folder."

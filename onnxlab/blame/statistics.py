@@ -1,44 +1,84 @@
 """Figures about tensors that lie in the worker. These functions run there."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
 
 from onnxlab import metrics
-from onnxlab.metrics import elements
+from onnxlab.alignment.tensors.pairs import TensorPair, broadcast_parameters
+from onnxlab.graph.ops.quantization import Quantization
+from onnxlab.metrics import Gap
 from onnxlab.runners.process import shelves
 from onnxlab.runners.process.shelves import Held
 
 
-def measure(pairs: Sequence[tuple[Held, Held, float]]) -> list[metrics.Gap]:
-    return [metrics.measure(shelves.get(a), shelves.get(b), eps) for a, b, eps in pairs]
+class Question(NamedTuple):
+    """Two tensors to compare. `eps` is the precision of a narrower float type that they went through."""
+
+    pair: TensorPair
+    a: Held
+    b: Held
+    eps: float = 0
+
+    def values(self) -> tuple[Any, Any]:
+        return self.pair.comparable(shelves.get(self.a), shelves.get(self.b))
 
 
-def steps(a: Held, b: Held, scale: np.ndarray, axis: int | None, block: int) -> float:
-    """The largest error in units of a quantisation scale: one in all, along `axis`, or per block."""
-    error = np.abs(shelves.get(a).astype(np.float64) - shelves.get(b).astype(np.float64))
-    if axis is not None and block:
-        scale = scale.take(np.arange(error.shape[axis]) // block, axis)
-    elif axis is not None:
-        error, scale = np.moveaxis(error, axis, -1), scale.reshape(-1)
-    return float((error / np.abs(scale)).max(initial=0))
+class Conversion(NamedTuple):
+    """One side's value of a pair, and the element type in which the other side reads it."""
+
+    pair: TensorPair
+    value: Held
+    dtype: np.dtype
 
 
-def peaks(wanted: Sequence[Held]) -> list[tuple[float, bool]]:
-    """Each float tensor's largest finite magnitude, and whether all of it is finite."""
-    magnitudes = (np.abs(shelves.get(held).astype(np.float64)) for held in wanted)
-    return [(m.max(initial=0, where=np.isfinite(m)), bool(np.isfinite(m).all())) for m in magnitudes]
+def gaps(questions: Sequence[Question]) -> list[Gap]:
+    return [metrics.measure(*question.values(), question.eps) for question in questions]
 
 
-def fit(shelf: str, wanted: Mapping[str, tuple[Held, int]]) -> None:
-    """Shelve values in other element types. They saturate, so that no infinity is made up."""
-    fitted = {}
-    for name, (held, element_type) in wanted.items():
-        value, dtype = shelves.get(held), helper.tensor_dtype_to_np_dtype(element_type)
-        if 0 < elements.float_bits(dtype) < elements.float_bits(value.dtype):
-            largest = float(ml_dtypes.finfo(dtype).max)
-            value = np.where(np.isinf(value), value, value.clip(-largest, largest))
-        fitted[name] = value.astype(dtype, copy=False)
-    shelves.put(shelf, fitted)
+def gap_from(reference: Any, held: Held) -> Gap:
+    return metrics.measure(reference, shelves.get(held))
+
+
+def shelve_for_b(shelf: str, wanted: Mapping[str, Conversion]) -> None:
+    """Shelve A's values in the form that B reads."""
+    shelves.put(
+        shelf, {name: each.pair.for_b(shelves.get(each.value), each.dtype) for name, each in wanted.items()}
+    )
+
+
+def shelve_for_a(shelf: str, wanted: Mapping[str, Conversion]) -> None:
+    """Shelve B's values in the form that A reads."""
+    shelves.put(
+        shelf, {name: each.pair.for_a(shelves.get(each.value), each.dtype) for name, each in wanted.items()}
+    )
+
+
+def shelve_rounded(shelf: str, wanted: Mapping[str, Conversion]) -> None:
+    """Shelve A's values as they are after B's quantisation and back."""
+    rounded = {}
+    for name, each in wanted.items():
+        value = shelves.get(each.value)
+        rounded[name] = each.pair.for_a(each.pair.for_b(value, each.dtype), value.dtype)
+    shelves.put(shelf, rounded)
+
+
+def largest_step(question: Question, quantization: Quantization) -> float:
+    """The largest error, in steps of B's quantisation."""
+    a, b = question.values()
+    scale, _ = broadcast_parameters(quantization, b.shape)
+    with np.errstate(all="ignore"):
+        return float((np.abs(a.astype(np.float64) - b) / np.abs(scale)).max(initial=0))
+
+
+def exceeds(held: Held, dtype: np.dtype) -> bool:
+    """Whether a finite element is too large for a float type."""
+    magnitudes = np.abs(shelves.get(held).astype(np.float64))
+    return bool(magnitudes.max(initial=0, where=np.isfinite(magnitudes)) > float(ml_dtypes.finfo(dtype).max))
+
+
+def first_nonfinite(wanted: Sequence[Held]) -> str:
+    """The name of the first of these float tensors that holds a NaN or an infinity, or nothing."""
+    return next((held.name for held in wanted if not np.isfinite(shelves.get(held)).all()), "")

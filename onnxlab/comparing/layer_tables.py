@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from onnxlab.blame.impact import Impact
 from onnxlab.blame.layer import Layer
 from onnxlab.metrics import Gap
 from onnxlab.views.tables import frame
@@ -21,28 +22,57 @@ LAYERS = {
     "status": "string",
     "own_steps": "float64",
     "detail": "string",
+    **dict.fromkeys(("block", "node_a", "node_b", "op_b", "scope", "paired_by"), "string"),
+    "span": "int64",
 }
-
-
-IMPACT = {**_NAMES, "op": "string", "own_rel_l2": "float64", "output": "string", **_ERRORS}
-
+IMPACT = {
+    **_NAMES,
+    "op": "string",
+    "own_rel_l2": "float64",
+    "output": "string",
+    **_ERRORS,
+    **dict.fromkeys(("detail", "block", "node_a", "scope"), "string"),
+}
 
 _UNKNOWN = Gap(None, None)
 
 
 def layers(rows: Iterable[Layer]) -> pd.DataFrame:
-    return frame((_layer(layer) | (layer.gap or _UNKNOWN)._asdict() for layer in rows), LAYERS)
+    return frame((_layer(layer) | _errors(layer.measurement.accumulated) for layer in rows), LAYERS)
 
 
-def impact(rows: Iterable[tuple[Layer, str | None, Gap | None]]) -> pd.DataFrame:
-    """Worst first. A layer that breaks the rest of the model, or an output's shape, has infinite impact."""
+def impact(rows: Iterable[Impact], output: str) -> pd.DataFrame:
+    """Worst first. A layer that breaks the rest of the model, or the output's shape, has infinite impact."""
     broken = _UNKNOWN._replace(max_abs=math.inf, rel_l2=math.inf)
     records = (
-        _layer(layer) | (gap if gap and not gap.problem else broken)._asdict() | {"output": output}
-        for layer, output, gap in rows
+        _layer(row.layer)
+        | _errors(row.gap if row.gap and not row.gap.problem else broken)
+        | {"output": output, "detail": row.detail}
+        for row in rows
     )
     return frame(records, IMPACT).sort_values("rel_l2", ascending=False, kind="stable", ignore_index=True)
 
 
+def _errors(gap: Gap | None) -> dict[str, object]:
+    return {column: getattr(gap or _UNKNOWN, column) for column in _ERRORS}
+
+
 def _layer(layer: Layer) -> dict[str, object]:
-    return vars(layer) | {"own_rel_l2": (layer.own or _UNKNOWN).rel_l2, "own_steps": layer.steps}
+    measurement = layer.measurement
+    return {
+        "name_a": layer.a.place.name,
+        "name_b": layer.b.place.name,
+        "op": layer.a.op or layer.b.op,
+        "region": layer.region,
+        "own_rel_l2": (measurement.own or _UNKNOWN).rel_l2,
+        "status": layer.status.word,
+        "own_steps": measurement.breakdown.steps if measurement.breakdown else math.nan,
+        "detail": layer.status.detail,
+        "block": layer.block,
+        "node_a": layer.a.node,
+        "node_b": layer.b.node,
+        "op_b": layer.b.op,
+        "scope": layer.a.place.scope or layer.b.place.scope,
+        "paired_by": layer.piece.pair.found_by,
+        "span": len(layer.piece.a.own_nodes),
+    }

@@ -1,38 +1,57 @@
 """The members of a `Comparison` that look inside the models."""
 
 import os
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from onnxlab import metrics
+from onnxlab.alignment.tensors.proposal import propose
+from onnxlab.blame import impact, repro
 from onnxlab.blame.case import Case
-from onnxlab.blame.investigation import Blame
-from onnxlab.blame.repro import save_repro
+from onnxlab.blame.investigation import Blame, investigate
 from onnxlab.comparing import layer_tables
 from onnxlab.errors import OptionError, RunError
 from onnxlab.metrics import elements
+from onnxlab.wording import quoted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_UNFINISHED = "Layers need a run that finishes. Raise timeout, or feed smaller inputs."
+
 
 class Inquiry:
-    """Blame, done on first use. It depends on no tolerance, so rejudged comparisons can share it."""
+    """Blame, done on first use. It depends on no tolerance, so rejudged comparisons can share it.
 
-    def __init__(self, case: Case | None) -> None:
-        self.case = case
+    Where there is no case to look into, `why` is the message that says so.
+    """
+
+    def __init__(self, case: Case | None, why: str = _UNFINISHED) -> None:
+        self._case, self._why = case, why
         self.found: Blame | None = None
+        self._impacts: dict[str, list[impact.Impact]] = {}
 
-    def blame(self) -> Blame:
-        if self.case is None:
-            raise RunError("Layers need a run that finishes. Raise timeout, or feed smaller inputs.")
-        self.found = self.found or Blame(self.case)
-        return self.found
+    @property
+    def case(self) -> Case:
+        if self._case is None:
+            raise RunError(self._why)
+        return self._case
 
     @property
     def notes(self) -> list[str]:
         return self.found.notes if self.found else []
+
+    def blame(self) -> Blame:
+        self.found = self.found or investigate(self.case, propose)
+        return self.found
+
+    def impacts(self, output: str) -> list[impact.Impact]:
+        if output not in self._impacts:
+            self._impacts[output] = impact.measure(self.blame().culprits, output)
+        return self._impacts[output]
 
 
 class LayerMembers:
@@ -53,27 +72,71 @@ class LayerMembers:
 
     @property
     def culprits(self) -> pd.DataFrame:
-        """The layers that add error of their own, worst first."""
+        """The layers that add error of their own, worst first. Each tensor is in it once."""
         return layer_tables.layers(self._inquiry.blame().culprits)
 
-    def impact(self, top: int = 10) -> pd.DataFrame:
-        """For the top culprits: the worst output's error when that layer alone is taken from B."""
-        if not isinstance(top, int) or top < 0:
-            raise OptionError(f"top is {top!r}. Give the number of culprits to measure.")
-        return layer_tables.impact(list(self._inquiry.blame().impacts(top)))
+    def impact(self, top: int | None = 10, output: str | None = None) -> pd.DataFrame:
+        """Measure every culprit's harm: the error of one output when that layer alone is taken from B.
+
+        Args:
+            top: How many of the most harmful culprits to return; None for all.
+            output: The output to rank them on, by either model's name. By default, the first that differs.
+
+        Raises:
+            OptionError: `top` is no count, or `output` is not one of the outputs that were compared.
+
+        Example:
+            >>> compare("model.onnx", "int8.onnx").impact(top=5)[["node_a", "rel_l2"]]
+        """
+        if top is not None and not (isinstance(top, Integral) and top >= 0):
+            raise OptionError(f"top is {top!r}. Give the number of culprits to return, or None for all.")
+        name = _ranked_output(self._inquiry.case, output)
+        return layer_tables.impact(self._inquiry.impacts(name), name)[:top]
 
     def tensors(self, name: str) -> tuple[Any, Any]:
-        """A layer's value in A and in B."""
-        blame = self._inquiry.blame()
-        return blame.tensors(blame.find(name))
+        """A layer's value in A and in B. B's is dequantised and put in A's layout, where it has another form.
+
+        Args:
+            name: A `name_a` or `name_b` from `layers`.
+
+        Raises:
+            OptionError: No layer has that name.
+            RunError: A model fails before it makes the tensor.
+
+        Example:
+            >>> in_a, in_b = result.tensors(result.culprits.name_a[0])
+        """
+        return repro.tensors(self._inquiry.blame().find(name))
 
     def save_repro(self, name: str, folder: str | os.PathLike[str]) -> Path:
-        """Write a layer and its real inputs as `a.onnx`, `b.onnx` and `test_data_set_0/` in a folder."""
-        blame = self._inquiry.blame()
-        return save_repro(blame, blame.find(name), blame.case.inputs, folder)
+        """Write a layer and its real inputs as `a.onnx`, `b.onnx` and `test_data_set_0/`, and return the
+        folder.
+
+        Args:
+            name: A `name_a` or `name_b` from `layers`.
+            folder: Where to write. An earlier repro in it is replaced, and nothing else is.
+
+        Raises:
+            OptionError: No layer has that name, or the folder cannot be used.
+
+        Example:
+            >>> folder = result.save_repro(result.culprits.name_a[0], "repro")
+            >>> compare(folder / "a.onnx", folder / "b.onnx", inputs=folder)
+        """
+        return repro.save_repro(self._inquiry.blame().find(name), folder)
 
     def plot(self, name: str | None = None) -> "Figure":
-        """Accumulated and own error by depth; or one layer's two distributions and their difference."""
+        """Accumulated and own error by depth; or one layer's two distributions and their difference.
+
+        Args:
+            name: A `name_a` or `name_b` from `layers`; None for the whole model.
+
+        Raises:
+            OptionError: No layer has that name, or it holds strings.
+
+        Example:
+            >>> result.plot().savefig("errors.png")
+        """
         from onnxlab.views import plots
 
         if name is None:
@@ -84,3 +147,17 @@ class LayerMembers:
         if "string" in (elements.kind(a.dtype), elements.kind(b.dtype)):
             raise OptionError(f"{name!r} holds strings, which have no distribution. Use tensors({name!r}).")
         return plots.distributions(a, b, name)
+
+
+def _ranked_output(case: Case, wanted: str | None) -> str:
+    """A's name of the output that the user means, or of the first that differs."""
+    shared = {port.a: port.b for port in case.outputs if port.a and port.b}
+    if wanted is not None:
+        if name := next((a for a, b in shared.items() if wanted in (a, b)), None):
+            return wanted if wanted in shared else name
+        raise OptionError(f"output is {wanted!r}, which was not compared. Use {quoted(list(shared))}.")
+    for name_a, name_b in shared.items():
+        made = case.a.outputs.get(name_a), case.b.outputs.get(name_b)
+        if not metrics.measure(*made).rounding:
+            return name_a
+    return next(iter(shared), "")

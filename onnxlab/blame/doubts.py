@@ -1,0 +1,230 @@
+"""Put each difference to the test: is it a fault, does B make up for it later, or does nothing feel it?
+
+Two tensors may pair by their place and yet not be meant to be equal, as when a factor or a Transpose has
+moved. They give themselves away when a later layer does far better on B's values than on A's.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from onnxlab import progress
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import layouts
+from onnxlab.blame.bench import Bench
+from onnxlab.blame.measure import Measurement
+from onnxlab.blame.pieces import Piece
+from onnxlab.blame.statistics import Question
+from onnxlab.metrics import Gap
+
+_FAR = 4  # times
+_GROSS = 0.25  # a relative error that quantisation alone rarely makes
+_DEPTH, _WIDEST = 8, 64  # how far a difference is followed: layers in a row, and in all
+_LARGEST_GROUP = 6  # differences that are tried together
+_FADED = 10  # machine epsilons; an error below that has died out
+
+
+class Doubts:
+    """The tests on one set of measured pieces. `outputs` are B's, whose pairs are never in doubt."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        measured: Mapping[Piece, Measurement],
+        outputs: Collection[str],
+        tried: dict[tuple[Piece, ...], dict[Piece, Gap]],
+    ) -> None:
+        self._bench, self._measured, self._outputs, self._tried = bench, measured, outputs, tried
+        self._place = {piece: place for place, piece in enumerate(measured)}
+        self._makers = {piece.pair: piece for piece in measured}
+        self._readers: dict[Piece, list[Piece]] = {piece: [] for piece in measured}
+        for piece in measured:
+            for source in piece.sources:
+                self._readers[self._makers[source]].append(piece)
+
+    def refuted(self) -> set[TensorPair]:
+        """The pairs whose difference B makes up for later."""
+        found = self._refuted_by_plain_run() or self._refuted_by_trials()
+        return {piece.pair for piece in found if piece.pair.name_b not in self._outputs}
+
+    def harmless(self) -> set[Piece]:
+        """The pieces that add error which dies out on every way to the outputs."""
+        unfelt = self._unfelt_in_plain_run()
+        wrong = [piece for piece, measurement in self._measured.items() if measurement.adds_error]
+        # The CPU may pass a float16 tensor on in float32, so the plain run says nothing about an overflow.
+        unfelt -= {piece for piece in wrong if self._measured[piece].overflows}
+        found = {
+            piece for piece in wrong if piece in unfelt or (self._is_suspect(piece) and self._dies_out(piece))
+        }
+        results = (
+            each.accumulated for piece, each in self._measured.items() if piece.pair.name_b in self._outputs
+        )
+        if len(found) == len(wrong) and any(gap and not gap.rounding for gap in results):
+            # Something makes the outputs differ, so an error that only shrank may have grown again.
+            return {piece for piece in found if self._dies_out(piece, exactly=True)}
+        return found
+
+    def _refuted_by_plain_run(self) -> set[Piece]:
+        """B's plain run is a trial of all differences together.
+
+        It is free, but a real fault upstream spoils it.
+        """
+        plain = {piece: each.accumulated for piece, each in self._measured.items() if each.accumulated}
+        found: set[Piece] = set()
+        for piece, gap in plain.items():
+            if self._does_better(piece, gap):
+                found |= self._differing_before(piece, plain, _FAR * gap.badness)
+        return found
+
+    def _refuted_by_trials(self) -> set[Piece]:
+        """Try the differences that lead to each wrong layer: together, each alone, and all but one."""
+        suspects = [piece for piece in self._measured if self._is_suspect(piece)]
+        windows = {suspect: self._window(suspect) for suspect in suspects}
+        leading_to: dict[Piece, list[Piece]] = {}
+        for suspect, window in windows.items():
+            for piece in window:
+                if self._measured[piece].is_wrong:
+                    leading_to.setdefault(piece, []).append(suspect)
+        found: set[Piece] = set()
+        for done, (piece, nearest) in enumerate(leading_to.items()):
+            progress.report("Checking the pairs", done, len(leading_to))
+            for group in _groups(nearest, leading_to) if found.isdisjoint(nearest) else ():
+                gaps = self._trial([*group, *(each for suspect in group for each in windows[suspect])])
+                if piece in gaps and (
+                    self._does_better(piece, gaps[piece]) or self._is_only_layout(group, piece, gaps)
+                ):
+                    found |= self._differing_before(piece, gaps, 0)
+                    break
+        return found
+
+    def _does_better(self, piece: Piece, on_own_values: Gap) -> bool:
+        """Whether a wrong piece does far better on B's own values than on A's."""
+        measurement = self._measured[piece]
+        on_values_of_a = measurement.own.badness if measurement.own else math.inf
+        return measurement.is_wrong and (
+            on_own_values.rounding or _FAR * on_own_values.badness < on_values_of_a
+        )
+
+    def _is_only_layout(self, group: Sequence[Piece], reader: Piece, gaps: Mapping[Piece, Gap]) -> bool:
+        """Whether a difference is A's values in another layout, and A's layout does its wrong reader no good.
+
+        The reader then has a fault of its own, which would hide that the layout is intended.
+        """
+        own = self._measured[reader].own
+        if len(group) > 1 or (own and _FAR * own.badness < gaps[reader].badness):
+            return False
+        bench, pair = self._bench, group[0].pair
+        needed = [each.name_a for each in (pair, *group[0].sources)]
+        run = bench.cut(group[0].sources, needed)
+        if not run.together([pair.name_b]):
+            return False
+        question = Question(
+            pair, bench.reference.hold(needed)[pair.name_a], run.at(pair.name_b), group[0].eps
+        )
+        (fit,) = bench.worker.call(layouts.fits, [question])
+        return fit is not None and fit.gap.rounding
+
+    def _differing_before(self, piece: Piece, gaps: Mapping[Piece, Gap], bar: float) -> set[Piece]:
+        """The pieces that carry a difference above `bar` to this one, back to where it starts."""
+        found: set[Piece] = set()
+        pending = list(piece.sources)
+        while pending:
+            source = self._makers[pending.pop()]
+            gap = gaps.get(source)
+            if source not in found and gap and gap.badness > bar and not (gap.rounding or gap.unmatched):
+                found.add(source)
+                pending += [] if self._measured[source].adds_error else source.sources
+        return found
+
+    def _is_suspect(self, piece: Piece) -> bool:
+        """Ordinary quantisation error is never cancelled, and there is too much of it to try."""
+        measurement = self._measured[piece]
+        if not (measurement.own and measurement.is_wrong) or piece.pair.name_b in self._outputs:
+            return False
+        return not piece.quantised or measurement.own.badness > _GROSS
+
+    def _window(self, suspect: Piece) -> list[Piece]:
+        """The layers that follow a difference, up to the next that is wrong itself."""
+        window: dict[Piece, None] = {}
+        front = [suspect]
+        for _ in range(_DEPTH):
+            front = [reader for piece in front for reader in self._readers[piece] if reader not in window]
+            window.update(dict.fromkeys(front[: _WIDEST - len(window)]))
+            front = [
+                piece
+                for piece in dict.fromkeys(front)
+                if piece in window and not self._measured[piece].is_wrong
+            ]
+        return list(window)
+
+    def _trial(self, pieces: Collection[Piece]) -> dict[Piece, Gap]:
+        """The errors when these pieces read each other's results, and A's values otherwise."""
+        key = tuple(sorted(set(pieces), key=self._place.__getitem__))
+        if key not in self._tried:
+            sources = {source for piece in key for source in piece.sources} - {piece.pair for piece in key}
+            self._tried[key] = self._bench.compare(key, sources)
+        return self._tried[key]
+
+    def _dies_out(self, suspect: Piece, exactly: bool = False) -> bool:
+        """Whether a difference is gone before it reaches an output or leaves its window."""
+        window = self._window(suspect)
+        if self._measured[suspect].overflows:
+            sources = {source for piece in window for source in piece.sources} - {
+                piece.pair for piece in (suspect, *window)
+            }
+            gaps = self._bench.compare(
+                sorted(window, key=self._place.__getitem__),
+                [*sources, replace(suspect.pair, saturates=False)],
+            )
+        else:
+            gaps = self._trial([suspect, *window])
+        followed = {piece for piece in window if not self._measured[piece].is_wrong}
+        for piece in (suspect, *window):
+            if piece is not suspect and self._is_undisturbed(piece, gaps.get(piece), exactly):
+                continue
+            readers = self._readers[piece]
+            is_followed = piece is suspect or piece in followed
+            if piece.pair.name_b in self._outputs or not is_followed or not set(readers) <= set(window):
+                return False
+        return True
+
+    def _is_undisturbed(self, piece: Piece, gap: Gap | None, exactly: bool) -> bool:
+        """Whether a piece does in a trial what it does on A's values."""
+        own = self._measured[piece].own
+        if gap is None or own is None:
+            return False
+        if not own.rounding:
+            return math.isclose(gap.badness, own.badness, rel_tol=1e-5) and math.isfinite(gap.badness)
+        return gap.rounding and gap.rel_l2 <= 2 * own.rel_l2 + (0 if exactly else _FADED * piece.eps)
+
+    def _unfelt_in_plain_run(self) -> set[Piece]:
+        unfelt: set[Piece] = set()
+        felt: set[TensorPair] = set()
+        for piece, measurement in reversed(list(self._measured.items())):
+            agrees = measurement.accumulated and measurement.accumulated.rounding
+            if agrees or not (
+                piece.pair.name_b in self._outputs or piece.pair in felt or self._is_uncut(piece)
+            ):
+                unfelt.add(piece)
+            else:
+                felt.update(piece.sources)
+        return unfelt
+
+    def _is_uncut(self, piece: Piece) -> bool:
+        """Whether later pieces compute this tensor themselves, so that nothing is known of what feels it."""
+        return not self._readers[piece] and piece.pair.name_b in piece.b.model.main.consumers
+
+
+def _groups(nearest: list[Piece], leading_to: Mapping[Piece, list[Piece]]) -> Iterator[list[Piece]]:
+    """The sets of differences that a wrong layer may be making up for, the smallest first."""
+    group = list(nearest)
+    for member in group:  # The list grows, because differences can come in a chain.
+        group += [each for each in leading_to.get(member, ()) if each not in group][
+            : _LARGEST_GROUP - len(group)
+        ]
+    group = group[:_LARGEST_GROUP]
+    yield from ([suspect] for suspect in nearest[:_LARGEST_GROUP])
+    if len(group) > 2:
+        yield from ([each for each in group if each is not left_out] for left_out in reversed(group))
+    if len(group) > 1:
+        yield group

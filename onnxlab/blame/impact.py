@@ -1,0 +1,113 @@
+"""How much harm each culprit does: the error of an output when that layer alone is B's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxlab import metrics, progress
+from onnxlab.blame import capture, statistics
+from onnxlab.blame.bench import Bench, share_of
+from onnxlab.blame.capture import Capture
+from onnxlab.blame.layer import Layer
+from onnxlab.blame.reference import CapturedReference
+from onnxlab.blame.statistics import Conversion
+from onnxlab.graph.editing import cutting
+from onnxlab.graph.ops import types
+from onnxlab.metrics import Gap
+from onnxlab.runners.lending import borrow
+from onnxlab.runners.process import shelves
+from onnxlab.runners.process.shelves import Held
+
+
+class Impact(NamedTuple):
+    """A culprit's harm to one output. `detail` says why there is no `gap`, or why it has no finite figure."""
+
+    layer: Layer
+    gap: Gap | None
+    detail: str = ""
+
+
+def measure(culprits: Sequence[Layer], output: str) -> list[Impact]:
+    """The impact of each culprit on one of A's outputs. That of a layer in a loop is the whole loop's."""
+    if not culprits:
+        return []
+    hosts = {layer: layer.loop or layer for layer in culprits}
+    case = hosts[culprits[0]].case
+    ordered = sorted(
+        set(hosts.values()), key=lambda layer: case.b.model.main.producers[layer.piece.pair.name_b].index
+    )
+    with borrow(case.timeout) as worker:
+        paired = [pair.name_a for layer in ordered for pair in (layer.piece.pair, *layer.piece.sources)]
+        reference = CapturedReference(worker, case.a, paired, share_of(case.memory_budget))
+        bench = Bench(worker, reference, case.b, case.memory_budget)
+        bench.dtypes_b |= ordered[0].dtypes_b
+        found = dict(zip(ordered, _impacts(bench, ordered, output), strict=True))
+    in_loop = "it is in a loop, so this is the impact of that whole loop"
+    return [
+        Impact(layer, found[host].gap, found[host].detail or ("" if host is layer else in_loop))
+        for layer, host in hosts.items()
+    ]
+
+
+def _impacts(bench: Bench, layers: Sequence[Layer], output: str) -> Iterator[Impact]:
+    wanted = bench.reference.run.outputs.get(output)
+    if output in bench.reference.hold([output]):
+        # Capturing can change an output slightly, and every run here captures.
+        (wanted,) = bench.worker.call(shelves.fetch, [bench.reference.hold([output])[output]])
+    needed = set(cutting.upstream(bench.reference.run.model, [output], ()).nodes)
+    for done, layer in enumerate(layers):
+        progress.report("Measuring impact", done, len(layers))
+        maker = layer.piece.a.model.main.producers.get(layer.piece.pair.name_a)
+        if wanted is None:
+            yield Impact(layer, None, "A fails before it makes this output")
+        elif maker and maker not in needed:
+            yield Impact(layer, metrics.measure(wanted, wanted), "this output does not depend on it")
+        else:
+            yield _impact(bench, layer, output, wanted)
+
+
+def _impact(bench: Bench, layer: Layer, output: str, wanted: Any) -> Impact:
+    """Everything before the layer is A's, so B's piece on A's values is all that the rest of A needs."""
+    pair, reference = layer.piece.pair, bench.reference
+    if not bench.can_cut(pair):
+        if pair.name_a == output and layer.measurement.own:
+            return Impact(layer, layer.measurement.own)
+        return Impact(layer, None, "its result is no tensor, so it cannot be fed into A")
+    needed = [each.name_a for each in (pair, *layer.piece.sources)]
+    piece = bench.cut(layer.piece.sources, needed)
+    if not piece.together([pair.name_b]):
+        return Impact(layer, None, f"B's nodes fail on A's values: {piece.failed[pair.name_b]}")
+    if layer.status.word == "type":
+        return Impact(layer, None, f"its result has another type: {layer.status.detail}")
+    dtype = reference.dtype(pair.name_a)
+    bench.worker.call(
+        statistics.shelve_for_a, "swapped", {pair.name_a: Conversion(pair, piece.at(pair.name_b), dtype)}
+    )
+    result = swapped = Held("swapped", pair.name_a)
+    if pair.name_a != output:
+        rest = Capture(
+            bench.worker,
+            reference.run,
+            "rest",
+            {pair.name_a: capture.tensor_type(dtype)},
+            lambda _: {pair.name_a: swapped},
+        )
+        if not rest.together([output]):
+            return Impact(layer, None, f"the rest of A fails on its result: {rest.failed[output]}")
+        result = rest.at(output)
+    gap = bench.worker.call(statistics.gap_from, wanted, result)
+    return Impact(layer, gap, _explanation(gap))
+
+
+def _explanation(gap: Gap) -> str:
+    if gap.problem:
+        before, after = types.shape_text(gap.shape_a), types.shape_text(gap.shape_b)
+        return f"it changes the output's shape from {before} to {after}"
+    if gap.unmatched:
+        return f"it puts NaN or infinity in {gap.unmatched:,} places of the output"
+    if np.isnan(gap.rel_l2):
+        return (
+            "the output holds text, and differs" if not gap.equal else "the output holds text, and is equal"
+        )
+    return "A's output is all zeros, so the error has no relative size" if np.isinf(gap.rel_l2) else ""

@@ -1,0 +1,96 @@
+"""Pair a tensor that a fault has changed, so that blame can feed A's value there and go on.
+
+Such a tensor equals none of A's. But if B's next nodes, fed with one of A's tensors in its place, make A's
+later tensors, then that is the tensor that it was meant to be.
+"""
+
+import itertools
+from collections.abc import Container, Iterator
+
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import capture, layouts, pieces
+from onnxlab.blame.bench import Bench
+from onnxlab.blame.by_value import Matcher, is_like
+from onnxlab.blame.pieces import Piece, Side
+from onnxlab.graph import Node
+from onnxlab.metrics import Gap
+
+_NEAREST_B, _NEAREST_A = 6, 10  # tensors after the last pair that are tried
+_MOST_GUESSES = 40
+_REACH = 12  # nodes after the guess that are run to test it
+_FAR = 4  # times
+
+
+def find(
+    bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, refuted: Container[tuple[str, str]]
+) -> TensorPair | None:
+    """The earliest pair within a piece that adds error, after which the piece agrees with A again."""
+    guesses = (pair for pair in _guesses(bench, matcher, piece) if (pair.name_a, pair.name_b) not in refuted)
+    for guess in itertools.islice(guesses, _MOST_GUESSES):
+        if _goes_on(bench, matcher, piece, own, guess):
+            return guess
+    return None
+
+
+def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> Iterator[TensorPair]:
+    informative = [name for name in matcher.inner_a(piece) if matcher.is_informative(name)]
+    nearest_a = _nearest(piece.a, informative)[:_NEAREST_A]
+    nearest_b = _nearest(piece.b, matcher.inner_b(piece))[:_NEAREST_B] if nearest_a else []
+    run = bench.cut(piece.sources)
+    run.together(capture.in_graph_order(piece.b.model, nearest_b))
+    run.drop()
+    bench.dtypes_b |= {name: info.dtype for name, info in run.found.items()}
+    for name_b in nearest_b:
+        if name_b not in run.found or run.found[name_b].dtype.kind in "biuO":
+            continue
+        suggested = [name for name in matcher.by_structure(name_b) if name in informative]
+        for name_a in dict.fromkeys([*reversed(suggested), *nearest_a]):
+            for layout in _plausible(piece, name_b, bench.reference.shapes[name_a], run.found[name_b].shape):
+                yield TensorPair(name_a, name_b, "values", layout)
+
+
+def _plausible(
+    piece: Piece, name_b: str, shape_a: tuple[int, ...], shape_b: tuple[int, ...]
+) -> Iterator[layouts.Layout | None]:
+    """A's own layout, that of an input of the piece, and for a node that works in blocks, any blocked one."""
+    blocked = "nchwc" in piece.b.model.main.producers[name_b].domain
+    for layout in dict.fromkeys(layouts.possible(shape_a, shape_b)):
+        if (
+            layout is None
+            or any(is_like(layout, source.layout) for source in piece.sources)
+            or (blocked and layout.view != shape_b and layout.padded == shape_b)
+        ):
+            yield layout
+
+
+def _nearest(side: Side, names: list[str]) -> list[str]:
+    depths = pieces.depths(side, names)
+    return sorted(depths, key=depths.__getitem__)
+
+
+def _goes_on(bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, guess: TensorPair) -> bool:
+    """Whether the piece's result comes right, or in a long piece, that of the next node with weights."""
+    sources, following = [*piece.sources, guess], _following(piece.b, guess.name_b)
+    if len(following) <= _REACH:
+        gap = bench.compare([piece], sources).get(piece)
+        if gap and (gap.rounding or (piece.quantised and own and _FAR * gap.badness < own.badness)):
+            return True
+    witnesses = [
+        node.id for node in following[:_REACH] if pieces.is_heavy(node) and node.id != piece.pair.name_b
+    ]
+    later_a = {name for node in _following(piece.a, guess.name_a) for name in node.outputs}
+    run = bench.cut(sources)
+    for part in run.parts(witnesses[:2]):
+        if matcher.matches(run, dict.fromkeys(part, piece), dict.fromkeys(part, later_a)):
+            return True
+    return False
+
+
+def _following(side: Side, name: str) -> list[Node]:
+    """The piece's nodes that depend on a tensor, in graph order."""
+    reached, found = {name}, []
+    for node in side.working:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+            found.append(node)
+    return found

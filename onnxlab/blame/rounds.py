@@ -1,0 +1,147 @@
+"""Let the numbers decide the pairs: measure, drop the pairs that are refuted, add those that values show."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxlab import progress
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import capture, past_faults, pieces
+from onnxlab.blame.bench import Bench
+from onnxlab.blame.by_value import Matcher
+from onnxlab.blame.doubts import Doubts
+from onnxlab.blame.measure import Measurement, Meter
+from onnxlab.blame.pieces import Piece
+from onnxlab.graph import Node
+from onnxlab.graph.editing import cutting
+from onnxlab.metrics import Gap
+
+_MOST_ROUNDS = 24  # A long stretch without structural pairs takes two rounds for each of its faults.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The pairs that stood the tests, as measured pieces in B's order, and those that did not."""
+
+    measured: dict[Piece, Measurement]
+    cancelled: dict[Piece, Measurement]
+    harmless: set[Piece]
+    dtypes_b: dict[str, np.dtype]
+    disturbance_b: Gap | None
+
+
+def settle(
+    bench: Bench, proposed: Sequence[TensorPair], partners: Mapping[Node, Node], outputs: Sequence[str]
+) -> Outcome:
+    """Start from the pairs that the structure proposes. `outputs` are those of B that are compared."""
+    return _Rounds(bench, proposed, partners, outputs).run()
+
+
+class _Rounds:
+    """The pairs as they stand, and what has been tried on them, so that no round repeats an earlier one."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        proposed: Sequence[TensorPair],
+        partners: Mapping[Node, Node],
+        outputs: Sequence[str],
+    ) -> None:
+        self._bench, self._outputs = bench, set(outputs)
+        self._a, self._b = bench.reference.run.model, bench.b.model
+        needed = set(cutting.upstream(self._b, outputs, ()).nodes)
+        self._pairs = {
+            pair.name_b: pair for pair in proposed if self._b.main.producers.get(pair.name_b) in needed
+        }
+        self._meter, self._matcher = Meter(bench), Matcher(bench, partners)
+        self._measured: dict[Piece, Measurement] = {}
+        self._cancelled: dict[Piece, Measurement] = {}
+        self._trials: dict[tuple[Piece, ...], dict[Piece, Gap]] = {}
+        self._searched: set[Piece] = set()
+        self._guessed: set[Piece] = set()
+
+    def run(self) -> Outcome:
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
+            self._measure()
+            doubts = Doubts(self._bench, self._measured, self._outputs, self._trials)
+            if not (
+                rounds_left
+                and (
+                    self._drop(doubts.refuted()) or self._add(self._equal()) or self._add(self._past_faults())
+                )
+            ):
+                break
+        # A tensor that was refuted as it stood may have found its counterpart in another layout since.
+        cancelled = {
+            piece: measurement
+            for piece, measurement in self._cancelled.items()
+            if piece.pair.name_b not in self._pairs and piece.pair.found_by == "structure"
+        }
+        pairs = [piece.pair for piece in (*cancelled, *self._measured)]
+        pairs += [source for piece in cancelled for source in piece.sources]
+        dtypes = {pair.name_b: self._bench.dtype_b(pair) for pair in pairs}
+        return Outcome(self._measured, cancelled, doubts.harmless(), dtypes, self._meter.disturbance)
+
+    def _measure(self) -> None:
+        ordered = [self._pairs[name] for name in capture.in_graph_order(self._b, self._pairs)]
+        cuts = {
+            pair.name_b: pair
+            for pair in ordered
+            if self._bench.can_cut(pair) and not pieces.is_before_quantiser(self._b, pair, self._pairs)
+        }
+        known = {piece.pair.name_b: piece for piece in self._measured}
+        current = list(pieces.find(self._a, self._b, ordered, cuts, known).values())
+        measured = self._measured | self._meter.measure(
+            [piece for piece in current if piece not in self._measured]
+        )
+        self._measured = {piece: measured[piece] for piece in current}
+
+    def _drop(self, refuted: set[TensorPair]) -> bool:
+        for piece, measurement in self._measured.items():
+            if piece.pair in refuted:
+                self._cancelled[piece] = measurement
+                del self._pairs[piece.pair.name_b]
+        return bool(refuted)
+
+    def _add(self, found: list[TensorPair]) -> bool:
+        self._pairs |= {pair.name_b: pair for pair in found}
+        return bool(found)
+
+    def _open(self, done: set[Piece]) -> list[Piece]:
+        """The pieces that are not `done` and in which both sides have tensors without a pair."""
+        matcher = self._matcher
+        found = [
+            piece
+            for piece in self._measured
+            if piece not in done
+            and matcher.inner_a(piece)
+            and any(name not in self._pairs for name in matcher.inner_b(piece))
+        ]
+        done.update(self._measured)
+        return found
+
+    def _equal(self) -> list[TensorPair]:
+        progress.report("Pairing tensors by their values")
+        open_pieces = self._open(self._searched)
+        wrong = {piece for piece in open_pieces if self._measured[piece].is_wrong}
+        found = self._matcher.split(open_pieces, wrong, self._pairs) if open_pieces else []
+        guessed = {
+            (piece.pair.name_a, piece.pair.name_b)
+            for piece in self._cancelled
+            if piece.pair.found_by == "values"
+        }
+        return [pair for pair in found if (pair.name_a, pair.name_b) not in guessed]
+
+    def _past_faults(self) -> list[TensorPair]:
+        refuted = {
+            (piece.pair.name_a, piece.pair.name_b) for piece in self._cancelled if not piece.pair.layout
+        }
+        found = []
+        for piece in self._open(self._guessed):
+            measurement = self._measured[piece]
+            is_quantisation = measurement.breakdown is not None and piece.b.principal is not None
+            if measurement.is_wrong and not is_quantisation:
+                progress.report("Pairing tensors past a fault")
+                found.append(past_faults.find(self._bench, self._matcher, piece, measurement.own, refuted))
+        return [pair for pair in found if pair and pair.name_b not in self._pairs]
