@@ -1,29 +1,32 @@
-"""`compare`, and its result."""
+"""`compare`: from the user's arguments to a `Comparison`."""
 
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
 
-import pandas as pd
-
-from onnxlab.blame.case import Case
-from onnxlab.comparing import report, tables
-from onnxlab.comparing.layers import Inquiry, LayerMembers
-from onnxlab.comparing.summary import Summary
+from onnxlab.comparing import tables
+from onnxlab.comparing.result import Comparison
+from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError
-from onnxlab.graph import Model, ModelLike, as_model
-from onnxlab.graph.ports import Port
-from onnxlab.inputs.ports import pair_ports
-from onnxlab.inputs.user import Inputs
+from onnxlab.graph import ModelLike
+from onnxlab.inputs.data import Inputs
 from onnxlab.runners import Runtime
-from onnxlab.runners.process.worker import borrow
-from onnxlab.verdict.judging import Judge
-from onnxlab.verdict.notes import notes
-from onnxlab.verdict.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, Metric, Options, Tolerance, Tolerances
-from onnxlab.verdict.records import Evidence
-from onnxlab.verdict.sampling import Sampler
-from onnxlab.views import html
-from onnxlab.wording import quoted
+from onnxlab.verdict import requirements
+from onnxlab.verdict.criteria import Criteria
+from onnxlab.verdict.gathering import gather
+from onnxlab.verdict.options import (
+    DEFAULT_BUDGET,
+    DEFAULT_TIMEOUT,
+    Metrics,
+    Options,
+    Tolerance,
+    Tolerances,
+    chosen_metrics,
+)
+from onnxlab.verdict.pair import pair_up
+from onnxlab.verdict.target import Target
+from onnxlab.wording import suggest
 
 
 def compare(
@@ -38,7 +41,7 @@ def compare(
     fill: str = "random",
     outputs: Sequence[str] | None = None,
     names: Mapping[str, str] | None = None,
-    metrics: Mapping[str, Metric] | None = None,
+    metrics: Metrics | None = None,
     atol: Tolerance = None,
     rtol: Tolerance = None,
     max_rel_l2: Tolerance = None,
@@ -47,155 +50,89 @@ def compare(
     runtime_a: Runtime | None = None,
     runtime_b: Runtime | None = None,
     memory_budget: int = DEFAULT_BUDGET,
-) -> "Comparison":
+    search: bool | int | None = None,
+    batch_size: int | None = None,
+    labels: str | None = None,
+    require: str | Sequence[str] | None = None,
+    client: Any = None,
+) -> Comparison:
     """Run two models on identical inputs, and judge `b` against the reference `a`.
 
-    What to feed: `inputs` (a dict, whole or partial; an iterable of dicts; an .npz file; an ONNX test-data
-    folder). The rest is generated from `seed`, for `samples` samples, with the sizes in `dims`, the
-    (low, high) `ranges` with high excluded, and the `fill` "random", "zeros" or "ones".
+    Args:
+        a: The reference: an ONNX model, a `torch.nn.Module`, a function of the inputs by name, or an ONNX
+            test-data folder with stored outputs.
+        b: The candidate: an ONNX model, a module or a function. One of the two must be an ONNX model.
+        inputs: Your data: a dict by input name (whole or partial), an iterable of dicts, a DataLoader, a
+            Hugging Face data set, a DataFrame, one array, an .npz or .npy file or a folder of them, or an
+            ONNX test-data folder.
+        seed: Seeds whatever is generated.
+        samples: How many samples to run. By default that is all of your data, or three generated ones.
+        dims: Sizes for dynamic dimensions, by name.
+        ranges: For an input, the (low, high) to generate it within. High is excluded.
+        fill: "random", "zeros" or "ones".
+        outputs: The outputs to compare, by A's names. By default all are.
+        names: B's name for each input or output that A calls something else.
+        metrics: Names of built-in metrics (top1, top5, kl, cosine, psnr, accuracy_a and accuracy_b),
+            or a dict by name of functions that take two arrays and return a number.
+        atol: An element passes when |a − b| ≤ atol + rtol·|a|. Each tolerance is a number, or a dict by
+            output name.
+        rtol: See `atol`. The defaults follow the precision that each output was computed in.
+        max_rel_l2: A bound on ‖a − b‖ / ‖a‖, in place of the element test.
+        min_cosine: A further condition on each output.
+        timeout: Seconds for each load and each run of an ONNX model; None for no limit.
+        runtime_a: ONNX Runtime's settings for A.
+        runtime_b: The same for B. If it is not given, a match is also checked with B fully optimised.
+        memory_budget: How many bytes of inner tensors `layers` may hold at a time.
+        search: Whether to look for an unusual input that tells the models apart, or how many samples to give
+            that. By default it is on unless `inputs`, `samples` or `fill` is given.
+        batch_size: Cut the arrays in `inputs` along their first axis into samples of this many rows.
+        labels: The entry of `inputs` that holds each row's right class.
+        require: Conditions on a metric's mean over all rows, such as "top1 >= 0.98". They replace the
+            element test.
+        client: A `dask.distributed.Client` whose workers run the samples.
 
-    What to compare: `outputs` by A's names; `names` pairs A's inputs and outputs with B's; each of the
-    `metrics` takes two arrays and returns a number.
+    Raises:
+        ModelError: A model cannot be read.
+        OptionError: An option does not fit the models.
+        RunError: ONNX Runtime cannot load a model.
 
-    How to judge: an element passes when |a − b| ≤ `atol` + `rtol`·|a|. `max_rel_l2` replaces that test with a
-    bound on the whole tensor, and `min_cosine` adds to either. Each is a number or a dict by output name.
-
-    How to run: `timeout` seconds for each load and run; a `Runtime` for each side; `memory_budget` bytes of
-    inner tensors at a time for `layers`.
+    Example:
+        >>> result = compare("model.onnx", "model.slim.onnx")
+        >>> result.verdict, result.reason, result.culprits
+        >>> compare("model.onnx", "model.int8.onnx", inputs="data.npz", batch_size=8, require="top1 >= 0.98")
     """
-    options = Options(
-        inputs=inputs,
-        seed=seed,
-        samples=samples,
-        dims=dims or {},
-        ranges=ranges or {},
-        fill=fill,
-        outputs=[outputs] if isinstance(outputs, str) else outputs,
-        names=names or {},
-        metrics=metrics or {},
-        timeout=timeout,
-        runtime_a=runtime_a or Runtime(),
-        runtime_b=runtime_b,
-        memory_budget=memory_budget,
-    )
-    if clashes := [name for name in options.metrics if name in tables.SAMPLES]:
+    given = {name: value for name, value in locals().items() if name in _DEFAULTS}
+    criteria = _criteria(a, b, given)
+    pair = criteria.pair
+    evidence = gather(criteria, Path(a) if pair.is_stored and inputs is None else inputs, client)  # type: ignore[arg-type]
+    shown_a, shown_b = pair.a.model if pair.a.is_onnx else a, pair.b.model if pair.b.is_onnx else b
+    return Comparison(evidence, criteria, Subject.of(shown_a, shown_b, given, defaults=_DEFAULTS))
+
+
+_DEFAULTS: Mapping[str, Any] = compare.__kwdefaults__ or {}
+
+
+def prepare(a: ModelLike, b: ModelLike, **options: Any) -> Target:
+    """Compare once, as `compare` would, and keep every sample for trying other candidates on."""
+    for name in options.keys() - _DEFAULTS.keys():
+        raise OptionError(f"{name!r} is no option of compare.{suggest(name, _DEFAULTS)}")
+    criteria = _criteria(a, b, given := {**_DEFAULTS, **options})
+    return Target(gather(criteria, given["inputs"], given["client"], keeps_all=True), criteria)
+
+
+def _criteria(a: Any, b: Any, given: Mapping[str, Any]) -> Criteria:
+    required = requirements.parse(given["require"])
+    chosen = chosen_metrics(given["metrics"], required, has_labels=given["labels"] is not None)
+    if clashes := [name for name in chosen if name in tables.SAMPLES]:
         raise OptionError(f"The metric {clashes[0]!r} has the name of a column. Call it something else.")
-    model_a, model_b = as_model(a), as_model(b)
-    input_ports, output_ports = pair_ports(model_a, model_b, options.names)
-    output_ports = _chosen(output_ports, options.outputs)
-    tolerances = Tolerances(atol, rtol, max_rel_l2, min_cosine).check(_output_names(model_a, model_b))
-    with borrow(timeout) as worker:
-        sampler = Sampler(model_a, model_b, options, input_ports, output_ports, worker)
-        evidence = sampler.run()
-        if runtime_b is None and Judge(evidence, tolerances).verdict == "match":
-            evidence = replace(evidence, deployed=list(sampler.run_deployed()))
-    return Comparison(evidence, Inquiry(_case(evidence)), tolerances)
-
-
-def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
-    by_name = {port.b: port for port in ports} | {port.a: port for port in ports}
-    for name in wanted or ():
-        if name not in by_name:
-            raise OptionError(
-                f"outputs names {name!r}, which is no output. Use {quoted([port.name for port in ports])}; "
-                "`layers` compares inner tensors."
-            )
-    return list(dict.fromkeys(by_name[name] for name in wanted)) if wanted else ports
-
-
-def _case(evidence: Evidence) -> Case | None:
-    """What blame is to explain; None if no run finished."""
-    if evidence.worst is None:
-        return None
-    options = evidence.options
-    return Case(
-        *evidence.worst,
-        evidence.inputs,
-        evidence.outputs,
-        options.names,
-        options.timeout,
-        options.memory_budget,
-    )
-
-
-def _output_names(a: Model, b: Model) -> list[str]:
-    return list(dict.fromkeys([*a.main.outputs, *b.main.outputs]))
-
-
-class Comparison(LayerMembers):
-    """Whether two models compute the same. It is true only on a match. Made by `compare`."""
-
-    __slots__ = ("_evidence", "_judge", "_tolerances")
-
-    def __init__(self, evidence: Evidence, inquiry: Inquiry, tolerances: Tolerances) -> None:
-        self._evidence, self._inquiry, self._tolerances = evidence, inquiry, tolerances
-        self._judge = Judge(evidence, tolerances)
-
-    def __bool__(self) -> bool:
-        return self.verdict == "match"
-
-    @property
-    def verdict(self) -> str:
-        """One of "match", "mismatch" and "inconclusive"."""
-        return self._judge.verdict
-
-    @property
-    def reason(self) -> str:
-        """The verdict's grounds, in one sentence."""
-        return self._judge.reason()
-
-    @property
-    def outputs(self) -> pd.DataFrame:
-        """A row per output, with the figures of its worst sample."""
-        return tables.outputs(self._judge.outputs)
-
-    @property
-    def samples(self) -> pd.DataFrame:
-        """A row per sample and output, with a column for each of the user's metrics."""
-        return tables.samples(self._judge.findings, list(self._evidence.options.metrics))
-
-    @property
-    def inputs(self) -> pd.DataFrame:
-        """What was fed: a row per sample and input."""
-        return tables.inputs(self._evidence)
-
-    @property
-    def dims(self) -> dict[str, int]:
-        """The size of each dynamic dimension in the first sample."""
-        return dict(self._evidence.dimensions)
-
-    @property
-    def tolerances(self) -> pd.DataFrame:
-        """A row per output, with the tolerances in force for its worst sample. Both are 0 for exact types."""
-        return tables.tolerances(self._judge)
-
-    @property
-    def notes(self) -> list[str]:
-        """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
-        return [*notes(self._evidence, self.verdict), *self._inquiry.notes]
-
-    def rejudge(self, **tolerances: Tolerance) -> "Comparison":
-        """The same runs under other tolerances. Those not given stay; None restores a default."""
-        known = [field.name for field in fields(Tolerances)]
-        if unknown := [name for name in tolerances if name not in known]:
-            raise OptionError(f"rejudge takes {quoted(known)}. To change {unknown[0]!r}, call compare again.")
-        changed = replace(self._tolerances, **tolerances).check(
-            _output_names(self._evidence.a, self._evidence.b)
-        )
-        return Comparison(self._evidence, self._inquiry, changed)
-
-    def summarize(self) -> Summary:
-        """What a report needs, as plain data. It runs no model."""
-        layers, culprits = (self.layers, self.culprits) if self.has_layers else (None, None)
-        return Summary(self.verdict, self.reason, self.outputs, self.inputs, self.notes, layers, culprits)
-
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page, also written to `path`. It has the layers if they were computed."""
-        evidence = self._evidence
-        return html.page(f"{evidence.a.name} against {evidence.b.name}", self._repr_html_(), path)
-
-    def _repr_html_(self) -> str:
-        return report.as_html(self, with_layers=self.has_layers)
-
-    def __repr__(self) -> str:
-        return report.as_text(self)
+    feeds_itself = given["inputs"] is None and given["samples"] is None and given["fill"] == "random"
+    settled = {
+        **{name: given[name] or {} for name in ("dims", "ranges", "names")},
+        "metrics": chosen,
+        "search": feeds_itself if given["search"] is None else given["search"],
+        "outputs": [given["outputs"]] if isinstance(given["outputs"], str) else given["outputs"],
+        "runtime_a": given["runtime_a"] or Runtime(),
+    }
+    options = Options(**{field.name: settled.get(field.name, given[field.name]) for field in fields(Options)})
+    tolerances = Tolerances(**{field.name: given[field.name] for field in fields(Tolerances)})
+    return Criteria(pair_up(a, b, options), tolerances, required)

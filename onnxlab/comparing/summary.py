@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from onnxlab.comparing.subject import Subject
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -16,3 +18,8 @@ class Summary:
     notes: list[str]
     layers: pd.DataFrame | None
     culprits: pd.DataFrame | None
+    subject: Subject
+    tolerances: pd.DataFrame
+    edges: pd.DataFrame
+    scores: pd.DataFrame
+    flipped: pd.DataFrame

@@ -1,10 +1,12 @@
 """The tables of a comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pandas as pd
 
-from onnxlab.verdict.judging import Finding, Judge
+from onnxlab.metrics.scores import Score
+from onnxlab.verdict.criteria import Finding
+from onnxlab.verdict.judging import Judge, is_share
 from onnxlab.verdict.records import Evidence
 from onnxlab.views.tables import frame
 
@@ -27,10 +29,19 @@ INPUTS = {
     "why": "string",
 }
 TOLERANCES = {"output": "string", **dict.fromkeys(("atol", "rtol", "max_rel_l2", "min_cosine"), "float64")}
+EDGES = {"edge": "string", "why": "string", "samples": "int64", "status": "string", "detail": "string"}
+COVERAGE = {"region": "int64", "kind": "string", "status": "string"}
+SCORES = {
+    **dict.fromkeys(("output", "metric"), "string"),
+    **dict.fromkeys(("mean", "low", "high", "worst"), "float64"),
+    "rows": "int64",
+}
+FLIPPED = {"sample": "int64", "row": "int64", "output": "string"}
+FLIPPED |= dict.fromkeys(("class_a", "class_b", "label"), "object")
 
 
 def tolerances(judge: Judge) -> pd.DataFrame:
-    rows = ((each.port.name, *judge.limits(each.port, each.reading)) for each in judge.outputs)
+    rows = ((each.port.name, *judge.criteria.limits(each.port, each.reading)) for each in judge.outputs)
     return frame(rows, TOLERANCES)
 
 
@@ -38,13 +49,57 @@ def outputs(findings: Sequence[Finding]) -> pd.DataFrame:
     return frame(map(_finding, findings), OUTPUTS)
 
 
-def samples(findings: Sequence[Finding], metrics: Sequence[str]) -> pd.DataFrame:
-    rows = (_finding(each) | dict(zip(metrics, each.reading.metrics, strict=False)) for each in findings)
-    return frame(rows, SAMPLES | dict.fromkeys(metrics, "float64"))
+def samples(findings: Sequence[Finding], metrics: Collection[str]) -> pd.DataFrame:
+    def row(finding: Finding) -> dict[str, object]:
+        tallies = zip(metrics, finding.reading.tallies, strict=False)
+        means = {name: tally.mean for name, tally in tallies if tally}
+        return _finding(finding) | means
+
+    return frame(map(row, findings), SAMPLES | dict.fromkeys(metrics, "float64"))
 
 
 def inputs(evidence: Evidence) -> pd.DataFrame:
-    return frame(evidence.fed, INPUTS)
+    return frame(((sample.number, *fed) for sample in evidence.samples for fed in sample.fed), INPUTS)
+
+
+def edges(evidence: Evidence) -> pd.DataFrame:
+    return frame((edge._asdict() for edge in (evidence.search.edges if evidence.search else ())), EDGES)
+
+
+def coverage(evidence: Evidence, differing: Collection[int]) -> pd.DataFrame:
+    unreached = {region.number for region in evidence.changes.unreached(evidence.visited)}
+
+    def status(number: int) -> str:
+        return "differs" if number in differing else "unreached" if number in unreached else "agrees"
+
+    return frame(
+        ((each.number, each.kind, status(each.number)) for each in evidence.changes.regions), COVERAGE
+    )
+
+
+def scores(judge: Judge) -> pd.DataFrame:
+    metrics = judge.criteria.pair.options.metrics
+    # Only a requirement tells which end of the user's own metric is the bad one. Most measure an error.
+    wants_high = {each.metric: each.wants_high for each in judge.criteria.required}
+    wants_high |= {name: each.higher_is_better for name, each in metrics.items() if isinstance(each, Score)}
+    rows = []
+    for port, tallies in judge.tallies.items():
+        for (name, metric), tally in zip(metrics.items(), tallies, strict=True):
+            if tally:
+                worst = tally.least if wants_high.get(name) else tally.greatest
+                rows.append(
+                    (port.name, name, tally.mean, *tally.interval(is_share(metric)), worst, tally.rows)
+                )
+    return frame(rows, SCORES)
+
+
+def flipped(findings: Sequence[Finding]) -> pd.DataFrame:
+    rows = (
+        {"sample": each.sample.number, "output": each.port.name, **flip._asdict()}
+        for each in findings
+        for flip in each.reading.flips
+    )
+    return frame(rows, FLIPPED).infer_objects()
 
 
 def _finding(finding: Finding) -> dict[str, object]:

@@ -7,7 +7,7 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import constraints, ports
+from onnxlab.inputs import columns, constraints, ports
 from onnxlab.metrics import elements
 from onnxlab.wording import quoted
 
@@ -20,6 +20,7 @@ class Choice(NamedTuple):
     other: Sequence[int] = (8, 5, 13)
     image: Sequence[int] = (64, 32, 96)
     rows: Sequence[int] = (64, 1, 256)  # of a table; a few would reach only a few leaves of a tree
+    audio: Sequence[int] = (16000, 8000, 24000)
     distinct: bool = True  # unequal sizes expose swapped axes
     positive: bool = False
     decoding: bool = True  # a mask spans the cache and the new tokens
@@ -43,12 +44,20 @@ CHOICES = (
 )
 
 
+class Role(NamedTuple):
+    """What a dynamic dimension stands for, and where it was first seen."""
+
+    kind: str  # the field of `Choice` that its sizes come from
+    axis: int
+
+
 class Dimensions:
     """Both models' input shapes, merged. A dynamic dimension without a name is called `input[axis]`."""
 
     def __init__(self, a: Model, b: Model, inputs: Sequence[Port], requested: Mapping[str, int]) -> None:
         self._alias: dict[str, str] = {}
-        self._roles: dict[str, tuple[str, int]] = {}  # the Choice field to take sizes from, and the axis
+        self.roles: dict[str, Role] = {}
+        self.spreads = columns.spreads(b) | columns.spreads(a)  # of the inputs that are tables
         self._needed: dict[str, int] = {}  # sizes that a layer's weights ask for
         self.fixed: dict[str, int] = {}  # dimensions that only one model leaves dynamic
         self._caches: list[str] = []  # the lengths of a decoder's past keys and values
@@ -56,43 +65,74 @@ class Dimensions:
         self._tokens: list[int | str] = []  # the lengths of other inputs
         self._waveform = False  # whether an input may be one
         self.shapes = {port: self._merge(port, a, b) for port in inputs}
-        self.fixed = {self._main(name): size for name, size in self.fixed.items()}
-        self.names = list(dict.fromkeys(map(self._main, self._roles)))
+        self.fixed = {self.main(name): size for name, size in self.fixed.items()}
+        self.names = list(dict.fromkeys(map(self.main, self.roles)))
         self.requested = {self._known(name, size): int(size) for name, size in requested.items()}
 
     def choices(self) -> list[Choice]:
         """What to try, in order. A text model would take minutes over as many tokens as audio has samples."""
         return [choice for choice in CHOICES if choice != _AUDIO or self._waveform]
 
-    def sizes(self, choice: Choice, sample: int, given: Mapping[Port, Sequence[int]]) -> dict[str, int]:
-        """The size of every dynamic dimension, under each of its names."""
+    @property
+    def free(self) -> list[str]:
+        """The dimensions whose size neither a model nor the user has settled."""
+        return [name for name in self.names if name not in self._settled()]
+
+    def cached(self, sizes: Mapping[str, int]) -> int:
+        """How many tokens a decoder's cache holds; 0 for other models."""
+        return sizes[self._caches[0]] if self._caches else 0
+
+    def is_cache(self, name: str) -> bool:
+        return name in map(self.main, self._caches)
+
+    def following(self) -> list[str]:
+        """The dimensions that a decoder derives from others: the length of its mask, and of later caches."""
+        if not (self._caches and self._tokens):
+            return []
+        derived = self._decoding(dict.fromkeys(self.names, 1), {})
+        return [name for name in derived if name != self.main(self._caches[0])]
+
+    def _settled(self) -> dict[str, int]:
+        return {self.main(name): size for name, size in self._needed.items()} | self.fixed | self.requested
+
+    def sizes(
+        self,
+        choice: Choice,
+        sample: int,
+        given: Mapping[Port, Sequence[int]],
+        wished: Mapping[str, int] | None = None,
+    ) -> dict[str, int]:
+        """The size of every dynamic dimension, under each of its names.
+
+        The shapes of the `given` inputs come first, then what is settled, then the `wished` sizes.
+        """
         chosen, steps = {}, dict[str, dict[object, int]]()
         for name in self.names:
-            role, axis = self._roles[name]
+            role, axis = self.roles[name]
             # Unnamed dimensions on the same axis are usually one, such as a sequence and its mask.
             seen = steps.setdefault(role, {})
             step = seen.setdefault(axis if name.endswith("]") else name, len(seen)) * choice.distinct
             options = getattr(choice, role)
             chosen[name] = options[sample % len(options)] + step * (32 if role == "image" else 1)
-        pinned = {self._main(name): size for name, size in self._needed.items()} | self.fixed | self.requested
+        pinned = {**(wished or {}), **self._settled()}
         for port, shape in given.items():
             for dim, size in zip(self.shapes.get(port, ()), shape, strict=False):
                 if isinstance(dim, str):
-                    if self.requested.get(self._main(dim), size) != size:
+                    if self.requested.get(self.main(dim), size) != size:
                         raise OptionError(f"dims sets {dim!r}, but the input {port.name!r} has {size} there.")
-                    pinned[self._main(dim)] = size
+                    pinned[self.main(dim)] = size
         if choice.decoding and self._caches and self._tokens:
             chosen |= self._decoding(chosen | pinned, pinned)
         chosen |= pinned
-        return {name: chosen[self._main(name)] for name in self._roles}
+        return {name: chosen[self.main(name)] for name in self.roles}
 
     def _decoding(self, sizes: Mapping[str, int], pinned: Mapping[str, int]) -> dict[str, int]:
         """One length for all caches, and that plus the new tokens for a mask with a length of its own."""
-        caches = list(map(self._main, self._caches))
+        caches = list(map(self.main, self._caches))
         past = next((pinned[name] for name in caches if name in pinned), sizes[caches[0]])
-        tokens = self._tokens[0] if isinstance(self._tokens[0], int) else self._main(self._tokens[0])
+        tokens = self._tokens[0] if isinstance(self._tokens[0], int) else self.main(self._tokens[0])
         new = tokens if isinstance(tokens, int) else sizes[tokens]
-        masks = [name for name in map(self._main, self._masks) if name not in (tokens, *caches)]
+        masks = [name for name in map(self.main, self._masks) if name not in (tokens, *caches)]
         return dict.fromkeys(caches, past) | dict.fromkeys(masks, past + new)
 
     def _classify(self, model: Model, name: str, shape: Sequence[int | str]) -> None:
@@ -133,12 +173,10 @@ class Dimensions:
                 continue
             names = names or [f"{port.name}[{axis}]"]
             for name in names:
-                role = (
-                    "rows" if axis == 0 and constraints.features(*sides[0]) else _role(name, axis, len(first))
-                )
-                self._roles.setdefault(name, (role, axis))
-                if self._main(name) != self._main(names[0]):
-                    self._alias[self._main(name)] = self._main(names[0])
+                if name not in self.roles:
+                    self.roles[name] = Role(self._kind(*sides[0], name, axis, len(first)), axis)
+                if self.main(name) != self.main(names[0]):
+                    self._alias[self.main(name)] = self.main(names[0])
             if static:
                 self.fixed[names[0]] = static[0]
             elif needed := (axis == 1 and channels) or (
@@ -149,13 +187,26 @@ class Dimensions:
         self._classify(*sides[0], merged)
         return tuple(merged)
 
-    def _main(self, name: str) -> str:
+    def _kind(self, model: Model, input_name: str, name: str, axis: int, rank: int) -> str:
+        if axis == 0 and input_name in self.spreads:
+            return "rows"
+        is_float = elements.kind(ports.dtype_of(ports.input_type(model, input_name))) == "float"
+        may_be_time = axis == rank - 1 and rank < 4 and not (axis == 0 and "batch" in name.lower())
+        if is_float and may_be_time and constraints.is_waveform(model, input_name):
+            return "audio"
+        if "batch" in name.lower() or axis == 0:
+            return "batch"
+        is_sequence = any(word in name.lower() for word in ("seq", "len"))
+        return "image" if rank == 4 and axis > 1 and not is_sequence else "other"
+
+    def main(self, name: str) -> str:
+        """The one name that stands for a dimension which the two models call differently."""
         while name in self._alias:
             name = self._alias[name]
         return name
 
     def _known(self, name: str, size: object) -> str:
-        if name not in self._roles:
+        if name not in self.roles:
             found = "; ".join(
                 f"{port.name} is {types.shape_text(shape)}" for port, shape in self.shapes.items()
             )
@@ -164,18 +215,8 @@ class Dimensions:
                 f"{quoted(self.names)} ({found[:400]})."
             )
         if not hasattr(size, "__index__") or size < 0:  # type: ignore[operator]
-            users = [port.name for port, shape in self.shapes.items() if self._main(name) in shape]
+            users = [port.name for port, shape in self.shapes.items() if self.main(name) in shape]
             raise OptionError(
                 f"dims gives {name!r} of {quoted(users)} the size {size!r}. Give a whole number."
             )
-        return self._main(name)
-
-
-def _role(name: str, axis: int, rank: int) -> str:
-    if "batch" in name.lower() or axis == 0:
-        return "batch"
-    return (
-        "image"
-        if rank == 4 and axis > 1 and not any(word in name.lower() for word in ("seq", "len"))
-        else "other"
-    )
+        return self.main(name)

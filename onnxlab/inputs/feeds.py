@@ -17,7 +17,7 @@ from onnxlab.graph.ports import Port
 from onnxlab.inputs import constraints, ports, user
 from onnxlab.inputs.dimensions import Choice, Dimensions
 from onnxlab.inputs.generate import Draw
-from onnxlab.inputs.ports import dtype_of
+from onnxlab.inputs.specs import InputSpec
 from onnxlab.metrics import elements
 
 FILLS = ("random", "zeros", "ones")
@@ -30,16 +30,23 @@ class TooLarge(RunError):
 
 
 class Feed(NamedTuple):
+    """The values of one sample, by each model's own input names and in its own types."""
+
     a: dict[str, Any]
     b: dict[str, Any]
     why: dict[Port, str]  # for each input, where its values came from
-    sizes: dict[str, int]
+    sizes: dict[str, int]  # of the dynamic dimensions
 
     def value(self, port: Port) -> Any:
         return self.a[port.a] if port.a is not None else self.b[port.name]
 
+    def values(self) -> dict[Port, Any]:
+        return {port: self.value(port) for port in self.why}
+
 
 class Feeds:
+    """Makes the feeds of one comparison. A feed depends only on the seed and on the sample's number."""
+
     def __init__(
         self,
         models: tuple[Model, Model],
@@ -51,120 +58,155 @@ class Feeds:
     ) -> None:
         self._models, self.inputs, self._seed, self._fill = models, inputs, seed, fill
         self.dimensions = Dimensions(*models, inputs, dims)
-        self._ranges = {self._port(name, "ranges"): limits for name, limits in ranges.items()}
-        for port, limits in self._ranges.items():
-            self._check_range(port, limits)
+        self._by_name = _by_name(models, inputs)
+        self.specs = {port: self._spec(port) for port in dict.fromkeys([*inputs, *self._by_name.values()])}
+        self.ranges = {self._ranged(name): limits for name, limits in ranges.items()}
+        for port, limits in self.ranges.items():
+            _check_range(self.specs[port], limits)
 
-    def generates(self, supplied: Mapping[str, Any]) -> bool:
-        """Whether any input is left to generate."""
-        return bool(set(self.inputs) - {self._port(name, "inputs") for name in supplied})
+    def takes(self, name: str) -> bool:
+        """Whether either model has an input of that name, be it one with a default."""
+        return name in self._by_name
 
-    def make(self, sample: int, choice: Choice, supplied: Mapping[str, Any]) -> Feed:
-        made = {self._port(name, "inputs"): value for name, value in supplied.items()}
-        made = {port: user.conform(port.name, value, self._types(port)[0]) for port, value in made.items()}
+    def missing(self, supplied: Mapping[str, Any]) -> list[Port]:
+        """The inputs that are left to generate."""
+        given = {self._by_name.get(name) for name in supplied}
+        return [port for port in self.inputs if port not in given]
+
+    def make(
+        self,
+        sample: int,
+        choice: Choice,
+        supplied: Mapping[str, Any],
+        wished: Mapping[str, int] | None = None,
+    ) -> Feed:
+        """One sample. `wished` holds sizes for dimensions that nothing else settles."""
+        made = {}
+        for name, value in supplied.items():
+            spec = self.specs[self.port(name, "inputs")]
+            made[spec.port] = user.conform(spec.port.name, value, spec.types[0])
         why = dict.fromkeys(made, "given")
         shapes = {port: value.shape for port, value in made.items() if isinstance(value, np.ndarray)}
-        sizes = self.dimensions.sizes(choice, sample, shapes)
-        missing = {port: self._shape(port, sizes) for port in self.inputs if port not in made}
-        self._check_size(missing)
-        for port, shape in missing.items():
-            draw = Draw(
-                sides=self._sides(port),
-                shape=shape,
-                random=np.random.default_rng([self._seed, sample, self.inputs.index(port)]),
-                signs=np.random.default_rng([self._seed, sample // 2, self.inputs.index(port), 1]),
-                sample=sample,
-                sizes=sizes | {constraints.LONGEST: self._longest(sizes)},
-                limits=self._ranges.get(port),
-                fill=self._fill,
-                positive=choice.positive,
-                threshold=self._threshold,
-            )
-            made[port], why[port] = draw.value(self._types(port)[0])
-        a = {port.a: value for port, value in made.items() if port.a is not None}
+        sizes = self.dimensions.sizes(choice, sample, shapes, wished)
+        if missing := {port: self.shape(port, sizes) for port in self.inputs if port not in made}:
+            _check_size(missing)
+            known = self.named_sizes(sizes)
+            for place, port in enumerate(self.inputs):
+                if port in missing:
+                    draw = self._draw(port, place, sample, choice, known)
+                    made[port], why[port] = draw.value(self.specs[port].types[0])
+        return self.assemble(made, {port: why[port] for port in (*self.inputs, *made)}, sizes)
+
+    def assemble(self, values: Mapping[Port, Any], why: dict[Port, str], sizes: dict[str, int]) -> Feed:
+        """A feed from values in A's types."""
+        a = {port.a: value for port, value in values.items() if port.a is not None}
         b = {
-            port.b: _adapt(value, self._types(port)[-1]) for port, value in made.items() if port.b is not None
+            port.b: _adapt(port.b, value, self.specs[port].types[-1], self.specs[port].dtypes[-1])
+            for port, value in values.items()
+            if port.b is not None
         }
-        order = [*self.inputs, *(port for port in made if port not in self.inputs)]
-        return Feed(a, b, {port: why[port] for port in order}, sizes)
+        return Feed(a, b, why, sizes)
 
-    def _port(self, name: str, option: str) -> Port:
-        """The input that the user means, by A's name or else B's. One with a default may be given too."""
-        for side in (0, 1):
-            if port := next((port for port in self.inputs if port[side] == name), None):
-                return port
-        a, b = (name if name in model.main.inputs else None for model in self._models)
-        if option == "inputs" and (a or b):
-            return Port(a, b)
-        known = ", ".join(
-            f"{port.name!r} ({ports.describe(self._types(port)[0])})" for port in self.inputs[:20]
-        )
-        raise OptionError(f"{option} names {name!r}, which is no input. The inputs are {known or 'none'}.")
+    def port(self, name: str, option: str) -> Port:
+        """The input that the user means, by A's name or else B's."""
+        if name not in self._by_name:
+            raise OptionError(f"{option} names {name!r}, which is no input. {self.listing()}")
+        return self._by_name[name]
 
-    def _sides(self, port: Port) -> list[tuple[Model, str]]:
-        return [
-            (model, name)
-            for model, name in zip(self._models, (port.a, port.b), strict=True)
-            if name is not None
-        ]
+    def listing(self) -> str:
+        """A sentence that names the inputs and their types."""
+        known = (f"{port.name!r} ({ports.describe(self.specs[port].types[0])})" for port in self.inputs[:20])
+        return f"The inputs are {', '.join(known) or 'none'}."
 
-    def _types(self, port: Port) -> list[TypeProto]:
-        return [ports.input_type(model, name) for model, name in self._sides(port)]
-
-    def _dtypes(self, port: Port) -> list[np.dtype]:
-        return [dtype_of(type_) for type_ in self._types(port)]
-
-    def _shape(self, port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    def shape(self, port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.dimensions.shapes[port])
 
-    def _check_range(self, port: Port, limits: Any) -> None:
-        dtype = self._dtypes(port)[0]
-        with suppress(TypeError, ValueError):
-            low, high = limits
-            if elements.kind(dtype) == "float" and math.isfinite(high - low) and low < high:
-                return
-            if elements.kind(dtype) in ("int", "bool"):
-                least, most = elements.integer_limits(dtype)
-                if least <= math.ceil(low) < math.ceil(high) <= most:
-                    return
-        raise OptionError(
-            f"ranges gives the input {port.name!r} {limits!r}. It expects "
-            f"{ports.describe(self._types(port)[0])}: give (low, high) in that type, with high excluded."
+    def named_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The sizes that the limit of an integer input may refer to."""
+        shapes = self.dimensions.shapes.values()
+        dynamic = [sizes[size] for shape in shapes for size in shape[1:] if isinstance(size, str)]
+        static = [shape[1] for shape in shapes if len(shape) > 1 and isinstance(shape[1], int)]
+        longest = min(dynamic or static or [4])
+        return {**sizes, constraints.LONGEST: longest, constraints.CACHED: self.dimensions.cached(sizes)}
+
+    def _draw(self, port: Port, place: int, sample: int, choice: Choice, sizes: Mapping[str, int]) -> Draw:
+        return Draw(
+            spec=self.specs[port],
+            shape=self.shape(port, sizes),
+            random=np.random.default_rng([self._seed, sample, place]),
+            signs=np.random.default_rng([self._seed, sample // 2, place, 1]),
+            sample=sample,
+            sizes=sizes,
+            limits=self.ranges.get(port),
+            fill=self._fill,
+            positive=choice.positive,
+            threshold=self._threshold,
         )
 
-    def _check_size(self, shapes: Mapping[Port, tuple[int, ...]]) -> None:
-        # A zero in a shape must not excuse the other sizes: NumPy refuses those too.
-        counts = {port: math.prod(filter(None, shape)) for port, shape in shapes.items()}
-        limit = min(MAX_ELEMENTS, psutil.virtual_memory().available // _BYTES_EACH)
-        if sum(counts.values()) > limit or any(len(shape) > 32 for shape in shapes.values()):
-            port = max(counts, key=counts.__getitem__)
-            raise TooLarge(
-                f"The input {port.name!r} ({types.shape_text(shapes[port])}) is too large to generate: the "
-                f"limit here is {limit:,} elements a sample, and 32 axes. Set smaller dims, or pass inputs."
-            )
+    def _spec(self, port: Port) -> InputSpec:
+        named = zip(self._models, (port.a, port.b), strict=True)
+        sides = [(model, name) for model, name in named if name is not None]
+        return InputSpec(port, sides, self.dimensions.spreads.get(port.name, {}))
+
+    def _ranged(self, name: str) -> Port:
+        if (port := self.port(name, "ranges")) not in self.dimensions.shapes:
+            raise OptionError(f"ranges names {name!r}, which keeps its stored default. Give it in inputs.")
+        return port
 
     @cached_property
     def _threshold(self) -> float:
-        """Ordinary values would never tell Relu from Relu6."""
+        """Ordinary values would never tell Relu from Relu6, and the search may be switched off."""
         a, b = map(constraints.thresholds, self._models)
         return max((limit for limit in a ^ b if 1 < limit < 1000), default=0)
 
-    def _longest(self, sizes: Mapping[str, int]) -> int:
-        shapes = [self._shape(port, sizes) for port in self.inputs]
-        dynamic = [
-            sizes[n] for shape in self.dimensions.shapes.values() for n in shape[1:] if isinstance(n, str)
-        ]
-        return min(dynamic or [shape[1] for shape in shapes if len(shape) > 1] or [4])
+
+def _by_name(models: tuple[Model, Model], inputs: Sequence[Port]) -> dict[str, Port]:
+    """Every input that the user may give. A's names win over B's, and both over inputs with a default."""
+    in_a, in_b = (dict.fromkeys(model.main.inputs) for model in models)
+    defaults = {n: Port(n if n in in_a else None, n if n in in_b else None) for n in in_a | in_b}
+    by_b = {port.b: port for port in inputs if port.b is not None}
+    return defaults | by_b | {port.a: port for port in inputs if port.a is not None}
 
 
-def _adapt(value: Any, type_: TypeProto) -> Any:
+def _check_range(spec: InputSpec, limits: Any) -> None:
+    with suppress(TypeError, ValueError):
+        low, high = limits
+        if spec.kind == "float" and math.isfinite(high - low) and low < high:
+            return
+        if spec.kind in ("int", "bool"):
+            least, most = elements.integer_limits(spec.dtypes[0])
+            if least <= math.ceil(low) < math.ceil(high) <= most:
+                return
+    raise OptionError(
+        f"ranges gives the input {spec.port.name!r} {limits!r}. It expects "
+        f"{ports.describe(spec.types[0])}: give (low, high) in that type, with high excluded."
+    )
+
+
+def _check_size(shapes: Mapping[Port, tuple[int, ...]]) -> None:
+    # A zero in a shape must not excuse the other sizes: NumPy refuses those too.
+    counts = {port: math.prod(filter(None, shape)) for port, shape in shapes.items()}
+    limit = min(MAX_ELEMENTS, psutil.virtual_memory().available // _BYTES_EACH)
+    if sum(counts.values()) > limit or any(len(shape) > 32 for shape in shapes.values()):
+        port = max(counts, key=counts.__getitem__)
+        raise TooLarge(
+            f"The input {port.name!r} ({types.shape_text(shapes[port])}) is too large to generate: the "
+            f"limit here is {limit:,} elements a sample, and 32 axes. Set smaller dims, or pass inputs."
+        )
+
+
+def _adapt(name: str, value: Any, type_: TypeProto, dtype: np.dtype) -> Any:
     """A's value in B's type, where that is the same kind. Otherwise B gets it as it is, and refuses it."""
     if isinstance(value, list):
-        return [_adapt(item, type_) for item in value]
-    dtype = dtype_of(type_)
-    if isinstance(value, np.ndarray) and value.dtype != dtype:
-        kinds = {elements.kind(value.dtype), elements.kind(dtype)}
-        if len(kinds) == 1 or kinds == {"int", "bool"}:
-            with suppress(ValueError, TypeError):
-                return user.cast(value, dtype)
-    return value
+        return [_adapt(name, item, type_, dtype) for item in value]
+    if not isinstance(value, np.ndarray) or value.dtype == dtype:
+        return value
+    kinds = {elements.kind(value.dtype), elements.kind(dtype)}
+    if len(kinds) > 1 and kinds != {"int", "bool"}:
+        return value
+    try:
+        return user.cast(value, dtype)
+    except user.Overflow as error:
+        raise OptionError(f"B's input {name!r} expects {ports.describe(type_)}, but {error}.") from error
+    except (TypeError, ValueError):
+        return value

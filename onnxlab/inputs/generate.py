@@ -1,16 +1,17 @@
 """Generate the values of one input, so that the models accept them and their differences show."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, TypeProto
 
-from onnxlab.graph import Model
-from onnxlab.inputs import constraints, ports
+from onnxlab.inputs import constraints
+from onnxlab.inputs.columns import Spread
 from onnxlab.inputs.ports import dtype_of
+from onnxlab.inputs.specs import InputSpec
 from onnxlab.metrics import elements
 
 _WORDS = ("onnx", "Model", "the", "a b", "", "naïve", "42", "1.5")
@@ -22,12 +23,14 @@ _Drawn = tuple[np.ndarray, str]  # the values, and why they have their range
 
 @dataclass(frozen=True)
 class Draw:
-    sides: Sequence[tuple[Model, str]]  # the models that take the input, each with its name there
+    """The values of one input in one sample."""
+
+    spec: InputSpec
     shape: tuple[int, ...]
     random: np.random.Generator
     signs: np.random.Generator  # the same stream for samples 0 and 1, for 2 and 3, and so on
     sample: int
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, int]  # of the dynamic dimensions, and of `LONGEST` and `CACHED`
     limits: tuple[float, float] | None  # the user's range
     fill: str
     positive: bool
@@ -42,52 +45,51 @@ class Draw:
             return [item for item, _ in items], f"{len(items)} items, {items[0][1]}"
         if form == "map_type":
             textual = type_.map_type.key_type == TensorProto.STRING
-            keys = constraints.vocabulary(*self.sides[0], textual) or (_WORDS if textual else range(4))
+            keys = constraints.vocabulary(*self.spec.sides[0], textual) or (_WORDS if textual else range(4))
             row, why = self._tensor(dtype_of(type_.map_type.value_type), (len(keys),))
             return dict(zip(keys, row.tolist(), strict=True)), why
         return self._tensor(dtype_of(type_), self.shape)
 
-    @property
-    def _dtypes(self) -> list[np.dtype]:
-        return [dtype_of(ports.input_type(*side)) for side in self.sides]
-
     def _tensor(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
         if elements.kind(dtype) == "string":
-            known = [word for side in self.sides for word in constraints.vocabulary(*side, True)]
-            words = np.array(known or _WORDS, object)
-            why = "the models' own labels" if known else "assorted words"
+            words = np.array(self.spec.vocabulary or _WORDS, object)
+            why = "the models' own labels" if self.spec.vocabulary else "assorted words"
             return np.array(words[self.random.integers(len(words), size=shape)], object), why
         array, why = self._numbers(dtype, shape)
-        for other in self._dtypes:  # values that both sides' types hold exactly
-            if elements.kind(other) == elements.kind(dtype) == "float":
-                array = array.astype(other, copy=False)
-        return array.astype(dtype, copy=False), why
+        return (self.spec.rounded(array) if dtype == self.spec.dtypes[0] else array.astype(dtype)), why
 
     def _numbers(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
-        kind = elements.kind(dtype)
+        role = self.spec.role
         if self.limits is not None:
             return self._within(*self.limits, dtype, shape), "given in ranges"
         if self.fill != "random":
             return np.full(shape, self.fill == "ones", dtype), f"fill={self.fill!r}"
-        if kind == "bool" and math.prod(shape) == 1:
+        if dtype.kind == "b" and math.prod(shape) == 1 and role != "mask":
             return np.full(shape, self.sample % 2 == 0), "a condition: true and false in turn"
-        bounds = (
-            [bound for side in self.sides for bound in constraints.bounds(*side)] if kind == "int" else []
-        )
-        if not bounds and any(constraints.is_mask(*side, kind) for side in self.sides):
+        if role == "mask":
             return self._mask(shape), "a mask: no row is all zero"
-        if kind == "float":
+        if elements.kind(dtype) == "float":
             return self._floats(np.float64 if dtype == np.float64 else np.float32, shape)
-        if kind == "bool":
+        if role == "flags":
             flags = self.random.random(shape) < 0.5
             flags[..., :1] |= ~flags.any(axis=-1, keepdims=True)  # it may be a mask by another name
             return flags, "true or false: no row is all false"
-        if not bounds and (
-            known := [key for side in self.sides for key in constraints.vocabulary(*side, False)]
-        ):
-            return np.asarray(self.random.choice(known, shape)), "the models' own categories"
-        low, high, why = self._integer_range(bounds, dtype)
+        if role == "category":
+            return np.asarray(self.random.choice(self.spec.vocabulary, shape)), "the models' own categories"
+        if role == "position":
+            return self._positions(shape), "positions: counting up, after what is cached"
+        if role == "integer" and self.spec.spreads and shape:
+            array, why = self._floats(np.float64, shape)
+            return array.round().clip(*self.spec.extremes), why
+        low, high, why = integer_range(self.spec, self.sizes, self.positive)
         return self._integers(low, high, shape), why
+
+    def _positions(self, shape: tuple[int, ...]) -> np.ndarray:
+        positions = np.arange(shape[-1]) + self.sizes[constraints.CACHED]
+        if self.spec.bounds:
+            low, high, _ = integer_range(self.spec, self.sizes)
+            positions = low + positions % (high - low)
+        return np.broadcast_to(positions, shape).copy()
 
     def _within(self, low: float, high: float, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         if elements.kind(dtype) != "float":
@@ -102,35 +104,18 @@ class Draw:
         # Each element takes both signs over two samples, or a Relu could hide a fault from all of them.
         head = array.reshape(-1)[:_MIRRORED]
         head[:] = np.copysign(head, self.signs.standard_normal(head.size) * (-1) ** self.sample)
-        if shape and (columns := constraints.features(*self.sides[0])):
-            centre, spread = np.reshape([columns.get(n, (0, 1)) for n in range(shape[-1])], (-1, 2)).T
-            return centre + spread * array, "normal, around what the model's scaler or trees expect"
-        if any(constraints.is_divisor(*side) for side in self.sides):  # a speed near 0 makes hours of speech
+        if shape and (spreads := self.spec.spreads):
+            # An input that has one column may come without an axis for it.
+            columns = range(shape[-1]) if len(shape) > 1 or len(spreads) > 1 else [0]
+            centre, width = np.reshape([spreads.get(n, Spread(0, 1)) for n in columns], (-1, 2)).T
+            return centre + width * array, "normal, around what the model's scaler or trees expect"
+        if self.spec.is_divisor:  # a speed near 0 makes hours of speech
             array += np.copysign(0.5, array)
             return array, "a divisor: normal, but at least 0.5 from zero"
         if self.sample % 3 == 2 and self.threshold:
             array *= 2 * self.threshold
             return array, f"normal, widened past {self.threshold:g}, a limit that only one model has"
         return array, "standard normal"
-
-    def _integer_range(self, bounds: Sequence[constraints.Bound], dtype: np.dtype) -> tuple[int, int, str]:
-        if bounds:
-            tightest = min(bounds, key=self._end)
-            low, high, why = max(bound.low for bound in bounds), self._end(tightest), tightest.why
-        elif self.positive:
-            low, high, why = 0, 2, "0 or 1: larger or signed values failed"
-        elif dtype.itemsize == 1:
-            low, high, why = -128, 256, "the type's whole range"
-        else:
-            low, high, why = -100, 100, "nothing that reads it sets a limit"
-        for least, most in (
-            elements.integer_limits(d) for d in self._dtypes if elements.kind(d) in ("int", "bool")
-        ):
-            low, high = min(max(low, least), most - 1), min(high, most)
-        return low, max(high, low + 1), why
-
-    def _end(self, bound: constraints.Bound) -> int:
-        return (self.sizes.get(bound.high, 2) if isinstance(bound.high, str) else bound.high) + bound.extra
 
     def _integers(self, low: int, high: int, shape: tuple[int, ...]) -> np.ndarray:
         """Random integers that include the ends of their range, where mistakes gather."""
@@ -149,3 +134,23 @@ class Draw:
         if self.sample == 0:
             lengths.flat[0] = shape[-1]
         return np.arange(shape[-1]) < lengths
+
+
+def integer_range(spec: InputSpec, sizes: Mapping[str, int], positive: bool = False) -> tuple[int, int, str]:
+    """The integers to draw from: the least, one past the greatest, and why."""
+
+    def end(bound: constraints.Bound) -> int:
+        return (sizes.get(bound.high, 2) if isinstance(bound.high, str) else bound.high) + bound.extra
+
+    if spec.bounds:
+        tightest = min(spec.bounds, key=end)
+        low, high, why = max(bound.low for bound in spec.bounds), end(tightest), tightest.why
+    elif positive:
+        low, high, why = 0, 2, "0 or 1: larger or signed values failed"
+    elif spec.dtypes[0].itemsize == 1:
+        low, high, why = -128, 256, "the type's whole range"
+    else:
+        low, high, why = -100, 100, "nothing that reads it sets a limit"
+    least, greatest = spec.extremes
+    low, high = int(min(max(low, least), greatest)), int(min(high, greatest + 1))
+    return low, max(high, low + 1), why

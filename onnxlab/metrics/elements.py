@@ -1,11 +1,13 @@
 """The elements of a value, be it a tensor, a sequence, a map or an absent optional, and their kind."""
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 
+@cache  # a dtype works out its name anew each time, which is slow
 def kind(dtype: np.dtype) -> str:
     """float, int, bool or string. Values of one kind can be compared, whatever their width."""
     if dtype.kind in "OUS":
@@ -15,6 +17,7 @@ def kind(dtype: np.dtype) -> str:
     return "int" if "int" in dtype.name else "float"
 
 
+@cache
 def float_bits(dtype: np.dtype) -> int:
     return ml_dtypes.finfo(dtype).bits if kind(dtype) == "float" else 0
 
@@ -24,6 +27,24 @@ def integer_limits(dtype: np.dtype) -> tuple[int, int]:
     if kind(dtype) != "int":
         return 0, 2
     return int(ml_dtypes.iinfo(dtype).min), min(int(ml_dtypes.iinfo(dtype).max) + 1, 2**63)
+
+
+def extremes(dtype: np.dtype) -> tuple[float, float]:
+    """The least and the greatest finite value of a numeric type."""
+    if kind(dtype) == "float":
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    least, end = integer_limits(dtype)
+    return least, end - 1
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Anything array-like as an array. A torch tensor may be on any device, and of any type."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    tensor = value.detach().cpu()
+    if foreign := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+        return tensor.float().numpy().astype(foreign)
+    return tensor.numpy()
 
 
 def flatten(value: Any) -> tuple[Any, np.ndarray]:
@@ -65,5 +86,11 @@ def summary(value: Any) -> tuple[str, tuple[Any, Any] | None]:
     if kind(row.dtype) == "string":
         return "string", None
     if not row.size or row.dtype.kind == "c":
-        return row.dtype.name, None
-    return row.dtype.name, (row.min().item(), row.max().item())
+        return name(row.dtype), None
+    with np.errstate(invalid="ignore"):
+        return name(row.dtype), (row.min().item(), row.max().item())
+
+
+@cache
+def name(dtype: np.dtype) -> str:
+    return dtype.name

@@ -10,12 +10,14 @@ import numpy as np
 
 from onnxlab.errors import OptionError
 from onnxlab.inputs.feeds import FILLS
-from onnxlab.inputs.user import Inputs
+from onnxlab.metrics.scores import BUILT_IN, Score
 from onnxlab.runners import Runtime
-from onnxlab.wording import quoted
+from onnxlab.verdict.requirements import Requirement
+from onnxlab.wording import quoted, suggest
 
 Tolerance = float | Mapping[str, float] | None
 Metric = Callable[[np.ndarray, np.ndarray], float]
+Metrics = Mapping[str, Metric] | Sequence[str | Mapping[str, Metric]] | str
 
 DEFAULT_SAMPLES = 3
 DEFAULT_TIMEOUT = 600.0  # seconds for each load and each run
@@ -24,6 +26,8 @@ DEFAULT_BUDGET = 1 << 30  # bytes of inner tensors held at once
 
 @dataclass(frozen=True)
 class Tolerances:
+    """The user's limits on the error. None leaves the default in force."""
+
     atol: Tolerance = None
     rtol: Tolerance = None
     max_rel_l2: Tolerance = None
@@ -45,22 +49,26 @@ class Tolerances:
     def of(self, option: str, names: Sequence[str | None]) -> float | None:
         """One tolerance for an output, which a dict may call by either side's name."""
         given = getattr(self, option)
-        if isinstance(given, Mapping):
+        if isinstance(given, dict | Mapping):
             return next((given[name] for name in names if name in given), None)
         return given
 
 
 @dataclass(frozen=True)
 class Options:
-    inputs: Inputs | None
+    """What to feed and how to run. It holds neither the user's data nor a client, so it can be pickled."""
+
     seed: int
     samples: int | None
     dims: Mapping[str, int]
     ranges: Mapping[str, tuple[float, float]]
     fill: str
+    search: bool | int
+    batch_size: int | None
+    labels: str | None
     outputs: Sequence[str] | None
     names: Mapping[str, str]
-    metrics: Mapping[str, Metric]
+    metrics: Mapping[str, Metric | Score]
     timeout: float | None
     runtime_a: Runtime
     runtime_b: Runtime | None  # None: as A's default, and after a match also fully optimised
@@ -70,18 +78,54 @@ class Options:
         self._need("seed", _whole(self.seed, 0), "a whole number from 0")
         self._need("samples", self.samples is None or _whole(self.samples, 1), "a whole number from 1")
         self._need("fill", self.fill in FILLS, f"one of {quoted(FILLS)}")
+        self._need("search", _whole(self.search, 0), "True, False, or the most samples to add")
+        self._need("batch_size", self.batch_size is None or _whole(self.batch_size, 1), "a number of rows")
+        self._need("labels", isinstance(self.labels, str | None), "the name of an entry of inputs")
         self._need("timeout", self.timeout is None or _positive(self.timeout), "seconds above 0, or None")
         self._need("memory_budget", _positive(self.memory_budget), "a number of bytes above 0")
         self._need("outputs", self.outputs is None or len(self.outputs) > 0, "a list of output names")
         self._need("runtime_a", isinstance(self.runtime_a, Runtime), "an onnxlab.Runtime")
         self._need("runtime_b", isinstance(self.runtime_b, Runtime | None), "an onnxlab.Runtime")
-        for option in ("dims", "ranges", "names", "metrics"):
+        for option in ("dims", "ranges", "names"):
             self._need(option, isinstance(getattr(self, option), Mapping), "a dict by name")
-        self._need("metrics", all(map(callable, self.metrics.values())), "functions of two arrays, by name")
 
     def _need(self, option: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise OptionError(f"{option} is {getattr(self, option)!r}. Give {wanted}.")
+            shown = repr(getattr(self, option))[:200]
+            raise OptionError(f"{option} is {shown}. Give {wanted}.")
+
+
+def chosen_metrics(
+    metrics: Metrics | None, required: Sequence[Requirement], has_labels: bool
+) -> dict[str, Metric | Score]:
+    """The metrics that were asked for, and those that the requirements and the labels call for."""
+    chosen: dict[str, Metric | Score] = {}
+    for item in metrics if isinstance(metrics, list | tuple) else [metrics or {}]:
+        if isinstance(item, str):
+            chosen[item] = _built_in(item, "metrics", has_labels, ())
+        elif isinstance(item, Mapping) and all(map(callable, item.values())):
+            chosen |= item
+        else:
+            raise OptionError(
+                f"metrics is {metrics!r}. Give names from {quoted(list(BUILT_IN))}, or a dict by name of "
+                "functions of two arrays."
+            )
+    for name in (each.metric for each in required if each.metric not in chosen):
+        chosen[name] = _built_in(name, "require", has_labels, chosen)
+    if has_labels and not any(isinstance(each, Score) and each.needs_labels for each in chosen.values()):
+        chosen |= {name: score for name, score in BUILT_IN.items() if score.needs_labels}
+    return chosen
+
+
+def _built_in(name: str, option: str, has_labels: bool, own: Collection[str]) -> Score:
+    if name not in BUILT_IN:
+        known = list(dict.fromkeys([*BUILT_IN, *own]))
+        raise OptionError(
+            f"{option} names {name!r}, which is no metric.{suggest(name, known)} Use {quoted(known, 20)}."
+        )
+    if BUILT_IN[name].needs_labels and not has_labels:
+        raise OptionError(f"The metric {name!r} needs the right classes. Name their entry with labels=.")
+    return BUILT_IN[name]
 
 
 def _whole(value: Any, least: int) -> bool:

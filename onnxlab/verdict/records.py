@@ -1,60 +1,54 @@
 """What running two models showed, kept so that any tolerance can judge it later."""
 
-import pickle
-import tempfile
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from onnxlab import metrics
-from onnxlab.graph import Model, Node
-from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.graph.storage import weights
-from onnxlab.runners import Run
-from onnxlab.verdict.options import Options
+from onnxlab.inputs.feeds import Feed
+from onnxlab.metrics import Gap
+from onnxlab.metrics.frontier import Frontier
+from onnxlab.metrics.scores import Tally
+from onnxlab.verdict.changes import Body, Changes
+from onnxlab.verdict.pair import Letter, Pair
+
+Outputs = dict[str, Any]  # of one model, by name; empty if it failed
 
 
-class Spool:
-    """The outputs that differ, for `rejudge`. Past 64 MiB they move to a temporary file."""
+class Count(NamedTuple):
+    """How many elements fail the element test under two tolerances."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(64 << 20)  # noqa: SIM115 (it lives as long as the spool)
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+    atol: float
+    rtol: float
+    failing: int
 
-    def put(self, a: np.ndarray, b: np.ndarray) -> int:
-        with self._lock:
-            position = self._file.seek(0, 2)
-            pickle.dump((a, b), self._file, pickle.HIGHEST_PROTOCOL)
-        return position
 
-    def get(self, position: int) -> tuple[np.ndarray, np.ndarray]:
-        with self._lock:
-            self._file.seek(position)
-            return pickle.load(self._file)
+class Flip(NamedTuple):
+    """A row of the data for which the models choose different classes."""
+
+    row: int  # counted through all samples
+    class_a: Any
+    class_b: Any
+    label: Any
 
 
 class Reading(NamedTuple):
     """One output in one sample."""
 
-    gap: metrics.Gap
+    gap: Gap
+    size: int = 0  # how many elements were compared
     typical: float = 0.0  # the reference's median magnitude
     only_nan: bool = False  # on both sides
     blank: bool = False  # the reference holds nothing but zeros, NaN and infinities
-    spooled: int | None = None
-    metrics: tuple[float, ...] = ()
+    frontier: Frontier | None = None  # of floats that differ
+    counted: Count | None = None  # of values that differ, under the tolerances of the first comparison
+    tallies: tuple[Tally | None, ...] = ()  # for each metric; None where it does not suit the output
+    flips: tuple[Flip, ...] = ()
 
 
 class Fed(NamedTuple):
     """One input in one sample, as the `inputs` table shows it."""
 
-    sample: int
     name: str
     dtype: str
     shape: tuple[int, ...] | None
@@ -63,67 +57,79 @@ class Fed(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What both models made of one set of inputs. It holds no array, so it is cheap to keep and to pickle."""
+    """What both models made of one feed. It holds no tensor, so it is cheap to keep and to pickle."""
 
     number: int
     readings: dict[Port, Reading]
-    errors: dict[str, str]  # by side, "A" or "B"
+    errors: Mapping[Letter, str]
     timed_out: bool = False
     sizes: str = ""  # of the dynamic dimensions, in words
     fed: tuple[Fed, ...] = ()
+    rows: int = 1  # of the batch
+    edge: str = ""  # for a sample that the search added: what is unusual about it
+    overflow: str = ""  # what happens in real float16, if that spoils B's outputs
+    visited: frozenset[Body] = frozenset()  # the changed bodies that ran
+    notes: tuple[str, ...] = ()
+
+    @property
+    def shows_nothing(self) -> bool:
+        """Both models rejected the inputs, or made only NaN of them. One alone doing so is a finding."""
+        return len(self.errors) == 2 or any(reading.only_nan for reading in self.readings.values())
+
+
+class Trial(NamedTuple):
+    """A sample together with its tensors."""
+
+    sample: Sample
+    feed: Feed
+    a: Outputs
+    b: Outputs
+    spoilt: Outputs | None = None  # B's outputs in real float16, if an overflow spoils them
+    labels: Any = None
+    draw: int = 0  # picks the seeds of the random operators
+
+    @property
+    def judged(self) -> tuple[Outputs, Outputs]:
+        return self.a, self.spoilt or self.b
+
+
+class EdgeResult(NamedTuple):
+    """A row of the `edges` table."""
+
+    edge: str
+    why: str
+    samples: int
+    status: str
+    detail: str
+    when: str = ""  # the edge as a clause, such as "'x' holds NaN"
+
+
+class SearchResult(NamedTuple):
+    """What the search tried, and the sample on which the models differ, if it found one."""
+
+    edges: Sequence[EdgeResult] = ()
+    found: Trial | None = None
+    untried: Sequence[str] = ()  # the edges for which no samples were left
+    visited: frozenset[Body] = frozenset()
 
 
 @dataclass(frozen=True)
 class Evidence:
     """Everything that the runs of one comparison showed."""
 
-    a: Model
-    b: Model
-    options: Options
-    inputs: list[Port]
-    outputs: list[Port]
+    pair: Pair
+    changes: Changes
     samples: Sequence[Sample]
+    trials: Mapping[int, Trial]  # the worst few, by sample number
+    outputs: Mapping[int, tuple[Outputs, Outputs]]  # of those, and of as many others as fit into a few MiB
     dimensions: Mapping[str, int]  # the dynamic ones, as in the first sample
-    notes: Sequence[str]
-    caveats: Sequence[str]  # the notes that the verdict's sentence must carry
-    worst: tuple[int, Run, Run] | None  # the sample that blame looks into
-    spool: Spool
+    notes: Sequence[str] = ()
+    caveats: Sequence[str] = ()  # the notes that the verdict's sentence must carry
+    search: SearchResult | None = None  # None if there was none
+    search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it
     deployed: Sequence[Sample] = ()  # with B fully optimised
 
     @property
-    def fed(self) -> list[Fed]:
-        return [fed for sample in self.samples for fed in sample.fed]
-
-    @cached_property
-    def narrow_floats(self) -> list[str]:
-        """The float types of 16 bits or fewer that either model computes in."""
-        found = {dtype for model in (self.a, self.b) for node in _live(model) for dtype in _types(node)}
-        return sorted(name for name in map(types.dtype_name, found) if _is_narrow(name))
-
-
-def _live(model: Model) -> list[Node]:
-    """The nodes that an output depends on. A dead Cast must not loosen the tolerance."""
-    needed, live = set(model.main.outputs), []
-    for node in reversed(model.main.order):
-        if needed.intersection(node.outputs):
-            needed.update(node.reads)
-            live += [
-                node,
-                *(inner for body in node.bodies.values() for s in body.walk() for inner in s.nodes),
-            ]
-    return live + [node for top in model.functions.values() for scope in top.walk() for node in scope.nodes]
-
-
-def _types(node: Node) -> list[int]:
-    found = [entry.i for entry in node.proto.attribute if entry.name in ("to", "dtype", "output_dtype")]
-    for name in node.inputs:
-        if home := node.scope.home(name):
-            if (weight := home.weights.get(name)) is not None:
-                found.append(weights.element_type(weight))
-            elif name not in home.producers:
-                found.append(types.element_type(home.declared.get(name)))
-    return found
-
-
-def _is_narrow(dtype: str) -> bool:
-    return "float" in dtype and dtype not in ("float32", "float64")
+    def visited(self) -> frozenset[Body]:
+        searched = self.search.visited if self.search else frozenset()
+        return searched.union(*(sample.visited for sample in self.samples if sample.visited))

@@ -9,6 +9,24 @@ from onnxlab.alignment import align
 from onnxlab.graph import Model, Node
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.storage import weights
+from onnxlab.verdict.pair import Pair, Side
+
+
+class Seeder:
+    """The models of a pair as they are run, with the seeds of one draw in their random operators."""
+
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+        self.draws = any(side.is_onnx and random_nodes(side.model) for side in pair.sides)
+        self._last: tuple[int, tuple[Model, Model]] | None = None
+
+    def model(self, side: Side, draw: int) -> Model:
+        if not self.draws:
+            return side.model
+        if self._last is None or self._last[0] != draw:
+            a, b = (with_separate_draws(each.model) for each in self._pair.sides)
+            self._last = draw, seeded(a, b, self._pair.names, self._pair.options.seed, draw)
+        return self._last[1][side.letter == "B"]
 
 
 def random_nodes(model: Model) -> list[Node]:

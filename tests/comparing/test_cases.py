@@ -50,9 +50,9 @@ def test_notes_say_when_exposing_tensors_hides_the_fault():
     assert any("Exposing B's tensors" in note and "bisect_optimizers" in note for note in result.notes)
 
 
-def test_float16_overflow_is_announced_and_found():
+def test_float16_overflow_is_a_mismatch_and_is_found():
     result = run(CASES["float16_overflow"])
-    assert result and "float16" in result.reason and "layers" in result.reason
+    assert result.verdict == "mismatch" and "On float16 hardware 'p' overflows" in result.reason
     assert result.culprits.status[0] == "nonfinite" and "overflow" in result.culprits.detail[0]
 
 

@@ -161,9 +161,16 @@ def test_nan_and_infinity_are_compared_by_position():
     assert not compare(log, sqrt, inputs=inputs, max_rel_l2=np.inf)
 
 
-def test_outputs_that_show_little_are_called_out():
+def test_a_verdict_does_not_rest_on_nothing():
     result = compare(RELU, RELU, dims={"N": 0})
-    assert result and result.outputs.shape_a[0] == (0, 4) and "shows little" in result.reason
+    assert result.verdict == "inconclusive" and "No element was compared" in result.reason
+    assert result.outputs.shape_a[0] == (0, 4) and result.outputs.status[0] == "inconclusive"
+
+
+def test_one_empty_output_among_others_is_called_out():
+    model = parse("g (float[N] x, float[2] w) => (float[N] p, float[2] q) { p = Relu(x) q = Neg(w) }")
+    result = compare(model, model, dims={"N": 0})
+    assert result and "'p' held no finite value other than zero" in result.reason
 
 
 def test_two_draws_are_not_one():

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from onnxlab.graph.editing.cutting import fresh
 from onnxlab.graph.names import rename
 
 
@@ -30,17 +29,36 @@ def with_casts(model: bytes, output_dtypes: Sequence[np.dtype | None]) -> bytes:
     proto = ModelProto.FromString(model)
     graph = proto.graph
     taken = {name for node in graph.node for name in node.output} | {value.name for value in graph.input}
-    defaults = {tensor.name for tensor in graph.initializer}
+    defaults = {tensor.name: tensor for tensor in graph.initializer}
     for value in graph.input:
         wanted = value.type.tensor_type.elem_type
-        if wanted and value.name not in defaults and is_foreign(helper.tensor_dtype_to_np_dtype(wanted)):
-            outer, inner = value.name, fresh(value.name, taken)
+        if wanted and is_foreign(helper.tensor_dtype_to_np_dtype(wanted)):
+            default = defaults.get(value.name)
+            if default is not None and default.external_data:
+                continue  # its bytes are on disk, in its own type
+            outer, inner = value.name, _unused(value.name, taken)
             rename(graph, {outer: inner})
             value.name, value.type.tensor_type.elem_type = outer, TensorProto.FLOAT
-            graph.node.insert(0, helper.make_node("Cast", [outer], [inner], to=wanted))
+            if default is not None:
+                default.CopyFrom(numpy_helper.from_array(to_runtime(numpy_helper.to_array(default)), outer))
+            graph.node.insert(0, _cast(outer, inner, wanted))
     for value, output_dtype in zip(graph.output, output_dtypes, strict=True):
         if is_foreign(output_dtype):
-            outer = fresh(value.name, taken)
+            outer = _unused(value.name, taken)
             graph.node.append(helper.make_node("Cast", [value.name], [outer], to=TensorProto.FLOAT))
             value.CopyFrom(ValueInfoProto(name=outer))
     return proto.SerializeToString()
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "'"
+    taken.add(name)
+    return name
+
+
+def _cast(source: str, target: str, element_type: int) -> NodeProto:
+    node = helper.make_node("Cast", [source], [target], to=element_type)
+    if element_type == TensorProto.FLOAT8E5M2:  # the one type with an infinity that a Cast would clip
+        node.attribute.append(helper.make_attribute("saturate", 0))
+    return node

@@ -1,0 +1,254 @@
+"""The result of `compare`."""
+
+import os
+from copy import deepcopy
+from dataclasses import fields, replace
+from typing import Any
+
+import pandas as pd
+
+from onnxlab.blame.case import Case
+from onnxlab.comparing import report, tables
+from onnxlab.comparing.layers import Inquiry, LayerMembers
+from onnxlab.comparing.subject import Subject
+from onnxlab.comparing.summary import Summary
+from onnxlab.errors import OptionError, RunError
+from onnxlab.runners import Run
+from onnxlab.verdict import requirements
+from onnxlab.verdict.criteria import Criteria
+from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.notes import notes
+from onnxlab.verdict.options import Tolerances
+from onnxlab.verdict.reason import reason
+from onnxlab.verdict.records import Evidence, Trial
+from onnxlab.verdict.seeding import Seeder
+from onnxlab.wording import quoted
+
+
+class Comparison(LayerMembers):
+    """Whether two models compute the same. It is true only on a match. Made by `compare`."""
+
+    __slots__ = ("_blamed", "_evidence", "_inquiries", "_judge", "_subject")
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        criteria: Criteria,
+        subject: Subject,
+        inquiries: dict[int, Inquiry] | None = None,
+    ) -> None:
+        self._evidence, self._subject, self._judge = evidence, subject, Judge(evidence, criteria)
+        # Blame depends on the sample and on no tolerance, so rejudged comparisons share it by sample number.
+        self._inquiries = {} if inquiries is None else inquiries
+        self._blamed = self._worst_kept()
+        if self._blamed not in self._inquiries:
+            self._inquiries[self._blamed] = _inquiry(evidence, evidence.trials[self._blamed])
+        self._inquiry = self._inquiries[self._blamed]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "match"
+
+    @property
+    def verdict(self) -> str:
+        """One of "match", "mismatch" and "inconclusive"."""
+        return self._judge.verdict
+
+    @property
+    def reason(self) -> str:
+        """The verdict's grounds, in one sentence."""
+        return reason(self._judge)
+
+    @property
+    def subject(self) -> Subject:
+        """What was compared, and with which options."""
+        return self._subject
+
+    @property
+    def worst_sample(self) -> int:
+        """The number of the worst sample by the test in force, which `reason` names and blame looks into."""
+        return self._judge.worst.sample.number if self._judge.worst else 0
+
+    @property
+    def outputs(self) -> pd.DataFrame:
+        """A row per output, with the figures of its worst sample."""
+        return tables.outputs(self._judge.outputs)
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row per sample and output, with a column for each metric."""
+        return tables.samples(self._judge.findings, self._evidence.pair.options.metrics)
+
+    @property
+    def inputs(self) -> pd.DataFrame:
+        """What was fed: a row per sample and input."""
+        return tables.inputs(self._evidence)
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The size of each dynamic dimension in the first sample."""
+        return dict(self._evidence.dimensions)
+
+    @property
+    def tolerances(self) -> pd.DataFrame:
+        """A row per output, with the tolerances in force for its worst sample. Both are 0 for exact types."""
+        return tables.tolerances(self._judge)
+
+    @property
+    def edges(self) -> pd.DataFrame:
+        """A row per kind of unusual input that the search tried. It is empty if there was no search."""
+        return tables.edges(self._evidence)
+
+    @property
+    def coverage(self) -> pd.DataFrame:
+        """A row per changed region: whether it `differs`, `agrees`, or is `unreached` because it never ran.
+
+        If several regions lead to an output that differs, the first use runs blame to tell them apart.
+
+        Raises:
+            OptionError: One side is no ONNX model.
+        """
+        if not self._evidence.pair.has_two_graphs:
+            raise OptionError("coverage needs two graphs, but one side is no ONNX model. See edges.")
+        return tables.coverage(self._evidence, self._differing_regions())
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """A row per output and metric: the mean over all rows, its 95% interval, and the worst figure."""
+        return tables.scores(self._judge)
+
+    @property
+    def flipped(self) -> pd.DataFrame:
+        """The rows for which the models choose different classes, if a metric is about classes."""
+        return tables.flipped(self._judge.findings)
+
+    @property
+    def notes(self) -> list[str]:
+        """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
+        found = list(notes(self._judge))
+        if self._blamed != self.worst_sample:
+            found.append(
+                f"Blame looks into sample {self._blamed}, since sample {self.worst_sample} was not kept."
+            )
+        return [*found, *self._inquiry.notes]
+
+    def feed(self, sample: int | None = None) -> dict[str, Any]:
+        """The arrays that were fed for a sample, by A's input names.
+
+        Args:
+            sample: Its number. By default it is the one that `reason` names.
+
+        Raises:
+            OptionError: There is no such sample, or it is not among the worst few, which alone are kept.
+
+        Example:
+            >>> session.run(None, result.feed())  # shows the difference in plain ONNX Runtime
+            >>> compare(a, b, inputs=result.feed(7)).culprits  # blames another sample
+        """
+        number, evidence = self.worst_sample if sample is None else sample, self._evidence
+        if number not in range(len(evidence.samples)):
+            raise OptionError(
+                f"There is no sample {number!r}. They count from 0 to {len(evidence.samples) - 1}."
+            )
+        if number not in evidence.trials:
+            kept = ", ".join(map(str, sorted(evidence.trials)))
+            raise OptionError(
+                f"Only the worst samples keep their inputs ({kept}). {_how_to_get(evidence, number)}"
+            )
+        return {port.name: deepcopy(value) for port, value in evidence.trials[number].feed.values().items()}
+
+    def rejudge(self, **tolerances: Any) -> "Comparison":
+        """The same runs under other tolerances. No model is run.
+
+        Args:
+            **tolerances: Any of `atol`, `rtol`, `max_rel_l2`, `min_cosine` and `require`, as for `compare`.
+                Those that are not given stay, and None restores a default.
+
+        Raises:
+            OptionError: Another option is given, or `require` names a metric that was not measured.
+
+        Example:
+            >>> compare(model, quantized).rejudge(max_rel_l2=0.1).verdict
+        """
+        known = [*(field.name for field in fields(Tolerances)), "require"]
+        if unknown := [name for name in tolerances if name not in known]:
+            raise OptionError(f"rejudge takes {quoted(known)}. To change {unknown[0]!r}, call compare again.")
+        old, limits = self._judge.criteria, dict(tolerances)
+        required = requirements.parse(limits.pop("require")) if "require" in limits else old.required
+        criteria = Criteria(old.pair, replace(old.tolerances, **limits), required)
+        return Comparison(self._evidence, criteria, self._subject.with_options(**tolerances), self._inquiries)
+
+    def summarize(self) -> Summary:
+        """What a report needs, as plain data. It runs no model."""
+        return Summary(
+            verdict=self.verdict,
+            reason=self.reason,
+            outputs=self.outputs,
+            inputs=self.inputs,
+            notes=self.notes,
+            layers=self.layers if self.has_layers else None,
+            culprits=self.culprits if self.has_layers else None,
+            subject=self._subject,
+            tolerances=self.tolerances,
+            edges=self.edges,
+            scores=self.scores,
+            flipped=self.flipped,
+        )
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page. It has the layers if they were computed.
+
+        Args:
+            path: A file to write it to as well.
+
+        Example:
+            >>> compare("a.onnx", "b.onnx").to_html("report.html")
+        """
+        return report.as_page(self.summarize(), path)
+
+    def _repr_html_(self) -> str:
+        return report.as_html(self.summarize())
+
+    def __repr__(self) -> str:
+        return report.as_text(self.summarize())
+
+    def _worst_kept(self) -> int:
+        """The worst sample. Under other tolerances than the first, its tensors may be gone."""
+        trials = self._evidence.trials
+        if self.worst_sample in trials:
+            return self.worst_sample
+        kept = (finding for finding in self._judge.findings if finding.sample.number in trials)
+        return max(kept, key=lambda finding: finding.rank).sample.number
+
+    def _differing_regions(self) -> set[int]:
+        changes, visited = self._evidence.changes, self._evidence.visited
+        failing = [finding.port for finding in self._judge.outputs if finding.status == "mismatch"]
+        suspects = {region.number for region in changes.leading_to(failing) if region.has_run(visited)}
+        if len(suspects) < 2:
+            return suspects
+        try:
+            return suspects & set(self.culprits.region.dropna()) or suspects
+        except RunError:
+            return suspects
+
+
+def _inquiry(evidence: Evidence, trial: Trial) -> Inquiry:
+    pair, options = evidence.pair, evidence.pair.options
+    if trial.sample.timed_out or not pair.has_two_graphs:
+        return Inquiry(None)
+    seeder = Seeder(pair)
+    a = Run(seeder.model(pair.a, trial.draw), pair.a.runtime, trial.feed.a, trial.a)
+    b = Run(seeder.model(pair.b, trial.draw), pair.b.runtime, trial.feed.b, trial.b)
+    limits = options.timeout, options.memory_budget
+    return Inquiry(Case(trial.sample.number, a, b, pair.inputs, pair.outputs, pair.names, *limits))
+
+
+def _how_to_get(evidence: Evidence, number: int) -> str:
+    sample = evidence.samples[number]
+    if all(fed.why != "given" for fed in sample.fed):
+        return (
+            f"Sample {number} was generated. To get it back, compare with samples={number + 1} and "
+            "a function in place of one model, which is called with each sample's inputs."
+        )
+    first = sum(earlier.rows for earlier in evidence.samples[:number])
+    rows = f"row {first}" if sample.rows == 1 else f"rows {first} to {first + sample.rows - 1}"
+    return f"Sample {number} is {rows} of your data: take it from there, and pass it as inputs."

@@ -1,0 +1,244 @@
+"""The user's data, in whatever form it is held, as a stream of samples by input name."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from onnxlab.errors import OptionError
+from onnxlab.graph import Model
+from onnxlab.graph.ops import types
+from onnxlab.graph.storage import data_folders
+from onnxlab.inputs import files
+from onnxlab.inputs.feeds import Feeds
+from onnxlab.metrics import elements
+from onnxlab.wording import count, quote, quoted
+
+Inputs = Mapping[str, Any] | Iterable[Any] | np.ndarray | pd.DataFrame | str | os.PathLike[str]
+
+_FORMS = (
+    "Pass a dict by input name, an iterable of such dicts, a DataFrame, a DataLoader, a data set, an .npz or "
+    ".npy file or a folder of them, or an ONNX test-data folder."
+)
+_LIKENESS = 0.75  # of two spellings, from which one is taken for a slip of the other
+
+
+class Batch(NamedTuple):
+    """What the user gave for one sample."""
+
+    values: Mapping[str, Any]  # by input name
+    labels: np.ndarray | None
+
+
+class Data:
+    """The samples in `inputs`. Iterate over it once; only the current sample is held."""
+
+    def __init__(
+        self, inputs: Inputs | None, model: Model, feeds: Feeds, batch_size: int | None, labels: str | None
+    ) -> None:
+        self._model, self._feeds, self._batch_size, self._labels = model, feeds, batch_size, labels
+        self.left_out: dict[str, None] = {}  # the entries that no model takes, as far as they were seen
+        self.count = 0  # of samples; 0 if that is not known in advance
+        self.is_single = (
+            False  # whether `inputs` is one sample, which may be repeated with the rest generated
+        )
+        self._samples = self._read(inputs)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._batch, self._samples)
+
+    def _read(self, inputs: Any) -> Iterable[Mapping[str, Any]]:
+        if isinstance(inputs, str | os.PathLike):
+            path = Path(inputs).expanduser()
+            return self._folder(path) if path.is_dir() else self._one(files.arrays(path))
+        if inputs is None or isinstance(inputs, Mapping | pd.DataFrame) or _is_array(inputs):
+            return self._one(self._entries({} if inputs is None else inputs))
+        if _is_data_set(inputs):
+            self.count = -(-_length(inputs) // (self._batch_size or 1))
+            return inputs.iter(batch_size=self._batch_size or 1)
+        if not isinstance(inputs, Iterable):
+            raise OptionError(f"inputs is a {type(inputs).__name__}. {_FORMS}")
+        if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], Mapping | tuple):
+            # The items might be rows, samples, or one value for each input.
+            raise OptionError(f"inputs holds a {type(inputs[0]).__name__} where a dict is expected. {_FORMS}")
+        return self._many(map(self._entries, inputs), _length(inputs))
+
+    def _one(self, entries: Mapping[str, Any]) -> Iterable[Mapping[str, Any]]:
+        entries = self._selected(entries)
+        if self._batch_size is None:
+            self.count, self.is_single = 1, True
+            return [entries]
+        self.count = -(-self._rows(entries) // self._batch_size)
+        return self._cut(entries)
+
+    def _many(self, samples: Iterable[Mapping[str, Any]], length: int) -> Iterable[Mapping[str, Any]]:
+        if self._batch_size is None:
+            self.count = length
+            return samples
+        return itertools.chain.from_iterable(self._cut(self._selected(each)) for each in samples)
+
+    def _folder(self, folder: Path) -> Iterable[Mapping[str, Any]]:
+        paths = files.listed(folder)
+        if data_folders.holds(folder, "input") or not (paths or self._model.fed_inputs):
+            data_sets = data_folders.data_sets(folder)
+            return self._many(
+                (data_folders.read(each, "input", self._model) for each in data_sets), len(data_sets)
+            )
+        if not paths:
+            raise OptionError(f"{folder} holds no input_0.pb, and no .npz or .npy file. {_FORMS}")
+        if any(path.suffix == ".npy" and self._feeds.takes(path.stem) for path in paths):
+            return self._one({path.stem: files.StoredArray(path) for path in paths if path.suffix == ".npy"})
+        return self._many(map(files.arrays, paths), len(paths))
+
+    def _entries(self, item: Any) -> Mapping[str, Any]:
+        """One item of the data by name. A tuple holds the inputs in order, and then the labels."""
+        if isinstance(item, Mapping):
+            return item
+        if isinstance(item, pd.DataFrame):
+            return self._columns(item)
+        if _is_array(item):
+            return {files.UNNAMED: item}
+        if not isinstance(item, list | tuple) or not item:
+            raise OptionError(f"inputs holds a {type(item).__name__} where a dict is expected. {_FORMS}")
+        if isinstance(item[0], Mapping):
+            entries, rest = dict(item[0]), item[1:]
+        else:
+            taken = min(len(self._feeds.inputs), len(item) - bool(self._labels))
+            entries = {
+                port.name: value for port, value in zip(self._feeds.inputs, item[:taken], strict=False)
+            }
+            rest = item[taken:]
+        names = [self._labels] if self._labels else []
+        names += [f"item {position}" for position in range(len(item) - len(rest) + len(names), len(item))]
+        return entries | dict(zip(names, rest, strict=False))
+
+    def _columns(self, table: pd.DataFrame) -> dict[str, Any]:
+        """A column for each input; or, for a model with one input, all columns but the labels together."""
+        entries = {str(name): _column(values) for name, values in table.items()}
+        if len(self._feeds.inputs) == 1 and not any(map(self._feeds.takes, entries)):
+            labels = {name: entries.pop(name) for name in list(entries) if name == self._labels}
+            return {files.UNNAMED: np.stack(list(entries.values()), axis=1) if entries else [], **labels}
+        for name, values in entries.items():
+            if self._feeds.takes(name) and len(self._declared(name) or ()) == 2 and values.ndim == 1:
+                entries[name] = values[:, None]
+        return entries
+
+    def _batch(self, entries: Mapping[str, Any]) -> Batch:
+        values = self._selected(entries)
+        if self._labels is None:
+            return Batch(values, None)
+        labels = values[self._labels] if self._feeds.takes(self._labels) else values.pop(self._labels)
+        return Batch(values, elements.as_array(labels).copy())
+
+    def _selected(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs and the labels, without the entries that no model takes."""
+        entries = dict(entries)
+        if self._labels is not None and self._labels not in entries:
+            raise OptionError(f"labels names {self._labels!r}, but the data has {quoted(list(entries))}.")
+        if files.UNNAMED in entries and not any(map(self._feeds.takes, entries)):
+            if len(self._feeds.inputs) != 1:
+                raise OptionError(f"inputs holds an array without a name. {self._feeds.listing()} Name each.")
+            entries[self._feeds.inputs[0].name] = entries.pop(files.UNNAMED)
+        if strangers := [name for name in entries if not self._feeds.takes(name) and name != self._labels]:
+            self._refuse_slips(strangers, entries)
+            self.left_out |= dict.fromkeys(strangers)
+        return {name: value for name, value in entries.items() if name not in self.left_out}
+
+    def _refuse_slips(self, strangers: Sequence[str], entries: Mapping[str, Any]) -> None:
+        """An input that the user meant to give must not be generated behind their back."""
+        missing = [port.name for port in self._feeds.missing(entries)]
+        for stranger, name in itertools.product(strangers, missing):
+            if _resembles(str(stranger), name):
+                raise OptionError(
+                    f"inputs names {stranger!r}, which is no input. Did you mean {name!r}? "
+                    + self._feeds.listing()
+                )
+        if not any(map(self._feeds.takes, entries)):
+            self._feeds.port(strangers[0], "inputs")
+
+    def _cut(self, entries: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Samples of `batch_size` rows. What has no rows, such as a scalar, is repeated in each."""
+        assert self._batch_size
+        self._rows(entries)
+        by_rows = self._with_rows(entries)
+        pieces = [_pieces(entries[name], self._batch_size) for name in by_rows]
+        for batch in zip(*pieces, strict=True):
+            yield {**entries, **dict(zip(by_rows, batch, strict=True))}
+
+    def _rows(self, entries: Mapping[str, Any]) -> int:
+        lengths = {name: len(entries[name]) for name in self._with_rows(entries)}
+        if not lengths:
+            raise OptionError(
+                "batch_size cuts the arrays in inputs into rows, but there are none. Give some."
+            )
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{quote(name)} has {count(rows, 'row')}" for name, rows in lengths.items())
+            raise OptionError(f"batch_size needs equally many rows in every entry, but {found[:400]}.")
+        return max(lengths.values())
+
+    def _with_rows(self, entries: Mapping[str, Any]) -> list[str]:
+        sized = [name for name, value in entries.items() if _has_axis(value)]
+        most = max((len(entries[name]) for name in sized), default=0)
+
+        def is_setting(name: str) -> bool:
+            declared = self._declared(name) if self._feeds.takes(name) else None
+            return len(entries[name]) < most and declared == np.shape(entries[name])
+
+        return [name for name in sized if not is_setting(name)]
+
+    def _declared(self, name: str) -> types.Shape | None:
+        return types.shape(self._feeds.specs[self._feeds.port(name, "inputs")].types[0])
+
+
+def _pieces(value: Any, size: int) -> Iterator[Any]:
+    if isinstance(value, files.StoredArray):
+        return value.batches(size)
+    rows = value.iloc if isinstance(value, pd.Series | pd.DataFrame) else value
+    return (rows[start : start + size] for start in range(0, len(value), size))
+
+
+def _column(values: pd.Series) -> np.ndarray:
+    """A missing number becomes NaN, and a column of lists becomes a matrix where it can."""
+    if pd.api.types.is_numeric_dtype(values) and values.hasnans:
+        return values.to_numpy(float, na_value=np.nan)
+    array = np.asarray(values)
+    if (
+        array.dtype == object
+        and len({np.shape(cell) for cell in array}) == 1
+        and not isinstance(array[0], str)
+    ):
+        return np.array(array.tolist())
+    return array
+
+
+def _resembles(given: str, name: str) -> bool:
+    given, name = given.lower(), name.lower()
+    is_part = given in name.replace(".", "_").split("_")  # such as "mask" for "attention_mask"
+    return is_part or SequenceMatcher(None, given, name).ratio() >= _LIKENESS
+
+
+def _has_axis(value: Any) -> bool:
+    return (
+        isinstance(value, Sized) and not isinstance(value, str | Mapping) and getattr(value, "shape", 1) != ()
+    )
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def _is_data_set(value: Any) -> bool:
+    """Whether it is a Hugging Face data set, whose items are single rows."""
+    return hasattr(value, "column_names") and hasattr(value, "iter")
+
+
+def _length(items: Any) -> int:
+    try:
+        return len(items)
+    except TypeError:  # a DataLoader over a stream has the method, but no length
+        return 0

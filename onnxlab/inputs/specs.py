@@ -1,0 +1,104 @@
+"""What two models ask of each input. It is worked out once, and serves every sample."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from onnx import TypeProto
+
+from onnxlab.graph import Model
+from onnxlab.graph.ops.types import Shape, tensor_type
+from onnxlab.graph.ops.types import shape as shape_of
+from onnxlab.graph.ports import Port
+from onnxlab.inputs import constraints, ports
+from onnxlab.inputs.columns import Spread
+from onnxlab.metrics import elements
+
+# What an input's values stand for. An `index` picks rows of a table; `bounded` integers are lengths, counts
+# and divisors; an `integer` is free; a `condition` is one boolean, and `flags` are many.
+Role = Literal[
+    "text", "condition", "mask", "float", "flags", "position", "index", "bounded", "category", "integer"
+]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """One input, as the models that take it see it."""
+
+    port: Port
+    sides: Sequence[tuple[Model, str]]  # each of those models with its name for the input, A first
+    spreads: Mapping[int, Spread]  # of a table's columns
+
+    @cached_property
+    def types(self) -> list[TypeProto]:
+        return [ports.input_type(model, name) for model, name in self.sides]
+
+    @cached_property
+    def dtypes(self) -> list[np.dtype]:
+        return [ports.dtype_of(type_) for type_ in self.types]
+
+    @cached_property
+    def kind(self) -> str:
+        return elements.kind(self.dtypes[0])
+
+    @cached_property
+    def bounds(self) -> list[constraints.Bound]:
+        """A's limits on an integer input. B's count only if A has none, or a B that takes less would pass."""
+        if self.kind != "int":
+            return []
+        found = (list(constraints.bounds(model, name)) for model, name in self.sides)
+        return next(filter(None, found), [])
+
+    @cached_property
+    def vocabulary(self) -> list[Any]:
+        """The labels or categories that the models know."""
+        textual = self.kind == "string"
+        return [word for model, name in self.sides for word in constraints.vocabulary(model, name, textual)]
+
+    @cached_property
+    def is_divisor(self) -> bool:
+        return any(constraints.is_divisor(model, name) for model, name in self.sides)
+
+    @cached_property
+    def role(self) -> Role:
+        shape = shape_of(tensor_type(self.types[0]))
+        is_single = shape is not None and all(size == 1 for size in shape)
+        if self.kind == "string":
+            return "text"
+        if self.kind == "bool" and is_single:
+            return "condition"
+        if not self.bounds and any(constraints.is_mask(*side, self.kind) for side in self.sides):
+            return "mask"
+        if self.kind != "int":
+            return "float" if self.kind == "float" else "flags"
+        if shape and self._numbers_tokens(shape):
+            return "position"
+        if self.bounds:
+            return "index" if any(bound.is_index for bound in self.bounds) else "bounded"
+        return "category" if self.vocabulary else "integer"
+
+    def _numbers_tokens(self, shape: Shape) -> bool:
+        # A diffusion model's time step also becomes angles, but it has one number for each row of the batch.
+        if len(shape) < 2 and "position" not in self.port.name:
+            return False
+        return any(constraints.is_position(model, name) for model, name in self.sides)
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest number that the input's type holds on both sides."""
+        low, high = -math.inf, math.inf
+        for dtype in self.dtypes:
+            if elements.kind(dtype) != "string":
+                least, greatest = elements.extremes(dtype)
+                low, high = max(low, least), min(high, greatest)
+        return low, high
+
+    def rounded(self, array: np.ndarray) -> np.ndarray:
+        """Numbers in A's type, rounded so that B's type holds them exactly too."""
+        for dtype in self.dtypes:
+            if elements.kind(dtype) == self.kind == "float":
+                array = array.astype(dtype, copy=False)
+        return array.astype(self.dtypes[0], copy=False)

@@ -1,0 +1,125 @@
+"""What the diff tells the verdict: whether the graphs differ, where, and which outputs that can reach."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from onnxlab.alignment import Alignment, align
+from onnxlab.diffing.result import Diff
+from onnxlab.graph import Model, Node
+from onnxlab.graph.editing import cutting
+from onnxlab.graph.ports import Port
+from onnxlab.inputs import uses
+from onnxlab.verdict import visits
+from onnxlab.verdict.pair import Letter, Pair
+from onnxlab.wording import quote
+
+
+class Body(NamedTuple):
+    """A subgraph or function of one side, which runs only on some inputs."""
+
+    side: Letter
+    path: str
+
+
+class Region(NamedTuple):
+    """One connected change, numbered as in `Diff.regions`."""
+
+    number: int
+    kind: str
+    a: list[Node]
+    b: list[Node]
+    bodies: frozenset[Body]  # those that must run for all of its nodes to run
+    always_runs: bool  # whether some of its nodes lie in no body
+
+    def has_run(self, visited: Collection[Body]) -> bool:
+        """Whether any of it ran."""
+        return self.always_runs or not self.bodies.isdisjoint(visited)
+
+
+class Changes:
+    """The models are aligned on first use. Without two graphs, there are no regions."""
+
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+
+    @cached_property
+    def alignment(self) -> Alignment:
+        return align(self._pair.a.model, self._pair.b.model, self._pair.names)
+
+    @cached_property
+    def same_graph(self) -> bool:
+        a, b = self._pair.a.model, self._pair.b.model
+        if not self._pair.has_two_graphs:
+            return False
+        is_one_model = a.proto == b.proto and all(port.a == port.b for port in self._ports)
+        return is_one_model or Diff(self.alignment).same_graph
+
+    @property
+    def _ports(self) -> list[Port]:
+        return [*self._pair.inputs, *self._pair.outputs]
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        if self.same_graph or not self._pair.has_two_graphs:
+            return []
+        certain = {*visits.certain(self._pair.a.model), *visits.certain(self._pair.b.model)}
+        found = []
+        for number, region in enumerate(self.alignment.regions):
+            in_a, in_b = ([vertex.node for vertex in side if vertex.node] for side in (region.a, region.b))
+            bodies = {Body("A", node.scope.path) for node in in_a if node.scope not in certain}
+            bodies |= {Body("B", node.scope.path) for node in in_b if node.scope not in certain}
+            always_runs = any(node.scope in certain for node in in_a + in_b)
+            found.append(Region(number, region.kind, in_a, in_b, frozenset(bodies), always_runs))
+        return found
+
+    @cached_property
+    def bodies(self) -> frozenset[Body]:
+        """The changed bodies. Models that have none at all need not be aligned to know."""
+        if all(len(side.model.scopes) == len(visits.certain(side.model)) for side in self._pair.sides):
+            return frozenset()
+        return frozenset().union(*(region.bodies for region in self.regions))
+
+    @cached_property
+    def partner(self) -> dict[Node, Node]:
+        """The counterpart of each node that has one, from either side."""
+        forward = self.alignment.partner if self.regions else {}
+        return forward | {b: a for a, b in forward.items()}
+
+    def unreached(self, visited: Collection[Body]) -> list[Region]:
+        return (
+            [region for region in self.regions if not region.bodies.issubset(visited)] if self.bodies else []
+        )
+
+    def leading_to(self, outputs: Collection[Port]) -> list[Region]:
+        """The regions that any of these outputs depends on."""
+        a, b = self._pair.a.model, self._pair.b.model
+        feeding = {*_feeding(a, [port.a for port in outputs]), *_feeding(b, [port.b for port in outputs])}
+        return [region for region in self.regions if not feeding.isdisjoint(region.a + region.b)]
+
+    def settings(self) -> list[str]:
+        """The changes that only give a node another attribute or weight, each in words.
+
+        A change that comes with new nodes, or with another element type, is meant to be made up for.
+        """
+        plain = {
+            region.number
+            for region in self.regions
+            if len(region.a) == len(region.b) == 1 and region.a[0].op == region.b[0].op != "Cast"
+        }
+        if not plain:
+            return []
+        table = Diff(self.alignment).nodes
+        rows = table[table.region.isin(plain) & table.status.isin(["changed", "reweighted"])]
+        return [f"{row.op_a} {quote(row.output_a)} ({row.detail})" for row in rows.itertuples()]
+
+
+def _feeding(model: Model, outputs: list[str | None]) -> Iterator[Node]:
+    """The nodes that outputs depend on, with all that is in their bodies and functions."""
+    pending, seen = cutting.upstream(model, filter(None, outputs), ())[0], set()
+    while pending:
+        yield (node := pending.pop())
+        for scope in (*node.bodies.values(), uses.callee(model, node)):
+            if scope and scope not in seen:
+                seen.add(scope)
+                pending += scope.nodes

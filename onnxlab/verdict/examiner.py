@@ -1,0 +1,199 @@
+"""Run both sides on one feed."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+from onnx import ModelProto
+
+from onnxlab.errors import RunError
+from onnxlab.graph import Model
+from onnxlab.inputs.feeds import Feed
+from onnxlab.metrics import measure
+from onnxlab.runners import Crash, Runtime, Timeout
+from onnxlab.runners.function import FunctionRunner
+from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.process.worker import Worker
+from onnxlab.verdict import float16, reading, seeding, visits
+from onnxlab.verdict.changes import Body
+from onnxlab.verdict.criteria import Criteria
+from onnxlab.verdict.pair import Letter, Side
+from onnxlab.verdict.reading import Context
+from onnxlab.verdict.records import Outputs, Sample, Trial
+from onnxlab.wording import count, quote
+
+# An `ordinary` sample is also run in real float16. On an `edge`, a function may raise. For a `glance` at an
+# edge, random operators carry on from the last run, which spares loading the models again.
+Purpose = Literal["ordinary", "edge", "glance", "deployed"]
+
+_Result = TypeVar("_Result")
+_NO_BODIES: frozenset[Body] = frozenset()  # shared, since each new one would add to every sample's record
+
+
+class Task(NamedTuple):
+    """One sample to run."""
+
+    number: int
+    feed: Feed
+    context: Context
+    draw: int = 0  # picks the seeds of the random operators
+    purpose: Purpose = "ordinary"
+    outputs_a: Outputs | None = None  # if they are known already
+
+
+class Examiner(Protocol):
+    """Whatever runs tasks: this process, or a cluster."""
+
+    def examine(self, task: Task) -> Trial: ...
+
+    def examine_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
+        """The trials in the order of the tasks, of which only a few are held at a time."""
+
+
+class LocalExaminer:
+    """Keeps the models loaded in one worker. It also watches whether the given `bodies` ever run."""
+
+    def __init__(self, criteria: Criteria, bodies: Collection[Body], worker: Worker) -> None:
+        self._criteria, self._pair, self._worker = criteria, criteria.pair, worker
+        self._unvisited = set(bodies)
+        self._seeder = seeding.Seeder(self._pair)
+        self._runners: dict[tuple[Letter, str], OrtRunner] = {}
+        self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
+
+    def examine_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
+        return map(self.examine, tasks)
+
+    def examine(self, task: Task) -> Trial:
+        self._reseed(task)
+        outputs: dict[Letter, Outputs] = {"A": task.outputs_a or {}, "B": {}}
+        errors: dict[Letter, str] = {}
+        timed_out = False
+        sides = self._pair.sides if task.outputs_a is None else (self._pair.b,)
+        for side in sides:
+            try:
+                outputs[side.letter] = self._run(side, task, errors)
+            except Timeout as error:
+                errors, timed_out = {side.letter: str(error)}, True
+                break
+        a, b, notes = outputs["A"], outputs["B"], list(self._surplus())
+        spoilt, overflow = None, ""
+        if task.purpose == "ordinary" and not errors and self._may_overflow:
+            try:
+                spoilt, overflow = self._in_float16(task, a, b)
+            except RunError as error:
+                notes.append(f"B could not be run in real float16, so an overflow may be hidden: {error}")
+        sample = Sample(
+            task.number,
+            reading.read(self._criteria, a, spoilt or b, task.context),
+            errors,
+            timed_out,
+            fed=tuple(reading.fed(task.feed)),
+            rows=task.context.rows,
+            overflow=overflow,
+            visited=self._visited(task, errors),
+            notes=tuple(notes),
+        )
+        return Trial(sample, task.feed, a, b, spoilt, task.context.labels, task.draw)
+
+    def _run(self, side: Side, task: Task, errors: dict[Letter, str]) -> Outputs:
+        """The outputs; or none, and an entry in `errors`. A model that cannot be loaded raises."""
+        feed = _feed(side, task)
+        if side.stand_in is not None:
+            try:
+                return side.stand_in.run(feed)
+            except Exception as error:  # the user's own code
+                if task.purpose == "ordinary":
+                    raise
+                errors[side.letter] = f"{type(error).__name__}: {str(error)[:300].rstrip('.')}"
+                return {}
+        is_deployed = task.purpose == "deployed"
+        runtime = replace(side.runtime, optimization="all") if is_deployed else side.runtime
+        runner = self._runner(side, runtime.optimization, task.draw, lambda model: model.proto, runtime)
+        if not is_deployed:
+            _twice(lambda: runner.load(f"{side.letter} ({side.model.name})"))
+        try:
+            return _twice(lambda: runner.run(feed))
+        except Timeout:
+            raise
+        except RunError as error:
+            errors[side.letter] = str(error).rstrip(".")
+            return {}
+
+    def _runner(
+        self, side: Side, form: str, draw: int, make: Callable[[Model], ModelProto], runtime: Runtime
+    ) -> OrtRunner:
+        if (key := (side.letter, form)) not in self._runners:
+            proto = make(self._seeder.model(side, draw))
+            self._runners[key] = OrtRunner(self._worker, proto, runtime, reusable=not self._seeder.draws)
+        return self._runners[key]
+
+    def _reseed(self, task: Task) -> None:
+        """Models that draw random numbers get new sessions, so that no sample depends on earlier ones."""
+        if self._seeder.draws and not (task.purpose == "glance" and self._loaded_for == task.draw):
+            while self._runners:
+                self._runners.popitem()[1].close()
+            self._loaded_for = task.draw
+
+    def _surplus(self) -> Iterator[str]:
+        for side in self._pair.sides:
+            if isinstance(side.stand_in, FunctionRunner) and (surplus := side.stand_in.surplus):
+                yield f"{side.letter} returns {count(surplus, 'more result')} than the model has outputs."
+
+    @cached_property
+    def _may_overflow(self) -> bool:
+        a, b = self._pair.sides
+        is_one_model = self._pair.has_two_graphs and a.runtime == b.runtime and a.model.proto == b.model.proto
+        return self._uses_float16(b) and not is_one_model
+
+    def _uses_float16(self, side: Side) -> bool:
+        precisions = self._pair.precisions_of(side).values()
+        return side.is_onnx and any("float16" in precision.floats for precision in precisions)
+
+    def _in_float16(self, task: Task, a: Outputs, b: Outputs) -> tuple[Outputs | None, str]:
+        """B's outputs in real float16 and what went wrong there, if an overflow spoils them."""
+        ports = [port for port in self._pair.outputs if port.a in a and port.b in b]
+        held = self._run_altered(self._pair.b, task, "float16", float16.held)
+        changed = [port for port in ports if float16.differs_grossly(b[port.b or ""], held[port.b or ""])]
+        if changed and self._uses_float16(self._pair.a):  # An overflow that A shares is no difference.
+            held_a = self._run_altered(self._pair.a, task, "float16", float16.held)
+            changed = [p for p in changed if float16.differs_grossly(held_a[p.name], held[p.b or ""])]
+        if not changed:
+            return None, ""
+        model = self._seeder.model(self._pair.b, task.draw)
+        sums = self._run_altered(self._pair.b, task, "float16 sums", float16.with_sums)
+        if name := float16.first_overflow(model, sums):
+            return held, f"{quote(name)} overflows"
+        is_lost = any(measure(b[port.b or ""], held[port.b or ""]).unmatched for port in changed)
+        return (held, "a tensor overflows") if is_lost else (None, "")
+
+    def _run_altered(self, side: Side, task: Task, form: str, make: Callable[[Model], ModelProto]) -> Outputs:
+        """Run the `form` that `make` gives a model. No optimiser may undo it."""
+        runner = self._runner(side, form, task.draw, make, replace(side.runtime, optimization="none"))
+        return _twice(lambda: runner.run(_feed(side, task)))
+
+    def _visited(self, task: Task, errors: Collection[Letter]) -> frozenset[Body]:
+        """The watched bodies that this task is the first to run."""
+        found = set()
+        for side in self._pair.sides:
+            watched = {body for body in self._unvisited if body.side == side.letter}
+            if watched and side.letter not in errors and "A" not in errors:
+                with suppress(RunError):  # Then they count as never run, which is the safe side to err on.
+                    *_, report = self._run_altered(side, task, "visits", visits.reporting).values()
+                    idle = visits.idle(self._seeder.model(side, task.draw), report)
+                    found |= {body for body in watched if body.path not in idle}
+        self._unvisited -= found
+        return frozenset(found) or _NO_BODIES
+
+
+def _feed(side: Side, task: Task) -> Outputs:
+    return task.feed.a if side.letter == "A" else task.feed.b
+
+
+def _twice(action: Callable[[], _Result]) -> _Result:
+    """The worker may have been killed from outside, so a crash counts only when it happens again."""
+    try:
+        return action()
+    except Crash:
+        return action()

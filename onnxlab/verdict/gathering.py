@@ -1,0 +1,130 @@
+"""The course of a comparison: the ordinary samples, then the search, then B as it would be deployed."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from onnxlab import progress
+from onnxlab.errors import OptionError
+from onnxlab.inputs.data import Data, Inputs
+from onnxlab.inputs.feeds import Feeds
+from onnxlab.runners.lending import borrow
+from onnxlab.verdict.changes import Changes
+from onnxlab.verdict.criteria import Criteria
+from onnxlab.verdict.examiner import Examiner, LocalExaminer, Task
+from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.keeping import Keeper
+from onnxlab.verdict.pair import Pair
+from onnxlab.verdict.reading import Context
+from onnxlab.verdict.records import Evidence, Sample, Trial
+from onnxlab.verdict.sampling import Sampler, with_sizes
+from onnxlab.verdict.search import Search
+from onnxlab.wording import quote, quoted
+
+_DEPLOYED_SAMPLES = 3
+_MOST_NAMED_SETTINGS = 5
+
+
+def gather(
+    criteria: Criteria, inputs: Inputs | None, client: Any = None, keeps_all: bool = False
+) -> Evidence:
+    """Run all that a verdict needs. With `keeps_all`, the evidence holds the tensors of every sample."""
+    pair, options = criteria.pair, criteria.pair.options
+    models = pair.a.model, pair.b.model
+    feeds = Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+    data = Data(inputs, pair.a.model, feeds, options.batch_size, options.labels)
+    changes, keeper = Changes(pair), Keeper(criteria, keeps_all)
+    with progress.shown(), _examiner(criteria, changes, client) as examiner:
+        sampler = Sampler(data, feeds, options.samples, examiner)
+        samples, first = [], None
+        for trial in sampler.trials():
+            first = first or trial
+            samples.append(trial.sample)
+            keeper.offer(trial)
+        if first is None:
+            raise OptionError("inputs holds no sample. If it is an iterator, it may have been used up.")
+        evidence = Evidence(
+            pair,
+            changes,
+            samples,
+            keeper.trials,
+            keeper.outputs,
+            dimensions={name: first.feed.sizes[name] for name in feeds.dimensions.names},
+            notes=[*sampler.notes.values(), *_left_out(data)],
+            caveats=list(_fixed_sizes(pair, feeds)),
+        )
+        judge = Judge(evidence, criteria)
+        judge.check_metrics()
+        if judge.verdict != "match":
+            return replace(evidence, search_is_due=bool(options.search))
+        # Aligning the graphs takes this process about as long as loading B takes the worker.
+        with ThreadPoolExecutor(1) as pool:
+            has_more_to_show = pool.submit(lambda: bool(options.search) and _may_differ(pair, changes))
+            evidence = replace(evidence, deployed=list(_deployed(evidence, examiner)))
+        if not has_more_to_show.result():
+            return evidence
+        result = Search(judge, feeds, sampler.choice, first, examiner).run()
+    if result.found is None:
+        return replace(evidence, search=result, notes=[*evidence.notes, *_unfelt(changes)])
+    keeper.offer(found := with_sizes(result.found, feeds))
+    samples = [*samples, found.sample]
+    return replace(
+        evidence,
+        search=result,
+        search_is_due=True,
+        samples=samples,
+        trials=keeper.trials,
+        outputs=keeper.outputs,
+    )
+
+
+@contextmanager
+def _examiner(criteria: Criteria, changes: Changes, client: Any) -> Iterator[Examiner]:
+    if client is not None:
+        from onnxlab.verdict.cluster import on_cluster  # Dask is optional.
+
+        with on_cluster(client, criteria, changes.bodies) as examiner:
+            yield examiner
+    else:
+        with borrow(criteria.pair.options.timeout) as worker:
+            yield LocalExaminer(criteria, changes.bodies, worker)
+
+
+def _may_differ(pair: Pair, changes: Changes) -> bool:
+    """The same graph under the same settings computes the same, so there is nothing to search for."""
+    return not pair.is_stored and (not changes.same_graph or pair.a.runtime != pair.b.runtime)
+
+
+def _deployed(evidence: Evidence, examiner: Examiner) -> Iterator[Sample]:
+    """Run B as users deploy it, with every optimisation on."""
+    if evidence.pair.options.runtime_b is not None or not evidence.pair.b.is_onnx:
+        return
+    trials: list[Trial] = list(evidence.trials.values())[:_DEPLOYED_SAMPLES]
+    for done, trial in enumerate(trials):
+        progress.report("Running B fully optimised", done, len(trials))
+        context = Context(trial.sample.rows, labels=trial.labels)
+        task = Task(trial.sample.number, trial.feed, context, trial.draw, "deployed", trial.a)
+        sample = examiner.examine(task).sample
+        yield sample._replace(sizes=trial.sample.sizes)
+        if sample.timed_out:
+            return
+
+
+def _left_out(data: Data) -> Iterator[str]:
+    if data.left_out:
+        yield f"No model takes these entries of inputs, so they were left out: {quoted(list(data.left_out))}."
+
+
+def _fixed_sizes(pair: Pair, feeds: Feeds) -> Iterator[str]:
+    for name, size in feeds.dimensions.fixed.items():
+        if name not in pair.options.dims:
+            yield f"one model fixes {quote(name)} at {size}, so no other size was tried"
+
+
+def _unfelt(changes: Changes) -> Iterator[str]:
+    if settings := changes.settings():
+        more = len(settings) - _MOST_NAMED_SETTINGS
+        listed = "; ".join(settings[:_MOST_NAMED_SETTINGS]) + (f"; and {more} more" if more > 0 else "")
+        yield f"No sample felt these changed attributes or weights beyond the tolerance: {listed}."

@@ -1,0 +1,189 @@
+"""The edges that the graphs point to. Because something in a graph provides for them, they count as real."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from onnxlab.graph import Model, Node
+from onnxlab.graph.ports import Port
+from onnxlab.inputs import uses
+from onnxlab.verdict.changes import Changes
+from onnxlab.verdict.search import aims, provisions, tracing, usual
+from onnxlab.verdict.search.aims import Aim
+from onnxlab.verdict.search.edges import Attempt, Change, Edge, each, filled, literal, scaled, sprinkled
+from onnxlab.verdict.search.ground import Ground
+from onnxlab.verdict.search.tracing import Source, Wish
+from onnxlab.wording import quote
+
+_MOST_ATTEMPTS = 24  # for one edge
+_MOST_GUESSED_DIMS = 3
+_EXTREME = {"large values", "large integers", "small values", "infinity"}
+_CLAUSES = {
+    "NaN": "there is NaN in {0}",
+    "infinity": "there is an infinity in {0}",
+    "large values": "there are large values in {0}",
+    "large integers": "there are large integers in {0}",
+    "small values": "there are only tiny values in {0}",
+    "rounding": "there are values in {0} that lie exactly on a step of rounding",
+    "index −1": "there is an index of −1 in {0}",
+}
+
+
+class Aiming:
+    """Turns the aims of nodes into edges. With one graph, or with equal ones, any node may be at fault."""
+
+    def __init__(self, ground: Ground, changes: Changes) -> None:
+        self._ground, self._changes = ground, changes
+        self._tried: set[object] = set()
+        self._influenced = {model: self._by_floats(model) for model in ground.models}
+
+    def edges(self) -> Iterator[Edge]:
+        """One edge of each name. What the changed nodes ask for comes first."""
+        found: dict[str, Edge] = {}
+        for edge in (*provisions.edges(self._ground, self._changes, self.changed), *self._from_aims()):
+            if edge.attempts and (earlier := found.setdefault(edge.name, edge)) is not edge:
+                attempts = [*earlier.attempts, *edge.attempts][:_MOST_ATTEMPTS]
+                found[edge.name] = Edge(
+                    edge.name, earlier.why, attempts, earlier.standing, earlier.is_extreme
+                )
+        return iter(found.values())
+
+    @cached_property
+    def changed(self) -> dict[Node, Model]:
+        """The nodes of the changed regions, and their readers, whose operands may mean something new."""
+        everything = {node: model for model in self._ground.models for s in model.scopes for node in s.nodes}
+        if not self._changes.regions:
+            return everything
+        inside = [node for region in self._changes.regions for node in region.a + region.b]
+        readers = [
+            r
+            for node in inside
+            for name in node.outputs
+            for r, _ in uses.readers(everything[node], node.scope, name)
+        ]
+        partners = [self._changes.partner[node] for node in readers if node in self._changes.partner]
+        return {node: everything[node] for node in (*inside, *readers, *partners)}
+
+    def reads_floats(self, model: Model, node: Node, position: int) -> bool:
+        """Whether an operand depends on the values of a float input."""
+        name = node.inputs[position] if position < len(node.inputs) else ""
+        return (node.scope.home(name), name) in self._influenced[model]
+
+    def _by_floats(self, model: Model) -> set[tracing.Place]:
+        floats = set(self._ground.ports("float"))
+        return tracing.influenced(
+            model, [n for n in model.fed_inputs if self._ground.port(model, n) in floats]
+        )
+
+    def _from_aims(self) -> Iterator[Edge]:
+        for node, model in self.changed.items():
+            for aim in (*aims.of_any_node(model, node), *aims.of_changed_node(model, node)):
+                yield self._edge(model, node, aim, is_changed=True)
+        for model in self._ground.models:
+            for node in (node for scope in model.scopes for node in scope.nodes if node not in self.changed):
+                yield from (self._edge(model, node, aim, False) for aim in aims.of_any_node(model, node))
+
+    def _edge(self, model: Model, node: Node, aim: Aim, is_changed: bool) -> Edge:
+        sources = tracing.trace(model, node, aim.position, aim.values)
+        attempts: list[Attempt] = []
+        for source in sources:
+            if source.kind == "size" and aim.edge == "limits":
+                attempts += self._sizes(node, aim, source)
+            elif source.kind == "input" and (port := self._ground.port(model, source.name or "")):
+                attempts += self._values(aim, port, source.wish, is_changed)
+        is_traced = sources and all(source.kind != "blocked" for source in sources)
+        if (
+            not is_traced
+            and self.reads_floats(model, node, aim.position)
+            and (is_changed or _steers(model, node))
+        ):
+            attempts += self._guesses(aim)
+        is_extreme = aim.edge in _EXTREME or (aim.edge == "limits" and not is_traced)
+        name = "values past a limit" if is_extreme and aim.edge == "limits" else aim.edge
+        return Edge(name, f"{node.op} {quote(node.id)} {aim.why}", attempts, is_extreme=is_extreme)
+
+    def _is_new(self, *key: object) -> bool:
+        """Layers repeat, and both models ask for much the same."""
+        is_new = key not in self._tried
+        self._tried.add(key)
+        return is_new
+
+    def _sizes(self, node: Node, aim: Aim, source: Source) -> Iterator[Attempt]:
+        ground = self._ground
+        name = source.name and ground.feeds.dimensions.main(source.name)
+        if name in ground.feeds.dimensions.roles and name not in ground.feeds.dimensions.following():
+            names = [name] if name in ground.sizes else []
+        else:
+            names = (ground.dims("other", "image", "audio") or list(ground.sizes))[:_MOST_GUESSED_DIMS]
+        # A size of 0 is only meant where that is the very thing that a node tests for or prevents.
+        provides_for_empty = aim.values[0] == 0 or (aim.values[0] == 1 and node.op in _BELOW_ONE)
+        values = source.wish.values
+        for size in sorted({int(size) for size in np.ceil(values[np.isfinite(values)])}):
+            for name in names:
+                if size >= (0 if provides_for_empty else 1) and self._is_new(name, size):
+                    yield Attempt(
+                        f"{{0}} {{1}} {size:,}",
+                        sizes={name: size},
+                        beside=ground.small_batch() if size > usual.LONG else {},
+                    )
+
+    def _values(self, aim: Aim, port: Port, wish: Wish, is_changed: bool) -> Iterator[Attempt]:
+        ground, values = self._ground, wish.values.tolist()
+        role = ground.feeds.specs[port].role
+        if role not in _ROLES.get(aim.edge, ("float",)):
+            return
+        if port in ground.sizing:
+            values = [value for value in values if abs(value) <= 1000]
+        if role != "float":
+            values = sorted(
+                {int(rounded(v)) for v in values for rounded in (np.floor, np.ceil) if np.isfinite(v)}
+            )
+        if not values or not self._is_new(port, repr(values), wish.spread):
+            return
+        when = _CLAUSES.get(aim.edge) or f"there is a value in {{0}} at or past a limit ({literal(aim.why)})"
+        leaves_bounds = is_changed and role == "index"
+        changes = _changes(values, wish, aim, ground.elements(port), one_by_one=leaves_bounds)
+        yield from each([port], when, *changes, leaves_bounds=leaves_bounds)
+
+    def _guesses(self, aim: Aim) -> Iterator[Attempt]:
+        ports = [port for port in self._ground.ports("float") if port not in self._ground.sizing]
+        when = _CLAUSES.get(aim.edge, _CLAUSES["large values"])
+        if aim.edge in ("NaN", "infinity") and self._is_new(aim.edge):
+            yield from each(ports, when, sprinkled(*aim.values, share=0.05))
+        for factor in aim.factors:
+            if self._is_new("factor", round(np.log(factor))):
+                yield from each(ports, when, scaled(factor))
+
+
+_BELOW_ONE = {"Less", "GreaterOrEqual", "Max", "Clip"}
+# The inputs whose values an edge may set. It is only floats for those that are not listed.
+_ROLES = {
+    "limits": ("float", "integer", "index", "bounded", "position", "category"),
+    "large integers": ("integer",),
+    "index −1": ("index",),
+}
+
+
+def _changes(values: Sequence[float], wish: Wish, aim: Aim, room: int, one_by_one: bool) -> list[Change]:
+    if wish.spread == "sum":
+        return [_summing_to(value) for value in values[:3]] + [filled(value) for value in values[:3]]
+    if wish.spread == "all" or room < 2 * len(values):
+        return [filled(value) for value in values]
+    if one_by_one:  # A may reject some of them.
+        return [sprinkled(value) for value in values]
+    if aim.edge in ("NaN", "infinity"):
+        return [sprinkled(*values, share=0.05)]
+    # A sum of exponentials underflows only if all of its terms do.
+    return [sprinkled(*values, share=0.5), *(map(filled, values) if aim.edge == "large values" else ())]
+
+
+def _summing_to(total: float) -> Change:
+    return lambda array, _: np.full(array.shape, total / array.size)
+
+
+def _steers(model: Model, node: Node) -> bool:
+    """Whether a comparison may pick a branch, and so decide whether a changed node counts."""
+    return node.op in uses.COMPARING and any(
+        len(model.scopes) > 1 or r.op == "Where" for r, _ in uses.readers(model, node.scope, node.id)
+    )

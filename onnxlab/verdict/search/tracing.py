@@ -1,0 +1,218 @@
+"""Follow a wish for an inner tensor's values back to the inputs, or to the sizes, that could grant it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from onnxlab.graph import Model, Node, Scope
+from onnxlab.inputs import uses
+from onnxlab.inputs.columns import affine
+
+Place = tuple[Scope, str]  # a tensor, and the scope that defines it
+
+_MOST_STEPS = 200  # for one wish
+_MOST_CONSTANTS = 4  # of an operand that has one for each channel
+_INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    **dict.fromkeys(("Relu", "Clip", "Floor", "Ceil", "Round", "Dropout"), np.positive),
+    "Neg": np.negative,
+    "Abs": lambda values: np.concatenate([values, -values]),
+    "Sqrt": np.square,
+    "Exp": np.log,
+    "Log": np.exp,
+    "Tanh": np.arctanh,
+    "Reciprocal": np.reciprocal,
+    "Sigmoid": lambda values: np.log(values / (1 - values)),
+}
+_AVERAGING = {
+    "ReduceMean",
+    "ReduceMax",
+    "ReduceMin",
+    "GlobalAveragePool",
+    "GlobalMaxPool",
+    "AveragePool",
+    "MaxPool",
+}
+_SUMMING = {"ReduceSum", "ReduceL1", "ReduceL2", "CumSum"}
+_SIZING = {"Range": (0, 1, 2), "ConstantOfShape": (0,), "Expand": (1,), "Tile": (1,), "Loop": (0, 1)}
+_SIZING |= {"Resize": (2, 3), "Upsample": (1,), "Pad": (1,), "OneHot": (1,)}
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Values that a tensor should take."""
+
+    values: np.ndarray
+    # `some` elements should hold them, or `all` should hold one of them, or that should be their `sum`.
+    spread: Literal["some", "all", "sum"] = "some"
+    axis: int | None = None  # which element is meant, if the tensor turns out to be a shape
+    is_exact: bool = True  # whether nothing on the way could round
+
+
+class Source(NamedTuple):
+    """Where a wish ends: at an input's values, at a size, or at an operator that cannot be undone."""
+
+    kind: Literal["input", "size", "blocked"]
+    name: str | None  # of the input or the dimension; None for a size that has none
+    wish: Wish
+
+
+def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> list[Source]:
+    """What would make an operand take these values."""
+    pending = [
+        (node.scope, name, Wish(np.array(list(values), float)))
+        for name in node.inputs[position : position + 1]
+    ]
+    found, seen = [], set[tuple[Scope, str, int | None]]()
+    while pending and len(seen) < _MOST_STEPS:
+        scope, name, wish = pending.pop()
+        home = scope.home(name)
+        if home is None or name in home.weights or (home, name, wish.axis) in seen or not wish.values.size:
+            continue
+        seen.add((home, name, wish.axis))
+        maker = home.producers.get(name)
+        if maker is None and home is model.main:
+            found.append(Source("input", name, wish))
+        elif maker is None:
+            pending += _from_callers(model, home, name, wish)
+        elif maker.op in uses.MEASURING:
+            found += _sizes(model, maker, wish)
+        elif function := uses.callee(model, maker):
+            slot = maker.outputs.index(name)
+            pending += [(function, result, wish) for result in function.outputs[slot : slot + 1]]
+        elif operands := _undone(model, maker, wish):
+            pending += [(home, maker.inputs[place], earlier) for place, earlier in operands]
+        else:
+            found.append(Source("blocked", None, wish))
+    return found
+
+
+def _from_callers(model: Model, body: Scope, name: str, wish: Wish) -> list[tuple[Scope, str, Wish]]:
+    position = body.inputs.index(name)
+    if body.owner:
+        callers = [body.owner]
+        if body.owner.op == "Loop" and position == 0:  # The round's number needs one more trip than itself.
+            wish = replace(wish, values=wish.values + 1)
+    else:
+        callers = [node for scope in model.scopes for node in scope.nodes if uses.callee(model, node) is body]
+    return [(node.scope, read, wish) for node in callers for read in node.inputs[position : position + 1]]
+
+
+def _sizes(model: Model, node: Node, wish: Wish) -> list[Source]:
+    shape = model.shape_of(node.inputs[0], node.scope)
+    if shape is None:
+        return [Source("size", None, wish)]
+    if node.op == "Shape":
+        shape = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
+        if wish.axis is not None and -len(shape) <= wish.axis < len(shape):
+            shape = (shape[wish.axis],)
+    else:
+        fixed = np.prod([size for size in shape if isinstance(size, int)]) or 1
+        wish = replace(
+            wish, values=np.concatenate([np.floor(wish.values / fixed), np.ceil(wish.values / fixed)])
+        )
+    return [Source("size", size, wish) for size in shape if not isinstance(size, int)]
+
+
+def _undone(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
+    """The operands that a wish for a node's result passes to, each with what it becomes there."""
+    op, values = node.op, wish.values
+    if op in ("Add", "Sub", "Mul", "Div", "Pow"):
+        return _arithmetic(model, node, wish)
+    if op in _INVERSES:
+        with np.errstate(all="ignore"):
+            earlier = _finite_like(_INVERSES[op](values), values)
+        return [(0, replace(wish, values=earlier, is_exact=wish.is_exact and op in ("Neg", "Abs", "Relu")))]
+    if op in _AVERAGING:
+        return [(0, replace(wish, spread="all" if wish.spread == "some" else wish.spread))]
+    if op in _SUMMING:
+        return [(0, replace(wish, spread="sum", is_exact=False))]
+    if op == "Range":  # It counts up to one less than its limit.
+        return [(1, replace(wish, values=values + 1))]
+    if op in ("Gather", "Slice") and (place := uses.number(model, node, 1, "int")) is not None:
+        return [(0, replace(wish, axis=int(place)))]
+    if op in ("Min", "Max"):
+        return [(position, wish) for position in range(len(node.inputs))]
+    return [(position, wish) for position in range(len(node.inputs)) if uses.passes(node, position)]
+
+
+def _arithmetic(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
+    values, rounded = wish.values, replace(wish, is_exact=False)
+    first, second = uses.constant(model, node, 0), uses.constant(model, node, 1)
+    constant = second if second is not None else first
+    is_square = node.inputs[0] == node.inputs[1] and node.op == "Mul"
+    if is_square or (node.op == "Pow" and second is not None and (second == 2).all()):
+        return [(0, replace(rounded, values=np.sqrt(values[~(values < 0)])))]
+    if constant is None or node.op == "Pow":
+        # The other operand is unknown. Taking it for small serves a sum such as cached plus new tokens.
+        return (
+            [(0, rounded), (1, rounded)] if node.op == "Add" else [(0, rounded)] if node.op == "Sub" else []
+        )
+    numbers = np.unique(constant.astype(float))[:_MOST_CONSTANTS].tolist()
+    earlier = []
+    with np.errstate(all="ignore"):
+        for number in numbers:
+            if second is None and node.op in ("Sub", "Div"):
+                earlier.append(number - values if node.op == "Sub" else number / values)
+            else:
+                scale, shift = affine(node.op, number)
+                earlier.append((values - shift) / scale)
+    # Powers of two, and sums of a few of them, scale and shift simple values without rounding.
+    is_exact = wish.is_exact and all(_is_simple(number, node.op) for number in numbers)
+    values = _finite_like(np.concatenate(earlier or [values[:0]]), values)
+    return [(0 if second is not None else 1, replace(wish, values=values, is_exact=is_exact))]
+
+
+def _is_simple(number: float, op: str) -> bool:
+    return (number * 16).is_integer() if op in ("Add", "Sub") else abs(np.frexp(number)[0]) == 0.5
+
+
+def _finite_like(values: np.ndarray, wished: np.ndarray) -> np.ndarray:
+    """Values that an operator cannot make are dropped, unless NaN or an infinity is what was wished for."""
+    return values[np.isfinite(values)] if np.isfinite(wished).all() else values
+
+
+def influenced(model: Model, inputs: Iterable[str]) -> set[Place]:
+    """The tensors whose values depend on the values of these inputs, and not only on their shapes."""
+    found: set[Place] = set()
+    pending: list[Place] = [(model.main, name) for name in inputs]
+    while pending:
+        if (place := pending.pop()) not in found:
+            found.add(place)
+            pending += _readers_results(model, *place)
+    return found
+
+
+def _readers_results(model: Model, scope: Scope, name: str) -> Iterator[Place]:
+    for node, position in uses.readers(model, scope, name):
+        if node.op not in uses.MEASURING:
+            yield from ((node.scope, result) for result in node.outputs if result)
+            if body := uses.callee(model, node) or node.bodies.get("body"):
+                yield from ((body, inner) for inner in body.inputs[position : position + 1])
+    if scope.owner and name in scope.returned:
+        yield from ((scope.owner.scope, result) for result in scope.owner.outputs if result)
+
+
+def sizing_inputs(model: Model) -> set[str]:
+    """The inputs whose values, and not only their shapes, decide a tensor's size or how long a loop runs."""
+    nodes = [node for scope in model.scopes for node in scope.nodes]
+    pending = [
+        (n.scope, read)
+        for n in nodes
+        for place, read in enumerate(n.inputs)
+        if place in _SIZING.get(n.op, ())
+    ]
+    loops = (node.bodies["body"] for node in nodes if node.op == "Loop" and "body" in node.bodies)
+    pending += [(body, name) for body in loops for name in body.outputs[:1]]
+    seen: set[Place] = set()
+    while pending:
+        scope, name = pending.pop()
+        if (home := scope.home(name)) is None or (home, name) in seen:
+            continue
+        seen.add((home, name))
+        if (maker := home.producers.get(name)) and maker.op not in uses.MEASURING:
+            pending += [(home, read) for read in maker.reads]
+        elif not maker and home is not model.main and name in home.inputs:
+            pending += [(s, read) for s, read, _ in _from_callers(model, home, name, Wish(np.zeros(1)))]
+    return {name for name in model.fed_inputs if (model.main, name) in seen}

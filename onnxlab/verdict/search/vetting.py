@@ -1,0 +1,141 @@
+"""Decide what a difference on an edge means: a fault, a warning, or only rounding that the edge amplified."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxlab.graph.ports import Port
+from onnxlab.inputs.feeds import Feed
+from onnxlab.metrics import elements
+from onnxlab.verdict.criteria import Finding
+from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.reason import describe
+from onnxlab.verdict.records import Trial
+from onnxlab.verdict.search import ties
+from onnxlab.verdict.search.aimed import Aiming
+from onnxlab.verdict.search.edges import Edge
+from onnxlab.verdict.search.ground import Ground
+from onnxlab.verdict.search.nudging import Nudging, failing
+
+STATUSES = ("skipped", "agrees", "warning", "differs")  # each more telling than the one before
+
+_STANDS_OUT = 5  # times the largest error of the ordinary samples
+_MARGIN = 3  # times the default tolerance, which was chosen for ordinary values
+_LOSSY = 1e-4  # a relative error on ordinary samples that float32 does not explain
+
+
+class Outcome(NamedTuple):
+    """What one sample of an edge showed."""
+
+    status: str
+    detail: str = ""
+
+    @property
+    def weight(self) -> tuple[int, bool]:
+        return STATUSES.index(self.status), bool(self.detail)
+
+
+class Vetting:
+    """`judge` holds the ordinary samples, which agreed, and `run` runs both models on a feed."""
+
+    def __init__(self, judge: Judge, ground: Ground, aiming: Aiming, run: Callable[[Feed], Trial]) -> None:
+        self._criteria, self._changes = judge.criteria, judge.evidence.changes
+        self._ground, self._aiming, self._run = ground, aiming, run
+        self._usual_error: dict[Port, float] = {}  # the largest, relative to the output's typical magnitude
+        self._is_lossy = any(each.narrow for each in ground.pair.precisions.values())
+        for finding in judge.findings:
+            reading = finding.reading
+            if reading.gap.bits:
+                error = reading.gap.max_abs / (reading.typical or 1)
+                self._usual_error[finding.port] = max(self._usual_error.get(finding.port, 0), error)
+                self._is_lossy |= reading.gap.rel_l2 > _LOSSY
+
+    def suspects(self, trial: Trial) -> list[Finding]:
+        """The outputs that are beyond tolerance, as far as A handles the input."""
+        if trial.sample.timed_out or "A" in trial.sample.errors:
+            return []
+        findings = self._criteria.findings(trial.sample, trial.judged)
+        return [each for each in findings if each.status == "mismatch" and not _a_is_lost(each)]
+
+    def outcome(self, edge: Edge, trial: Trial) -> Outcome:
+        errors = trial.sample.errors
+        if "A" in errors:
+            return Outcome("skipped", f"A rejects it: {errors['A']}")
+        if trial.sample.timed_out or any(word in errors.get("B", "").lower() for word in ("memory", "alloc")):
+            return Outcome("warning", f"B ran out of time or memory: {errors['B']}")
+        if not (suspects := self.suspects(trial)):
+            findings = self._criteria.findings(trial.sample)
+            is_lost = any(_a_is_lost(each) for each in findings) or all(
+                each.reading.only_nan for each in findings
+            )
+            return Outcome("skipped", "A gives NaN or infinity") if is_lost else Outcome("agrees")
+        nudging = Nudging(trial, self._ground, self._run)
+        outcomes = []
+        for finding in sorted(suspects, key=lambda each: each.rank, reverse=True):
+            outcomes.append(self._vet(edge, trial, finding, nudging))
+            if outcomes[-1].status == "differs":
+                break
+        return max(outcomes, key=lambda each: each.weight)
+
+    def _vet(self, edge: Edge, trial: Trial, finding: Finding, nudging: Nudging) -> Outcome:
+        gap = finding.reading.gap
+        what = describe(finding) if finding.detail else f"output {finding.port.name!r} misses the requirement"
+        is_broken = bool(gap.problem or gap.unmatched)
+        if self._is_rounding(finding, nudging, is_broken):
+            if self._criteria.is_default(finding.port):
+                return Outcome("agrees", "they are apart only by rounding, which this edge amplifies")
+            return Outcome("warning", f"{what}, though rounding explains that")
+        if not gap.problem and self._only_at_padding(trial, finding):
+            return Outcome("warning", f"{what}, but only at padded positions")
+        is_real = edge.standing == "real" or (edge.standing == "undefined" and is_broken)
+        if not is_real or (edge.is_extreme and self._is_lossy) or finding.is_averaged:
+            return Outcome("warning", what)
+        return Outcome("differs", what)
+
+    def _is_rounding(self, finding: Finding, nudging: Nudging, is_broken: bool) -> bool:
+        port, reading = finding.port, finding.reading
+        limits = self._criteria.limits(port, reading)
+        if is_broken:
+            return not self._tie_rule_changed and nudging.breaks_a(port)
+        if reading.frontier:
+            if reading.gap.max_abs <= _STANDS_OUT * self._usual_error.get(port, 0) * (reading.typical or 1):
+                return True
+            if (
+                self._criteria.is_default(port)
+                and reading.frontier.excess(limits.atol, limits.rtol) <= _MARGIN
+            ):
+                return True
+        elif self._is_lossy and finding.fraction < 0.5 and not self._ground.ports("float"):
+            return True  # A class flipped between near-equal scores, and there is no float input to nudge.
+        return not self._tie_rule_changed and not nudging.withstands(port, limits.atol, limits.rtol)
+
+    @cached_property
+    def _tie_rule_changed(self) -> bool:
+        return not self._is_lossy and ties.rule_changed(self._ground.pair, self._changes, self._aiming)
+
+    def _only_at_padding(self, trial: Trial, finding: Finding) -> bool:
+        """What a model makes of a padded position is never used, and exporters fill it as they like."""
+        a, b = trial.a[finding.port.a or ""], trial.b[finding.port.b or ""]
+        masks = [trial.feed.value(port) for port in self._ground.ports("mask")]
+        masks = [mask for mask in masks if isinstance(mask, np.ndarray) and mask.ndim == 2]
+        if not masks or not isinstance(a, np.ndarray) or a.ndim < 3 or len(a) != len(masks[0]):
+            return False
+        # A decoder's mask also spans its cache, whereas its scores are for the new tokens only.
+        tokens = [elements.shape(trial.feed.value(port)) or () for port in self._ground.ports("index")]
+        lengths = {masks[0].shape[1], *(shape[1] for shape in tokens if len(shape) == 2)}
+        limits = self._criteria.limits(finding.port, finding.reading)
+        differs = failing(a.reshape(-1), b.reshape(-1), limits.atol, limits.rtol).reshape(a.shape)
+        for axis in range(1, a.ndim - 1):
+            if a.shape[axis] in lengths and 0 < a.shape[axis] <= masks[0].shape[1]:
+                is_token = masks[0][:, -a.shape[axis] :] != 0
+                if not np.moveaxis(differs, axis, 1)[is_token].any():
+                    return True
+        return False
+
+
+def _a_is_lost(finding: Finding) -> bool:
+    """Whether A has NaN or an infinity that B does not share. An input counts only if A handles it."""
+    gap = finding.reading.gap
+    return gap.unmatched > gap.nonfinite_b - gap.nonfinite_a

@@ -1,0 +1,74 @@
+"""A comparison's samples and tolerances as a fixed target, to hold many candidates for B against."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxlab.verdict import reading
+from onnxlab.verdict.criteria import Criteria, Finding
+from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.reading import Context
+from onnxlab.verdict.records import Evidence, Outputs, Trial
+
+
+class Assessment(NamedTuple):
+    """How a candidate did."""
+
+    passed: bool
+    name: str  # of the figure that is furthest from its limit: max_abs, rel_l2, cosine or a metric
+    figure: float
+    excess: (
+        float  # that figure against its limit. It is above 1 where the limit is missed, and may be infinite.
+    )
+    rel_l2: (
+        float  # the mean over samples of the worst output's error, which moves even where `figure` does not
+    )
+
+
+class Target:
+    """`trials` holds each sample's `feed.a`, `feed.b` and A's outputs `a`, the search's find included."""
+
+    def __init__(self, evidence: Evidence, criteria: Criteria) -> None:
+        self.evidence, self.criteria, self.pair = evidence, criteria, evidence.pair
+        self.trials: list[Trial] = [trial for _, trial in sorted(evidence.trials.items())]
+
+    def assess(self, outputs: Iterable[Outputs]) -> Assessment:
+        """Judge a candidate by its outputs for each trial, under B's names. Give {} for a run that failed."""
+        samples = []
+        for trial, made in zip(self.trials, outputs, strict=True):
+            typical = tuple(each.typical for each in trial.sample.readings.values())
+            context = Context(trial.sample.rows, 0, trial.labels, typical)
+            readings = reading.read(self.criteria, trial.a, made, context)
+            samples.append(trial.sample._replace(readings=readings, errors={}, overflow=""))
+        judge = Judge(replace(self.evidence, samples=samples, outputs={}), self.criteria)
+        figures = [figure for finding in judge.findings for figure in self._figures(finding)]
+        for each in judge.conditions:
+            mean = each.tally.mean
+            figures.append((1 + each.requirement.shortfall(mean), each.requirement.metric, mean))
+        figures = [
+            (math.inf if math.isnan(excess) else excess, name, value) for excess, name, value in figures
+        ]
+        excess, name, figure = max(figures, default=(0.0, "max_abs", 0.0))
+        errors = [
+            max((each.gap.badness for each in sample.readings.values()), default=0) for sample in samples
+        ]
+        return Assessment(judge.verdict == "match", name, figure, excess, sum(errors) / len(errors))
+
+    def _figures(self, finding: Finding) -> Iterable[tuple[float, str, float]]:
+        """Each test that applies: how far its limit is exceeded, and the name and value of its figure."""
+        gap, limits = finding.reading.gap, self.criteria.limits(finding.port, finding.reading)
+        if gap.problem or gap.unmatched:
+            yield math.inf, "max_abs" if limits.max_rel_l2 is None else "rel_l2", math.inf
+        elif limits.max_rel_l2 is not None:
+            yield _ratio(gap.rel_l2, limits.max_rel_l2), "rel_l2", gap.rel_l2
+        elif not self.criteria.requirements(finding.reading.tallies):
+            frontier = finding.reading.frontier
+            exact = 1 + finding.fraction if finding.fraction else 0.0
+            yield frontier.excess(limits.atol, limits.rtol) if frontier else exact, "max_abs", gap.max_abs
+        if limits.min_cosine is not None:
+            yield _ratio(1 - gap.cosine, 1 - limits.min_cosine), "cosine", gap.cosine
+
+
+def _ratio(error: float, limit: float) -> float:
+    return error / limit if limit else math.inf if error else 0.0
