@@ -79,8 +79,7 @@ def text(name: str, value: Any) -> str:
 
 def shape_text(type_: TypeProto | None) -> str:
     """Without the names that shape inference makes up for sizes that it does not know."""
-    dims = types.shape(type_)
-    return types.shape_text(dims and tuple(None if types.is_nameless(size) else size for size in dims))
+    return types.shape_text(types.without_made_up_names(types.shape(type_)))
 
 
 def weight_text(weight: Weight) -> str:

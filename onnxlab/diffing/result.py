@@ -3,16 +3,23 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pandas as pd
 
 from onnxlab.alignment import Alignment, align, interface
-from onnxlab.diffing import block_table, metadata, node_tables, overview, pictures, report, weight_table
+from onnxlab.diffing import (
+    block_table,
+    drawing,
+    metadata,
+    node_tables,
+    overview,
+    pictures,
+    report,
+    weight_table,
+)
 from onnxlab.diffing.outline import Outline, Tally
 from onnxlab.diffing.tallies import Tallies
-from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike, as_model, blocks
 from onnxlab.views import html, naming
 from onnxlab.views.tables import frame
@@ -153,31 +160,31 @@ class Diff:
             return pictures.merged(self._alignment)
         if region == "overview":
             return overview.overview(self._alignment)
-        count = len(self._alignment.regions)
-        if not (isinstance(region, Integral) and 0 <= int(region) < count):
-            known = f"Regions count from 0 to {count - 1}" if count else "No nodes differ"
-            raise OptionError(f"There is no region {region!r}. {known}; see `regions`.")
-        return pictures.region(self._alignment, int(region))
+        return pictures.region(self._alignment, drawing.checked_region(self._alignment, region))
 
-    def draw(self, region: int | None = None) -> "Figure":
-        """Draw a region with A beside B, or an overview in which unchanged stretches collapse.
+    def draw(
+        self,
+        region: int | None = None,
+        *,
+        block: str | None = None,
+        node: int | None = None,
+        weight: int | None = None,
+    ) -> "Figure":
+        """Draw a map of the model's blocks that shows where the changes are, or else one place.
 
         Args:
-            region: A number from `regions`; None for the overview.
+            region: A number from `regions`, drawn with A beside B.
+            block: A path from `blocks`, for the map of that block.
+            node: A row number of `nodes`, framed in its surroundings.
+            weight: A row number of `weights`, framed in its surroundings.
 
         Raises:
-            OptionError: There is no such region.
+            OptionError: There is no such place.
 
         Example:
             >>> diff(a, b).draw(0).savefig("region.png")
         """
-        from onnxlab.views.drawing.graph_figure import draw
-
-        names = self.outline.name_a, self.outline.name_b
-        if region in (None, "overview"):
-            return draw(self.to_networkx("overview"), " → ".join(names))
-        graph = self.to_networkx(region)
-        return draw(graph, f"Region {region}: {self.regions.kind[region]}", names)
+        return drawing.figure(self._alignment, region, block, node, weight)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page, as text.
@@ -213,11 +220,3 @@ class Diff:
         if name not in self._tables:
             self._tables[name] = frame(rows(self._alignment), columns)
         return self._tables[name].copy()
-
-    @property
-    def _counts(self) -> dict[str, Tally]:
-        return self._tallies.counts
-
-    @property
-    def _remarks(self) -> list[str]:
-        return self._tallies.remarks

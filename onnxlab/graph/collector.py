@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
+    """Switch the garbage collector off for a block, or for a function that it decorates."""
     running = gc.isenabled()
     gc.disable()
     try:

@@ -4,20 +4,22 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from onnx import FunctionProto, GraphProto, ModelProto, TypeProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, TypeProto, helper
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import walk
-from onnxlab.graph.ops import checks, schemas, types
+from onnxlab.graph.ops import checks, ranks, schemas, types
 from onnxlab.graph.scope import Scope
-from onnxlab.graph.storage import encoding, weights
-from onnxlab.graph.storage.external import Spill
+from onnxlab.graph.storage import encoding, external, scratch, weights
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
+
+_INFERENCE_ROUNDS = 4  # each may find ranks that let the next one go further
 
 
 @dataclass(frozen=True)
@@ -27,19 +29,35 @@ class Origin:
     name: str = "model"
     originals: Mapping[str, bytes] = field(default_factory=dict)  # of escaped text that was not UTF-8
     shell: GraphProto | FunctionProto | None = None  # set when the caller gave one of these, not a model
-    spills: tuple[Spill | None, ...] = ()  # kept alive for the weights that are in them
+    spills: tuple[scratch.File, ...] = ()  # kept alive for the weights that are in them
+
+
+class Source(NamedTuple):
+    """The file that a model was loaded from, and its stamp at that time."""
+
+    path: Path
+    stamp: str
 
 
 class Model:
-    """Never changed: an edit works on `copy_proto()` and ends in `derive()`.
+    """A model's protobuf, without its large weights, and an index over it that is built on first use.
 
+    It never changes: an edit works on `copy_proto()` and ends in `derive()`.
     So a failed edit leaves nothing behind, and a result's lazy tables describe the model as it was.
     """
 
-    def __init__(self, proto: ModelProto, origin: Origin, file: tuple[Path, str] | None = None) -> None:
+    def __init__(self, proto: ModelProto, origin: Origin, file: Source | None = None) -> None:
         self.proto, self.origin, self._file = proto, origin, file
         self.name = origin.name
-        self.path = file[0] if file else None  # only while the model is exactly that file
+        self.path = file.path if file else None  # only while the model is exactly that file
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the weights too, since their files may be gone by the time it is read."""
+        contents = [b"".join(weights.read_bytes(tensor)) for tensor in _on_disk(self.proto)]
+        return _unpickled, (self.proto, replace(self.origin, spills=()), self._file, contents)
 
     def copy_proto(self) -> ModelProto:
         return deepcopy(self.proto)
@@ -53,15 +71,16 @@ class Model:
 
     @cached_property
     def main(self) -> Scope:
-        return Scope(self.proto.graph, "", self.opsets)
+        return Scope(self.proto.graph, "", self.opsets, model=self)
 
     @cached_property
     def functions(self) -> dict[FunctionKey, Scope]:
+        """The body of each local function."""
         found = {}
         for function in self.proto.functions:
             key = schemas.domain(function.domain), function.name, function.overload
             path = ".".join(filter(None, key))
-            found[key] = Scope(function, path, self.opsets | _opsets(function))
+            found[key] = Scope(function, path, self.opsets | _opsets(function), model=self)
         return found
 
     @cached_property
@@ -104,17 +123,22 @@ class Model:
     def shape_of(self, name: str, scope: Scope | None = None) -> types.Shape | None:
         """A tensor's shape, without the names that inference makes up for unknown sizes."""
         shape = types.shape(self.type_of(name, scope))
-        if shape is None or name in self.main.inputs:
-            return shape
-        return tuple(None if types.is_nameless(size) else size for size in shape)
+        return shape if name in self.main.inputs else types.without_made_up_names(shape)
 
     @cached_property
     def _inferred(self) -> dict[str, dict[str, TypeProto]]:
-        inferred = self.derive(checks.infer_types(self.sorted_proto()))
+        """The types of each scope's tensors, by the scope's path."""
+        proto = self.sorted_proto()
+        for _ in range(_INFERENCE_ROUNDS):
+            inferred = self.derive(proto := checks.infer_types(proto))
+            if not ranks.declare_missing(inferred.scopes):
+                break
         return {scope.path: scope.declared for scope in inferred.scopes}
 
     def sorted_proto(self) -> ModelProto:
         """A copy with the nodes of every body in topological order."""
+        if all(scope.is_sorted for scope in self.scopes):
+            return self.copy_proto()
         copy = self.derive(self.copy_proto())
         for scope in reversed(copy.scopes):  # inner bodies first, since a node is copied with its bodies
             if scope.order != scope.nodes:
@@ -131,14 +155,13 @@ class Model:
     @cached_property
     def places(self) -> list[weights.Place]:
         """Where the weights on disk are."""
-        stored = (tensor for tensor, _ in walk.tensors(self.proto) if weights.is_external(tensor))
-        return [weights.place_of(tensor) for tensor in stored if "unread" not in weights.entries(tensor)]
+        return list(map(weights.place_of, _on_disk(self.proto)))
 
     @cached_property
     def size(self) -> int:
         """Bytes, weights included."""
         if self._file:
-            return sum(int(place.stamp.split(":")[0]) for place in self.files)
+            return sum(place.file_size for place in self.files)
         return self.proto.ByteSize() + sum(place.length for place in self.places)
 
     @cached_property
@@ -161,11 +184,8 @@ class Model:
     @cached_property
     def files(self) -> list[weights.Place]:
         """One place in each file that the model reads from, with the stamp that the file had."""
-        own = [weights.Place(os.path.realpath(self._file[0]), 0, 0, self._file[1])] if self._file else []
+        own = [weights.Place(os.path.realpath(self._file.path), 0, 0, self._file.stamp)] if self._file else []
         return list({place.location: place for place in [*own, *self.places]}.values())
-
-    def _files(self) -> list[weights.Place]:
-        return self.files
 
     def _content(self) -> Iterator[bytes]:
         if self._file:
@@ -188,6 +208,24 @@ class Model:
             weights.inline(tensor)
         encoding.restore(proto, self.origin.originals)
         return proto
+
+
+def _on_disk(proto: ModelProto) -> list[TensorProto]:
+    stored = (tensor for tensor, _ in walk.tensors(proto) if weights.is_external(tensor))
+    return [tensor for tensor in stored if "unread" not in weights.entries(tensor)]
+
+
+def _unpickled(proto: ModelProto, origin: Origin, file: Source | None, contents: list[bytes]) -> Model:
+    """The model reads from its own file while that is unchanged, and otherwise from a temporary one."""
+    if file and not (model := Model(proto, origin, file)).is_stale():
+        return model
+    if not contents:
+        return Model(proto, origin)
+    spill, places = external.write_temporary(contents)
+    for tensor, place in zip(_on_disk(proto), places, strict=True):
+        old = weights.place_of(tensor)
+        weights.point_at(tensor, place._replace(field=old.field, explicit=old.explicit))
+    return Model(proto, replace(origin, spills=(spill,)))
 
 
 def _opsets(proto: ModelProto | FunctionProto) -> dict[str, int]:

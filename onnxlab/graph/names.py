@@ -1,7 +1,7 @@
 """Find nodes and tensors by the names that users give, and make new names."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto
@@ -23,9 +23,9 @@ class FreshNames:
         self._issued: set[str] = set()
         self._tried: Counter[str] = Counter()
 
-    def __call__(self, model: Model, hint: str) -> str:
+    def __call__(self, model: Model, hint: str, also_taken: Container[str] = ()) -> str:
         name = hint
-        while not name or name in self._issued or name in model.names:
+        while not name or name in self._issued or name in model.names or name in also_taken:
             self._tried[hint] += 1
             name = f"{hint}_{self._tried[hint]}"
         self._issued.add(name)
@@ -43,6 +43,7 @@ def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
 
 
 def rename_in_node(node: NodeProto, names: Mapping[str, str]) -> None:
+    """Rename tensors in a node and its subgraphs, in place."""
     for ends in (node.input, node.output):
         if not names.keys().isdisjoint(ends):
             ends[:] = [names.get(name, name) for name in ends]
@@ -89,18 +90,23 @@ def find_nodes(model: Model, nodes: NodeLike | Iterable[NodeLike], path: str | N
 
 def find_named(model: Model, name: str, path: str | None = None) -> Node:
     """Unlike `find_nodes`, this prefers a node's name to another node's output."""
-    named = (_named(scope, name) for scope in _searched(model, path) if name and isinstance(name, str))
-    return next(filter(None, named), None) or find_nodes(model, [name], path)[0]
+    if name and isinstance(name, str):
+        for scope in _searched(model, path):
+            if node := _named(scope, name):
+                return node
+    return find_nodes(model, [name], path)[0]
 
 
 def _candidates(model: Model, node: NodeLike, scopes: list[Scope]) -> dict[Scope, Node]:
+    """The node that each scope has under that name or with that output."""
     if not isinstance(node, NodeProto | str):
         raise OptionError(f"{node!r} is not a node. Pass a NodeProto, a node's name or an output's name.")
     name = node if isinstance(node, str) else next(filter(None, node.output), "")
     found = {scope: scope.producers[name] for scope in scopes if name in scope.producers}
     if isinstance(node, NodeProto):
         found = {scope: mine for scope, mine in found.items() if mine.op == node.op_type}
-        found = {scope: mine for scope, mine in found.items() if mine.proto == node} or found
+        if len(found) > 1:
+            found = {scope: mine for scope, mine in found.items() if mine.proto == node} or found
     elif name:
         found = {s: mine for s in scopes if (mine := found.get(s) or _named(s, name))}
     if not found:

@@ -1,9 +1,10 @@
 """The index over one graph body: who makes each tensor, and who reads it."""
 
 import heapq
+import weakref
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 
@@ -11,9 +12,12 @@ from onnxlab.graph import walk
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.storage.weights import Weight
 
+if TYPE_CHECKING:
+    from onnxlab.graph.model import Model
+
 
 class Node:
-    """A `NodeProto` with its fields read once, since protobuf access is slow. Equal only to itself."""
+    """A `NodeProto` with its fields read once, since protobuf access is slow. It is equal only to itself."""
 
     __slots__ = ("bodies", "captures", "domain", "index", "inputs", "op", "outputs", "proto", "scope")
 
@@ -22,7 +26,9 @@ class Node:
         self.op: str = proto.op_type
         self.domain = schemas.domain(proto.domain)
         self.inputs = _present(proto.input[:])
-        self.outputs = _present(proto.output[:])
+        self.outputs = tuple(proto.output[:])
+        if "" in self.outputs and not schemas.counts_outputs(self.domain, self.op, self.version):
+            self.outputs = _present(list(self.outputs))
         self.bodies: dict[str, Scope] = {}
         self.captures: tuple[str, ...] = ()  # outer tensors that the bodies read without listing them
         if proto.attribute:
@@ -56,6 +62,7 @@ class Node:
 
     @property
     def version(self) -> int | None:
+        """The opset of the node's domain."""
         return self.scope.opsets.get(self.domain)
 
     @property
@@ -67,14 +74,27 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.op} {self.id!r}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _node_at, (self.scope, self.index)
+
 
 class Scope:
-    """The main graph, a subgraph or a function. It tolerates cycles, dangling inputs and duplicate names."""
+    """The main graph, a subgraph or a function. It tolerates cycles, dangling inputs and duplicate names.
+
+    `path` names it in tables. A subgraph has the node that runs it as its `owner`; the others have a `model`.
+    """
 
     def __init__(
-        self, proto: walk.Body, path: str, opsets: dict[str, int], owner: Node | None = None
+        self,
+        proto: walk.Body,
+        path: str,
+        opsets: dict[str, int],
+        owner: Node | None = None,
+        model: "Model | None" = None,
     ) -> None:
         self.proto, self.path, self.opsets, self.owner = proto, path, opsets, owner
+        # A strong reference would make a cycle, and keep the model's temporary file until Python collects it.
+        self._model = weakref.ref(model) if model else None
         self.initializers: dict[str, Weight] = {}
         if isinstance(proto, FunctionProto):
             self.inputs, self.outputs = list(proto.input), list(proto.output)
@@ -84,6 +104,17 @@ class Scope:
             self.initializers |= {tensor.values.name: tensor for tensor in proto.sparse_initializer}
         self.nodes = [Node(node, self, index) for index, node in enumerate(proto.node)]
         self.producers = {name: node for node in self.nodes for name in node.outputs if name}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle refers to the scope by its place in its model, whose index is built again."""
+        if self.owner:
+            return _body_at, (
+                self.owner,
+                next(name for name, body in self.owner.bodies.items() if body is self),
+            )
+        if not (model := self._model and self._model()):
+            raise TypeError("A scope cannot be copied without its model.")
+        return _scope_at, (model, model.scopes.index(self))
 
     @cached_property
     def consumers(self) -> dict[str, list[Node]]:
@@ -104,6 +135,7 @@ class Scope:
 
     @cached_property
     def defined(self) -> set[str]:
+        """The scope's own tensors: its inputs, its initializers and its nodes' outputs."""
         return {*self.inputs, *self.initializers, *self.producers}
 
     @cached_property
@@ -142,24 +174,46 @@ class Scope:
         return self._sorted + self.cyclic
 
     @cached_property
+    def rank(self) -> dict[Node, int]:
+        """Each node's place in `order`."""
+        return {node: place for place, node in enumerate(self.order)}
+
+    @cached_property
     def cyclic(self) -> list[Node]:
         """The nodes that can never run, because they are in a cycle or wait for one."""
+        if len(self._sorted) == len(self.nodes):
+            return []
         placed = set(self._sorted)
         return [node for node in self.nodes if node not in placed]
 
     @cached_property
     def _sorted(self) -> list[Node]:
+        """Of the nodes that are ready to run, the first in the file always goes next."""
+        if self.is_sorted:
+            return self.nodes
         waiting = [sum(name in self.producers for name in node.reads) for node in self.nodes]
         ready = [index for index, count in enumerate(waiting) if not count]
         placed = []
         while ready:
             placed.append(node := self.nodes[heapq.heappop(ready)])
             for name in set(node.outputs):
-                for reader in self.consumers.get(name, ()) if self.producers.get(name) is node else ():
+                if self.producers.get(name) is not node:  # It is omitted, or a later node defines it again.
+                    continue
+                for reader in self.consumers.get(name, ()):
                     waiting[reader.index] -= 1
                     if not waiting[reader.index]:
                         heapq.heappush(ready, reader.index)
         return placed
+
+    @cached_property
+    def is_sorted(self) -> bool:
+        """Whether the file lists each node after those that it reads from."""
+        producers = self.producers
+        for node in self.nodes:
+            for name in node.inputs + node.captures:
+                if name in producers and producers[name].index >= node.index:
+                    return False
+        return True
 
     @property
     def top(self) -> "Scope":
@@ -178,6 +232,18 @@ class Scope:
         for node in self.nodes:
             for body in node.bodies.values():
                 yield from body.walk()
+
+
+def _node_at(scope: Scope, index: int) -> Node:
+    return scope.nodes[index]
+
+
+def _body_at(owner: Node, name: str) -> Scope:
+    return owner.bodies[name]
+
+
+def _scope_at(model: "Model", index: int) -> Scope:
+    return model.scopes[index]
 
 
 def _grouped(nodes: list[Node], field: str) -> dict[str, list[Node]]:
@@ -202,7 +268,7 @@ def _constant(node: Node) -> Weight | None:
     if node.domain or len(node.proto.attribute) != 1 or len(node.outputs) != 1 or node.inputs:
         return None
     attribute = node.proto.attribute[0]
-    kind = attribute.name.removeprefix("value_")
+    kind = attribute.name.removeprefix("value_")  # "value", "sparse_value", or such as "int" and "floats"
     if attribute.ref_attr_name:
         return None
     if kind == "value" and attribute.HasField("t"):

@@ -34,7 +34,7 @@ def bodies(model: ModelProto) -> Iterator[Body]:
 
 
 def tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
-    """Every tensor, and whether it is a dense initializer or Constant: only those may stay on disk."""
+    """Every tensor, and whether its data may stay on disk, as only dense initializers and Constants may."""
     for body in bodies(model):
         sparse: list[SparseTensorProto] = []
         if isinstance(body, GraphProto):

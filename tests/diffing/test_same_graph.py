@@ -255,3 +255,13 @@ def test_the_same_graph_computes_the_same():
     for seed, *models in same:
         x, y = (ReferenceEvaluator(model).run(None, feed)[0].tolist() for model in models)
         assert x == y, seed
+
+
+@pytest.mark.parametrize(("op", "same"), [("Split", False), ("Dropout", True)])
+def test_an_omitted_last_output_counts_where_it_changes_the_others(op, same):
+    a, b = (
+        parse(f'<ir_version: 8, opset_import: ["": 13]> g (float[4] x) => (float[?] y) {{ y = {op}(x) }}')
+        for _ in "ab"
+    )
+    b.graph.node[0].output.append("")
+    assert diff(a, b).same_graph is same

@@ -1,4 +1,4 @@
-"""The steps that edits are made of. Each changes a draft's protobuf in place, which spends its index."""
+"""The steps that edits are made of. Each changes a draft's protobuf in place, which outdates its index."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -25,8 +25,9 @@ def bodies(model: Model, proto: ModelProto) -> dict[Scope, walk.Body]:
     found: dict[Scope, walk.Body] = {model.main: proto.graph}
     found |= {scope: functions[key] for key, scope in model.functions.items()}
     for scope in model.scopes:
-        for node in (node for node in scope.nodes if node.bodies):
-            found |= {node.bodies[name]: g for name, g in walk.subgraphs(found[scope].node[node.index])}
+        for node in scope.nodes:
+            if node.bodies:
+                found |= {node.bodies[name]: g for name, g in walk.subgraphs(found[scope].node[node.index])}
     return {scope: found[scope] for scope in reversed(model.scopes)}
 
 
@@ -39,13 +40,37 @@ def assign(field: Any, items: Iterable[Any]) -> None:
 
 def store(proto: ModelProto, body: walk.Body, tensors: Iterable[TensorProto]) -> list[NodeProto]:
     """Add weights as initializers. Where a body can hold no more of those, return Constant nodes for them."""
+    tensors = list(tensors)
+    if not all(_fits_constant(proto, tensor) for tensor in tensors):
+        raise_ir_version(proto, 4)
     if isinstance(body, FunctionProto) or proto.ir_version < 4:
         return [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in tensors]
     body.initializer.extend(tensors)
     return []
 
 
+def storable(proto: ModelProto, body: walk.Body, nodes: Iterable[NodeProto]) -> list[NodeProto]:
+    """The nodes, but for Constants that the model's opset does not allow. Those become initializers."""
+    kept = []
+    for node in nodes:
+        given = node.attribute[0].t if node.op_type == "Constant" and len(node.attribute) == 1 else None
+        if given is None or not given.data_type or _fits_constant(proto, given):
+            kept.append(node)
+        else:
+            tensor = deepcopy(given)
+            tensor.name = node.output[0]
+            kept += store(proto, body, [tensor])
+    return kept
+
+
+def _fits_constant(proto: ModelProto, tensor: TensorProto) -> bool:
+    """Before opset 9, a Constant node holds only floats."""
+    early = any(entry.version < 9 for entry in proto.opset_import if not schemas.domain(entry.domain))
+    return not early or tensor.data_type in (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
 def import_opsets(proto: ModelProto | FunctionProto, opsets: Mapping[str, int]) -> None:
+    """Import the domains that are missing. Raises `ModelError` if the model has one in another version."""
     imported = {schemas.domain(entry.domain): entry.version for entry in proto.opset_import}
     for domain, version in opsets.items():
         if (current := imported.get(schemas.domain(domain))) is None:
@@ -59,8 +84,10 @@ def import_opsets(proto: ModelProto | FunctionProto, opsets: Mapping[str, int]) 
 
 def raise_ir_version(proto: ModelProto, version: int) -> None:
     if proto.ir_version < 4 <= version:  # from then on, a weight that is also an input is not constant
-        stored = {tensor.name for tensor in proto.graph.initializer}
-        assign(proto.graph.input, (info for info in proto.graph.input if info.name not in stored))
+        for graph in walk.bodies(proto):
+            if isinstance(graph, GraphProto):
+                stored = {tensor.name for tensor in graph.initializer}
+                assign(graph.input, (info for info in graph.input if info.name not in stored))
     proto.ir_version = max(proto.ir_version, version)
 
 
@@ -94,7 +121,7 @@ def unused(draft: Model, suspects: Collection[str] | None = None) -> tuple[set[N
             if formal or name not in scope.inputs:
                 gone[scope].add(name)
         elif node not in dead and not any(uses[scope, output] for output in node.outputs):
-            inner = [inner for body in node.bodies.values() for inner in body.walk()]
+            inner = [nested for body in node.bodies.values() for nested in body.walk()]
             freed = list(_uses(scope, [node], []))
             for body in inner:
                 freed += _uses(body, [n for n in body.nodes if n not in dead], body.outputs)
@@ -106,12 +133,15 @@ def unused(draft: Model, suspects: Collection[str] | None = None) -> tuple[set[N
 
 
 def _uses(scope: Scope, nodes: list[Node], outputs: list[str]) -> Iterator[tuple[Scope | None, str]]:
+    """Each reading of a tensor by these nodes and outputs, with the scope that defines it."""
     names = [*outputs, *(name for node in nodes for name in node.inputs)]
     return ((scope.home(name), name) for name in names if name)
 
 
 def forget(body: walk.Body, names: Collection[str]) -> None:
     """Remove these tensors' stored values and everything that the body says about them."""
+    if not names:
+        return
     fields: list[tuple[Any, Any]] = [(body.value_info, lambda info: info.name)]
     if isinstance(body, GraphProto):
         fields += [
@@ -120,7 +150,7 @@ def forget(body: walk.Body, names: Collection[str]) -> None:
             (body.sparse_initializer, lambda tensor: tensor.values.name),
             (body.quantization_annotation, lambda note: note.tensor_name),
         ]
-    for field, name in fields if names else ():
+    for field, name in fields:
         # In place, since an inline weight is costly to copy and a script may hold one.
         for index in reversed([index for index, item in enumerate(field) if name(item) in names]):
             del field[index]
@@ -128,29 +158,41 @@ def forget(body: walk.Body, names: Collection[str]) -> None:
 
 def settle(before: Model, proto: ModelProto, changed: Collection[str]) -> Model:
     """The edited model, sorted. Raises `ModelError` if the edit of the tensors `changed` broke it."""
-    origin = before.origin
-    if spill := external.spill(proto):  # new large weights go to disk too, so that later edits stay cheap
-        proto, origin = deepcopy(proto), replace(origin, spills=(*origin.spills, spill))
-    after = Model(proto, origin)
+    after = finished(before, proto)
     if faults := new_wiring_faults(before, after):
         raise ModelError(faults)
-    if any(scope.order != scope.nodes for scope in after.scopes):
-        after = after.derive(after.sorted_proto())
-    if not checks.checker_message(after.proto, full=True):
+    if not _objection(after.proto, full=True):
         return after
     retyped = _without_stale_types(after, changed)
-    if not checks.checker_message(retyped, full=True):
+    if not _objection(retyped, full=True):
         return after.derive(retyped)
     original = before.sorted_proto()
-    for full in (False, True):  # a fault that was there before is not the edit's
-        if (message := checks.checker_message(retyped, full)) and not checks.checker_message(original, full):
+    for full in (False, True):  # A fault that was there before is not the edit's.
+        if (message := _objection(retyped, full)) and not _objection(original, full):
             raise ModelError(message)
     return after
 
 
+def finished(before: Model, proto: ModelProto) -> Model:
+    """The edited model, sorted and unchecked. New large weights go to disk, to keep later edits cheap."""
+    origin = before.origin
+    if spill := external.spill(proto):
+        # Only a copy frees the memory that the weights took.
+        proto, origin = deepcopy(proto), replace(origin, spills=(*origin.spills, spill))
+    after = Model(proto, origin)
+    return after if all(scope.is_sorted for scope in after.scopes) else after.derive(after.sorted_proto())
+
+
+def _objection(proto: ModelProto, full: bool) -> str | None:
+    return checks.checker_message(proto, full, for_runtime=True)
+
+
 def new_wiring_faults(before: Model, after: Model) -> str:
-    known = set(_wiring_faults(before))
-    new = [fault for fault in _wiring_faults(after) if fault not in known]
+    """In words, the first few cycles, dangling inputs and duplicate names that only `after` has."""
+    new = list(_wiring_faults(after))
+    if new:
+        known = set(_wiring_faults(before))
+        new = [fault for fault in new if fault not in known]
     return "; ".join(f"{fault}: {name!r}" for fault, name in new[:3])
 
 

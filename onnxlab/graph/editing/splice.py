@@ -27,17 +27,20 @@ class Splice:
 
     @property
     def defined(self) -> list[str]:
+        """The outputs of the new nodes."""
         return [name for node in self.nodes for name in node.output if name]
 
     @property
     def redefined(self) -> list[str]:
+        """Those of them that an old node has made so far."""
         return [name for name in self.defined if name in self.scope.producers]
 
 
 def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
     """Old nodes go only when nothing needs them any more. Raises `ModelError` if the result is broken."""
     proto = model.copy_proto()
-    by_scope, suspects = defaultdict(list), set[str]()
+    by_scope = defaultdict(list)
+    suspects: set[str] = set()  # the tensors that may be left without a reader
     for change in splices:
         by_scope[change.scope].append(change)
         suspects.update(change.defined, (tensor.name for tensor in change.tensors))
@@ -68,7 +71,8 @@ def _insert(proto: ModelProto, body: walk.Body, changes: list[Splice], retired: 
         old.output[producers[name].outputs.index(name)] = spare
     for change in changes:
         place = min(producers[name].index for name in change.redefined)
-        slots[place] += [*proto_steps.store(proto, body, change.tensors), *change.nodes]
+        slots[place] += proto_steps.store(proto, body, change.tensors)
+        slots[place] += proto_steps.storable(proto, body, change.nodes)
     proto_steps.assign(body.node, (node for slot in slots for node in slot))
 
 
@@ -86,7 +90,8 @@ def _bypass(scope: Scope) -> None:
     marked = [node for node in scope.nodes if node.op == "Identity" and node.proto.doc_string == BYPASS]
     if not marked:
         return
-    sources, renamed = dict[str, str](), dict[str, str]()
+    sources: dict[str, str] = {}  # what the readers of each dropped Identity will read
+    renamed: dict[str, str] = {}
     dropped: set[Node] = set()
     for node in marked:
         node.proto.ClearField("doc_string")
@@ -113,8 +118,9 @@ def _both_stay(scope: Scope, source: str, name: str) -> bool:
 
 
 def futility(change: Splice) -> str:
-    """Why the splice would achieve nothing, if so. An old node may live on for another output's sake."""
+    """Why the splice would achieve nothing; empty if it would achieve something."""
     scope = change.scope
+    # An old node may have lived on for the sake of another output, and so match again.
     if not any(name in scope.consumers or name in scope.returned for name in change.redefined):
         return "nothing reads what it would redefine"
     for node in change.nodes:

@@ -2,20 +2,21 @@
 
 from copy import deepcopy
 
-from onnx import ModelProto, defs, helper, inliner, version_converter
+from onnx import ModelProto, TensorProto, defs, helper, inliner, version_converter
 
 from onnxlab.errors import ModelError, OptionError
 from onnxlab.graph import walk
-from onnxlab.graph.editing import proto_steps
+from onnxlab.graph.editing import proto_steps, upgrade_fixes
 from onnxlab.graph.model import Model
 from onnxlab.graph.ops import checks, schemas
 from onnxlab.graph.scope import Scope
 from onnxlab.graph.storage import weights
 
-_ASIDE = "onnxlab.aside"
+_ASIDE = "onnxlab.aside"  # a domain that the converter leaves alone
 
 
 def upgrade(model: Model, version: int) -> Model:
+    """The model in that opset of the default domain. Raises `ModelError` if it would not compute the same."""
     current, newest = model.opsets.get("", version), defs.onnx_opset_version()
     if not isinstance(version, int) or not current <= version <= newest:
         raise OptionError(
@@ -42,11 +43,13 @@ def _affected(scope: Scope, version: int) -> bool:
 def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
     """The converter drops what it does not know, so only its nodes and its new weights are taken."""
     _set_aside(model.derive(proto))
-    if message := checks.checker_message(_typed_enough(proto)):
+    if message := checks.checker_message(_typed_enough(proto), for_runtime=True):
         raise ModelError(f"Only a valid model can be upgraded: {message}")
     try:
         if any(_affected(scope, version) for scope in model.scopes if scope.top is not model.main):
-            proto = inliner.inline_local_functions(proto)  # the converter does not enter functions
+            proto = inliner.inline_local_functions(proto)  # The converter does not enter functions.
+        before = model.derive(deepcopy(proto))
+        upgrade_fixes.refuse_unsound(before, version)
         converted = version_converter.convert_version(_dense(proto), version)
     except (RuntimeError, ValueError, IndexError, version_converter.ConvertError) as error:
         detail = str(error).rpartition("failed: ")[2].strip()
@@ -60,6 +63,7 @@ def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
     for tensor, _ in walk.tensors(proto):
         if weights.is_external(tensor):
             tensor.ClearField("raw_data")
+    upgrade_fixes.mend(before, model.derive(proto), version)
     return proto
 
 
@@ -76,7 +80,7 @@ def _typed_enough(proto: ModelProto) -> ModelProto:
     proto = deepcopy(proto)
     del proto.graph.output[:]
     for info in proto.graph.input:
-        info.type.CopyFrom(helper.make_tensor_type_proto(1, []))
+        info.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, []))
     return proto
 
 

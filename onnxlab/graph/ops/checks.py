@@ -1,32 +1,59 @@
 """onnx's checker and shape inference, made safe for models without their weights and for broken ones."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 
-from onnx import GraphProto, ModelProto, checker, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, checker, helper, shape_inference
+from onnx.defs import OpSchema
 
 from onnxlab.graph import walk
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.scope import Scope
 from onnxlab.graph.storage import weights
+from onnxlab.wording import quoted
 
-_REFUSALS = (checker.ValidationError, shape_inference.InferenceError, ValueError, RuntimeError, IndexError)
+# What onnx raises when it objects to a model or a node.
+REFUSALS = (checker.ValidationError, shape_inference.InferenceError, ValueError, RuntimeError, IndexError)
+
 _SHOWN = 3  # names in one message
+_RUNTIME_DOMAIN = "onnxlab.runtime"
 
 
-def checker_message(proto: ModelProto, full: bool = False) -> str | None:
-    """What the ONNX checker objects to, if anything. `full` adds strict type and shape inference."""
+def checker_message(proto: ModelProto, full: bool = False, for_runtime: bool = False) -> str | None:
+    """What the ONNX checker objects to, if anything.
+
+    `full` adds strict type and shape inference. `for_runtime` allows the operators that ONNX Runtime adds to
+    the default domain.
+    """
     proto = deepcopy(proto)
     for tensor, _ in walk.tensors(proto):
         if weights.is_external(tensor):
             del tensor.external_data[:]
             tensor.external_data.add(key="location", value="#")  # onnx's mark for data that is held elsewhere
+    message = _check(proto, full)
+    if message and for_runtime and _move_runtime_operators(proto):
+        return _check(proto, full)
+    return message
+
+
+def _check(proto: ModelProto, full: bool) -> str | None:
     try:
         checker.check_model(proto, full_check=full)
-    except _REFUSALS as error:
+    except REFUSALS as error:
         return " ".join(str(error).split())
     return None
+
+
+def _move_runtime_operators(proto: ModelProto) -> bool:
+    """Put them in a domain that the checker passes over. Returns whether there were any."""
+    nodes = (node for body in walk.bodies(proto) for node in body.node)
+    moved = [node for node in nodes if node.op_type in schemas.RUNTIME_OPERATORS and not node.domain]
+    for node in moved:
+        node.domain = _RUNTIME_DOMAIN
+    for opsets in (proto.opset_import, *(function.opset_import for function in proto.functions)):
+        opsets.add(domain=_RUNTIME_DOMAIN, version=1)
+    return bool(moved)
 
 
 def problems(proto: ModelProto, scopes: list[Scope]) -> list[str]:
@@ -39,13 +66,13 @@ def problems(proto: ModelProto, scopes: list[Scope]) -> list[str]:
 
 def _faults(scope: Scope) -> Iterator[str]:
     for fault, names in wiring_faults(scope).items():
-        yield f"{fault}: {_some(names)}"
+        yield f"{fault}: {quoted(names, _SHOWN)}"
     unread: dict[str, list[str]] = {}
     for name, weight in scope.weights.items():
         if why := weights.unread(weight):
             unread.setdefault(why, []).append(name)
     for why, names in unread.items():
-        yield f"unread weight {_some(names)}: {why}"
+        yield f"unread weight {quoted(names, _SHOWN)}: {why}"
 
 
 def wiring_faults(scope: Scope) -> dict[str, list[str]]:
@@ -64,34 +91,55 @@ def wiring_faults(scope: Scope) -> dict[str, list[str]]:
     return {fault: names for fault, names in faults.items() if names}
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(repr, names[:_SHOWN])) + more
+def infer_node(
+    schema: OpSchema,
+    node: NodeProto,
+    inputs: Mapping[str, TypeProto | None],
+    data: Mapping[str, TensorProto],
+    opsets: Mapping[str, int],
+) -> dict[str, TypeProto]:
+    """Check one node without bodies, and infer its outputs' types. Raises one of `REFUSALS` if it is invalid.
+
+    `inputs` has the type of each input, and `data` the values of those that are small and stored.
+    """
+    known = {name: type_ for name, type_ in inputs.items() if type_ is not None}
+    if len(known) < len(inputs) or any(attribute.ref_attr_name for attribute in node.attribute):
+        checker.check_node(node, _context(schemas.DEFAULT_IR_VERSION, opsets))
+        return {}
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return shape_inference.infer_node_outputs(schema, node, known, dict(data), opset_imports=imports)
 
 
 def infer_types(proto: ModelProto) -> ModelProto:
     """A sorted model with all the types that can be inferred. `proto` is used up."""
-    if checker_message(proto):
+    if checker_message(proto, for_runtime=True):
         _drop_malformed(proto)
     try:
         return shape_inference.infer_shapes(proto)
-    except _REFUSALS:
+    except REFUSALS:
         return proto
 
 
 def _drop_malformed(proto: ModelProto) -> None:
     """Inference trusts each node to fit its schema, and can crash the process on one that does not."""
     del proto.functions[:]
-    context = checker.C.CheckerContext()
-    context.ir_version = max(proto.ir_version, 3)
-    context.opset_imports = {schemas.domain(o.domain): o.version % 2**31 for o in proto.opset_import}
+    opsets = {schemas.domain(entry.domain): entry.version for entry in proto.opset_import}
+    context = _context(max(proto.ir_version, 3), opsets)
     for body in walk.bodies(proto):
         for node in body.node:
             node.domain = schemas.domain(node.domain)
             bare = deepcopy(node)
-            for _, graph in walk.subgraphs(bare):  # a body is checked in its own turn
+            for _, graph in walk.subgraphs(bare):  # A body is checked in its own turn.
                 graph.CopyFrom(GraphProto(name="body"))
             try:
                 checker.check_node(bare, context)
-            except _REFUSALS:
-                node.op_type = f"Malformed{node.op_type}"  # inference passes over unknown operators
+            except REFUSALS:
+                node.op_type = f"Malformed{node.op_type}"  # Inference passes over unknown operators.
+
+
+def _context(ir_version: int, opsets: Mapping[str, int]) -> "checker.C.CheckerContext":
+    context = checker.C.CheckerContext()
+    context.ir_version = ir_version
+    # The checker takes only 32-bit versions, and a damaged file may hold any.
+    context.opset_imports = {domain: version % 2**31 for domain, version in opsets.items()}
+    return context

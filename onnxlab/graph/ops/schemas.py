@@ -20,6 +20,19 @@ RANDOM = frozenset(
     | {"Dropout"}
 )
 
+# The operators that ONNX Runtime adds to the default domain.
+RUNTIME_OPERATORS = frozenset(
+    {"SimplifiedLayerNormalization", "Affine", "Crop", "DynamicSlice", "ImageScaler", "Scale", "ScaledTanh"}
+    | {
+        "ParametricSoftplus",
+        "MemcpyFromHost",
+        "MemcpyToHost",
+        "DisentangledAttention_TRT",
+        "EfficientNMS_TRT",
+    }
+    | {"MultilevelCropAndResize_TRT", "PyramidROIAlign_TRT"}
+)
+
 
 def domain(name: str) -> str:
     """The default domain has two spellings; this is the one in use."""
@@ -35,6 +48,7 @@ def operators() -> dict[str, frozenset[str]]:
 
 @cache
 def schema(domain: str, op: str, version: int | None) -> OpSchema | None:
+    """The operator as it is in that opset; None if ONNX does not define it there."""
     if version is None:
         return None
     try:
@@ -43,8 +57,18 @@ def schema(domain: str, op: str, version: int | None) -> OpSchema | None:
         return None
 
 
+def counts_outputs(domain: str, op: str, version: int | None) -> bool:
+    """Whether an omitted last output still matters: a Split makes as many parts as it lists outputs."""
+    found = schema(domain, op, version)
+    if found is None:  # ONNX Runtime's own operators only have optional outputs. Of others nothing is known.
+        return domain not in ("", "com.microsoft")
+    is_variadic = bool(found.outputs) and found.outputs[-1].option == OpSchema.FormalParameterOption.Variadic
+    return is_variadic or op == "BatchNormalization"  # which trains when it has further outputs
+
+
 @cache
 def defaults(domain: str, op: str, version: int | None) -> dict[str, Any]:
+    """The attributes that have a default, as Python values."""
     found = schema(domain, op, version)
     attributes = found.attributes.items() if found else ()
     return {name: value(entry.default_value) for name, entry in attributes if entry.default_value.type}

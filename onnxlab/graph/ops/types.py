@@ -77,6 +77,10 @@ def is_nameless(size: int | str | None) -> bool:
     return size is None or str(size).startswith("unk__")
 
 
+def without_made_up_names(dims: Shape | None) -> Shape | None:
+    return dims and tuple(None if is_nameless(size) else size for size in dims)
+
+
 def shape_text(dims: Shape | None) -> str:
     if dims is None:
         return ""

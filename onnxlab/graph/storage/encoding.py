@@ -37,6 +37,7 @@ def escape(model: ModelProto) -> dict[str, bytes]:
 
 
 def restore(model: ModelProto, originals: Mapping[str, bytes]) -> None:
+    """Undo `escape`, in place."""
     if originals:
         _map_strings(model, lambda text: originals.get(text) or text.encode())
 

@@ -1,71 +1,60 @@
 """Give every weight of a freshly read model its place: on disk when it is large, inline when it is small."""
 
 import os
-import tempfile
-import weakref
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 from onnx import ModelProto, TensorProto
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import walk
-from onnxlab.graph.storage import weights
+from onnxlab.graph.storage import scratch, weights
 
 
-class Spill:
-    """A temporary file for the weights of a model that came from memory. It lives as long as this object."""
-
-    def __init__(self) -> None:
-        handle, path = tempfile.mkstemp(prefix="onnxlab-", suffix=".weights")
-        os.close(handle)
-        self.path = os.path.realpath(path)
-        weakref.finalize(self, _remove, self.path, os.getpid())
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must leave its parent's file alone
-        with suppress(OSError):
-            os.remove(path)
-
-
-def spill(model: ModelProto) -> Spill | None:
+def spill(model: ModelProto) -> scratch.File | None:
     """Move large inline weights to a temporary file, so that copies of `model` are cheap."""
     large = [
         tensor
-        for tensor, may_stay in walk.tensors(model)
-        if may_stay and tensor.HasField("raw_data") and (weights.byte_size(tensor) or 0) >= weights.LARGE
+        for tensor, may_leave in walk.tensors(model)
+        if may_leave and tensor.HasField("raw_data") and weights.belongs_on_disk(tensor)
     ]
     if not large:
         return None
-    store, offsets = Spill(), [0]
-    with open(store.path, "wb") as file:
-        for tensor in large:
-            offsets.append(offsets[-1] + file.write(tensor.raw_data))
-    stamp = weights.stamp(os.stat(store.path))
-    for tensor, start, end in zip(large, offsets, offsets[1:], strict=False):
+    file, places = write_temporary(tensor.raw_data for tensor in large)
+    for tensor, place in zip(large, places, strict=True):
         explicit = int(tensor.HasField("data_location"))
         tensor.ClearField("raw_data")
-        weights.point_at(tensor, weights.Place(store.path, start, end - start, stamp, explicit=explicit))
-    return store
+        weights.point_at(tensor, place._replace(explicit=explicit))
+    return file
+
+
+def write_temporary(contents: Iterable[bytes]) -> tuple[scratch.File, list[weights.Place]]:
+    """A temporary file with all of these contents, and the place of each."""
+    file = scratch.File(".weights")
+    with scratch.writing():
+        with open(file.path, "wb") as opened:
+            spans = [(opened.tell(), opened.write(content)) for content in contents]
+        stamp = weights.stamp(os.stat(file.path))
+    return file, [weights.Place(file.path, offset, length, stamp) for offset, length in spans]
 
 
 def link(model: ModelProto, path: Path | None, skimmed: str = "") -> None:
     """Resolve external data against the folder of the model at `path`. `skimmed` is that file's stamp."""
-    for tensor, may_stay in walk.tensors(model):
+    for tensor, may_leave in walk.tensors(model):
         if not weights.is_external(tensor):
             continue
-        if tensor.HasField("raw_data"):  # marked for saving as external data, but not saved yet
+        if tensor.HasField("raw_data"):  # It is marked for saving as external data, but not saved yet.
             tensor.ClearField("data_location")
             del tensor.external_data[:]
             continue
-        if weights.entries(tensor).get("stamp") != skimmed or not skimmed:
+        placed_by_skimming = skimmed and weights.entries(tensor).get("stamp") == skimmed
+        if not placed_by_skimming:
             place = _locate(tensor, path)
             if isinstance(place, str):
                 weights.mark_unread(tensor, place)
                 continue
             weights.point_at(tensor, place)
-        if not may_stay or weights.place_of(tensor).length < weights.LARGE:
+        if not (may_leave and weights.belongs_on_disk(tensor)):
             weights.inline(tensor)
 
 
@@ -80,10 +69,12 @@ def _locate(tensor: TensorProto, path: Path | None) -> weights.Place | str:
         return f"its data file {location!r} is missing; put it beside {path.name}"
     if not os.access(file, os.R_OK):
         return f"its data file {location!r} may not be read; check its permissions"
-    numbers = found.get("offset") or "0", found.get("length") or str(weights.byte_size(tensor))
-    if not all(number.isdecimal() for number in numbers):
+    numbers = found.get("offset") or "0", found.get("length") or "0"
+    needed = weights.byte_size(tensor)
+    if needed is None or not all(number.isdecimal() for number in numbers):
         return f"its offset or length in {location!r} is invalid"
     offset, length = map(int, numbers)
+    length = length or needed  # As in ONNX Runtime, a length of 0 means that none is stated.
     status = file.stat()
     if offset + length > status.st_size:
         return f"its data file {location!r} is too short; copy or export it again"
@@ -91,20 +82,23 @@ def _locate(tensor: TensorProto, path: Path | None) -> weights.Place | str:
 
 
 def _data_file(location: str, path: Path) -> Path:
+    """The real path of a data file. A model from a stranger must not make us read just any file."""
     folder, real_folder = path.parent.resolve(), path.resolve().parent
-    relative = PureWindowsPath(os.path.normpath(location.replace("\\", "/")))  # reads both kinds of path
-    if not (relative.anchor or ".." in relative.parts or "\0" in location):
-        file = folder.joinpath(*relative.parts)
-        file = Path(
-            os.path.realpath(file if os.path.lexists(file) else real_folder.joinpath(*relative.parts))
+    relative = PureWindowsPath(os.path.normpath(location.replace("\\", "/")))  # It reads both kinds of path.
+    if relative.anchor or ".." in relative.parts or "\0" in location:
+        raise ModelError(
+            f"{path} keeps weights in {location!r}, outside its own folder, which is refused. "
+            "Save the model again with its data file beside it."
         )
-        # In a download cache the model is a link into a store, and its data may link into the same store.
-        root = next(
-            (home for home in (folder, *folder.parents) if real_folder.is_relative_to(home)), real_folder
+    named = folder.joinpath(*relative.parts)
+    if not os.path.lexists(named):  # The model is a link, and its data may lie beside its target.
+        named = real_folder.joinpath(*relative.parts)
+    file = Path(os.path.realpath(named))
+    # In a download cache the model is a link into a store, and its data may link into the same store.
+    shared = (parent for parent in (folder, *folder.parents) if real_folder.is_relative_to(parent))
+    if not file.is_relative_to(next(shared, real_folder)):
+        raise ModelError(
+            f"{path} keeps weights in {location!r}, which a symbolic link leads to {file}, outside its own "
+            "folder. That is refused: put the file itself, or a hard link to it, beside the model."
         )
-        if file.is_relative_to(root):
-            return file
-    raise ModelError(
-        f"{path} keeps weights in {location!r}, outside its own folder, which is refused. "
-        "Save the model again with its data file beside it."
-    )
+    return file

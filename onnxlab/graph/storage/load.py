@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,19 @@ from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import walk
-from onnxlab.graph.model import Model, Origin
+from onnxlab.graph.model import Model, Origin, Source
 from onnxlab.graph.ops import schemas
-from onnxlab.graph.storage import diagnose, encoding, external, weights
+from onnxlab.graph.storage import diagnose, encoding, external, scratch, weights
 from onnxlab.graph.storage.skim import skim
 
 _MAX_TEXT_NESTING = 200  # brackets; onnx's text parser recurses, and overflows the stack far beyond this
 
 
 def load(source: Any) -> Model:
+    """Raises `ModelError`, with the likely cause, for what is no model."""
+    scratch.remove_abandoned()
     if isinstance(source, str | os.PathLike):
-        return _from_file(Path(os.fsdecode(source)).expanduser().absolute())
+        return _from_file(_path(os.fsdecode(source)))
     if isinstance(source, bytes | bytearray | memoryview):
         return _from_memory(_parse(bytes(source)))
     if isinstance(source, ModelProto):
@@ -38,8 +40,7 @@ def load(source: Any) -> Model:
         return _from_memory(_wrap_function(source), deepcopy(source))
     ir = sys.modules.get("onnx_ir")  # whoever holds such a model has imported it
     if ir and isinstance(source, ir.Model):
-        tensors = (value.const_value for value in source.graph.initializers.values())
-        folder = next((t.base_dir for t in tensors if isinstance(t, ir.ExternalTensor)), None)
+        folder = next((t.base_dir for t in _ir_tensors(source, ir) if isinstance(t, ir.ExternalTensor)), None)
         path = None if folder is None else Path(folder, "the model").absolute()
         return _from_memory(ir.to_proto(source), path=path)
     if isinstance(proto := getattr(source, "model_proto", None), ModelProto):
@@ -48,6 +49,23 @@ def load(source: Any) -> Model:
         f"This {type(source).__name__} is not a model. Pass a path, bytes, a ModelProto, a Graph, "
         "an onnx_ir.Model, or what torch.onnx.export returns."
     )
+
+
+def _path(text: str) -> Path:
+    """A leading `~` is a home folder only if there is such a user, and no such file."""
+    return Path(text if os.path.lexists(text) else os.path.expanduser(text)).absolute()
+
+
+def _ir_tensors(model: Any, ir: Any) -> Iterator[Any]:
+    """The tensors of an `onnx_ir.Model`: initializers and attributes, in all graphs and functions."""
+    yield from (value.const_value for value in model.graph.initializers.values())
+    for top in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(top):
+            for attribute in node.attributes.values():
+                if isinstance(attribute.value, ir.Graph):
+                    yield from (value.const_value for value in attribute.value.initializers.values())
+                else:
+                    yield attribute.value
 
 
 def _from_file(path: Path) -> Model:
@@ -67,7 +85,11 @@ def _from_file(path: Path) -> Model:
         ) from error
     originals = encoding.escape(proto)
     external.link(proto, path, stamp)
-    return Model(proto, Origin(path.name, originals), file=(path, stamp))
+    return Model(
+        proto,
+        Origin(os.fsencode(path.name).decode(errors="backslashreplace"), originals),
+        file=Source(path, stamp),
+    )
 
 
 def _not_a_file(path: Path) -> str:
@@ -76,9 +98,8 @@ def _not_a_file(path: Path) -> str:
         return f"{path}: it is a folder. Pass the model in it, such as {inside}."
     if path.exists():
         return f"{path}: it is not a regular file. Save the model to a file first."
-    return (
-        f"{path}: no such file" + (" (the link is broken)" if path.is_symlink() else "") + ". Check the path."
-    )
+    broken = " (the link is broken)" if path.is_symlink() else ""
+    return f"{path}: no such file{broken}. Check the path."
 
 
 def _from_memory(
@@ -95,7 +116,7 @@ def _from_memory(
             "over 2 GB outside raw_data. Flatten it, or store its weights as raw_data."
         ) from error
     originals = encoding.escape(proto)
-    return Model(proto, Origin(proto.graph.name or "model", originals, shell, (spill,)))
+    return Model(proto, Origin(proto.graph.name or "model", originals, shell, (spill,) if spill else ()))
 
 
 def _parse(data: bytes) -> ModelProto:
@@ -122,17 +143,17 @@ def _parse_text(path: Path, form: Any) -> ModelProto:
         if not proto.HasField("graph"):
             raise ValueError("it holds no graph")
     except Exception as error:  # each format has its own error types
-        detail = " ".join(
-            error.args[0].decode(errors="replace").split() if _is_raw(error) else str(error).split()
-        )
         raise ModelError(
-            f"Cannot load {path} as {form}: {detail[:500]}. Fix the text, or its suffix."
+            f"Cannot load {path} as {form}: {_said(error)}. Fix the text, or its suffix."
         ) from error
     return proto
 
 
-def _is_raw(error: Exception) -> bool:
-    return bool(error.args) and isinstance(error.args[0], bytes)
+def _said(error: Exception) -> str:
+    """An error's message on one short line. onnx's text parser gives its message as bytes."""
+    first = error.args[0] if error.args else None
+    message = first.decode(errors="replace") if isinstance(first, bytes) else str(error)
+    return " ".join(message.split())[:500]
 
 
 def _check_nesting(text: str) -> None:

@@ -3,17 +3,15 @@
 import itertools
 import os
 import re
-import shutil
-import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 from onnx import ModelProto, TensorProto
 
+from onnxlab import files
 from onnxlab.errors import ModelError, OptionError
 from onnxlab.graph import walk
 from onnxlab.graph.model import Model
@@ -24,11 +22,11 @@ INLINE_LIMIT = 2**31 - 2**20  # bytes; protobuf reads no message of 2 GiB
 _ALIGNMENT = 4096  # so that a runtime can map each weight
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
+def save(model: Model, path: str | os.PathLike[str]) -> Path:
     """Save in one file, in the format that the suffix names. Past 2 GB the weights go beside it."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"A model is saved to a path, not to {type(path).__name__}. See also to_onnx().")
-    target = Path(path).expanduser().absolute()
+    target = files.typed_path(path)
     for tensor, _ in walk.tensors(model.proto):
         if weights.is_external(tensor) and (why := weights.entries(tensor).get("unread")):
             raise ModelError(f"Cannot save {target} without the weight {tensor.name!r}: {why}.")
@@ -39,11 +37,12 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
             _write_with_data(model, target)
     except OSError as error:
         raise ModelError(f"Cannot save {target}: {error.strerror}. Choose another path.") from error
+    return target
 
 
 def _write(proto: ModelProto, target: Path) -> None:
     form = onnx.serialization.registry.get_format_from_file_extension(target.suffix.lower()) or "protobuf"
-    with _replacing(target) as file:
+    with files.replacing(target) as file:
         file.write(proto.SerializeToString() if form == "protobuf" else _text(proto, form, target))
 
 
@@ -71,9 +70,11 @@ def _write_with_data(model: Model, target: Path) -> None:
     names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
     data = next(path for path in map(target.with_name, names) if not os.path.lexists(path))
     superseded, proto = _own_data_files(target), model.copy_proto()
-    with _replacing(data) as file:
+    with files.replacing(data) as file:
         for tensor, _ in walk.tensors(proto):
-            if weights.is_external(tensor) or len(tensor.raw_data) >= weights.LARGE:
+            if weights.is_external(tensor) or (
+                tensor.HasField("raw_data") and weights.belongs_on_disk(tensor)
+            ):
                 _move(tensor, file, data.name)
     try:
         encoding.restore(proto, model.origin.originals)
@@ -97,6 +98,7 @@ def _own_data_files(target: Path) -> set[Path]:
 
 
 def _move(tensor: TensorProto, file: BinaryIO, location: str) -> None:
+    """Append a weight to the data file, and make it point there."""
     file.write(bytes(-file.tell() % _ALIGNMENT))
     offset = file.tell()
     file.writelines(weights.read_bytes(tensor) if weights.is_external(tensor) else [tensor.raw_data])
@@ -105,20 +107,3 @@ def _move(tensor: TensorProto, file: BinaryIO, location: str) -> None:
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", file.tell() - offset)):
         tensor.external_data.add(key=key, value=str(value))
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file that takes `target`'s place once it is whole."""
-    draft = target.parent / f".{uuid.uuid4().hex}.part"
-    try:
-        with open(draft, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(OSError):
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        with suppress(OSError):
-            draft.unlink()

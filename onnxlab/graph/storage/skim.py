@@ -1,12 +1,11 @@
 """Read a model file without its weights, by following protobuf's framing and stepping over large tensors."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, TensorProto
 
 from onnxlab.graph.storage import weights, wire
 
@@ -26,7 +25,8 @@ _TYPED_FIELDS = {
 _RAW = TensorProto.RAW_DATA_FIELD_NUMBER
 _DATA_FIELDS = {4, 5, 6, 7, _RAW, 10, 11, TensorProto.EXTERNAL_DATA_FIELD_NUMBER}
 _MAX_DEPTH = 100  # protobuf's own limit
-_WINDOW = 1 << 15
+_WINDOW = 1 << 15  # bytes that are read at a time
+_VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)  # the wire types
 
 
 class TruncatedError(DecodeError):
@@ -38,10 +38,16 @@ class TooDeepError(DecodeError):
 
 
 class _Field(NamedTuple):
+    """One field of a message, by its positions in the file."""
+
     number: int
     start: int
     payload: int  # where a length-delimited field's content begins; `end` for other fields
     end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.payload
 
 
 def skim(file: BinaryIO, path: str) -> ModelProto:
@@ -52,20 +58,25 @@ def skim(file: BinaryIO, path: str) -> ModelProto:
 
 
 class _Skimmer:
+    """Copies a file's messages, and puts a reference in place of each large tensor's data."""
+
     def __init__(self, file: BinaryIO, path: str, stamp: str) -> None:
         self.file, self.path, self.stamp = file, path, stamp
 
     def message(self, kind: str, start: int, end: int, depth: int) -> bytes:
+        """The message of that kind between two positions, without its large tensors' data."""
         if depth > _MAX_DEPTH:
             raise TooDeepError
         fields = list(self._fields(start, end))
         if kind == "tensor":
             return self._tensor(fields, start, end)
         # Protobuf merges the repeats of an attribute's one tensor, so those must stay whole.
-        merged = kind == "attribute" and Counter(field.number for field in fields)[5] > 1
+        merged = (
+            kind == "attribute" and sum(field.number == AttributeProto.T_FIELD_NUMBER for field in fields) > 1
+        )
         parts, copied = [], start
         for field in fields:
-            if field.end - field.payload >= weights.LARGE and field.number in _LEADS_TO[kind] and not merged:
+            if field.length >= weights.LARGE and field.number in _LEADS_TO[kind] and not merged:
                 inner = self.message(_LEADS_TO[kind][field.number], field.payload, field.end, depth + 1)
                 parts += [self._read(copied, field.start), wire.field(field.number, inner)]
                 copied = field.end
@@ -73,18 +84,18 @@ class _Skimmer:
 
     def _tensor(self, fields: list[_Field], start: int, end: int) -> bytes:
         data = [field for field in fields if field.number in _DATA_FIELDS]
-        if len(data) == 1 and (length := data[0].end - data[0].payload) >= weights.LARGE:
-            field = data[0]
-            tensor = TensorProto.FromString(self._read(start, field.start) + self._read(field.end, end))
-            typed = tensor.data_type in _TYPED_FIELDS.get(field.number, ()) and length == weights.byte_size(
-                tensor
-            )
-            if (field.number == _RAW or typed) and not weights.is_external(tensor):
-                explicit = int(tensor.HasField("data_location"))
-                place = weights.Place(self.path, field.payload, length, self.stamp, field.number, explicit)
-                weights.point_at(tensor, place)
-                return tensor.SerializeToString()
-        return self._read(start, end)
+        if len(data) != 1 or data[0].length < weights.LARGE:
+            return self._read(start, end)
+        (field,) = data
+        tensor = TensorProto.FromString(self._read(start, field.start) + self._read(field.end, end))
+        typed = tensor.data_type in _TYPED_FIELDS.get(field.number, ())
+        is_raw = field.number == _RAW or (typed and field.length == weights.byte_size(tensor))
+        if not is_raw or weights.is_external(tensor):
+            return self._read(start, end)
+        explicit = int(tensor.HasField("data_location"))
+        place = weights.Place(self.path, field.payload, field.length, self.stamp, field.number, explicit)
+        weights.point_at(tensor, place)
+        return tensor.SerializeToString()
 
     def _fields(self, position: int, end: int) -> Iterator[_Field]:
         window, base, groups = b"", position, 0
@@ -93,15 +104,15 @@ class _Skimmer:
                 window, base = self._read(position, min(position + _WINDOW, end)), position
             key, at = _varint(window, position - base)
             wire_type, length = key & 7, 0
-            if key < 8 or wire_type > 5:
+            if key < 8 or wire_type > _FIXED32:
                 raise DecodeError("not a protobuf field")
-            if wire_type == 0:
+            if wire_type == _VARINT:
                 at = _varint(window, at)[1]
-            elif wire_type == 2:
+            elif wire_type == _DELIMITED:
                 length, at = _varint(window, at)
             else:
-                at += {1: 8, 5: 4}.get(wire_type, 0)
-                groups += {3: 1, 4: -1}.get(wire_type, 0)
+                at += {_FIXED64: 8, _FIXED32: 4}.get(wire_type, 0)
+                groups += {_GROUP_START: 1, _GROUP_END: -1}.get(wire_type, 0)
             start, position = position, base + at + length
             if position > end:
                 raise TruncatedError
@@ -114,6 +125,7 @@ class _Skimmer:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """The number at a position, and the position after it."""
     value = 0
     for shift in range(0, 70, 7):
         if at >= len(data):

@@ -6,9 +6,12 @@ the model file itself. It carries its file's stamp, so it stays readable in what
 
 import math
 import os
+import re
+import string
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
+from urllib.parse import quote, unquote_to_bytes
 
 import numpy as np
 import xxhash
@@ -16,10 +19,12 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import ModelError
 from onnxlab.graph.storage import wire
+from onnxlab.wording import plain
 
 Weight = TensorProto | SparseTensorProto
 
-LARGE = 4096  # bytes; smaller tensors stay inline, because shape inference reads them
+LARGE = 4096  # bytes
+_LONGEST_LIST = 1 << 24  # bytes, for a list of integers that stays inline
 CHUNK = 1 << 20  # elements
 _DENSE_LIMIT = 1 << 31  # elements that a sparse tensor may expand to
 
@@ -34,8 +39,13 @@ class Place(NamedTuple):
     field: int = TensorProto.RAW_DATA_FIELD_NUMBER  # where the bytes go back to
     explicit: int = 0  # whether `data_location` was spelled out, which a round trip must keep
 
+    @property
+    def file_size(self) -> int:
+        return int(self.stamp.partition(":")[0])
+
 
 def stamp(status: os.stat_result) -> str:
+    """What changes when a file is written again."""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
 
 
@@ -43,19 +53,38 @@ def entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
+def belongs_on_disk(tensor: TensorProto) -> bool:
+    """Shape inference reads only inline tensors, so small ones stay, as do lists such as Split's sizes."""
+    size = byte_size(tensor) or 0
+    is_list = len(tensor.dims) == 1 and tensor.data_type in (TensorProto.INT64, TensorProto.INT32)
+    return size >= (_LONGEST_LIST if is_list else LARGE)
+
+
 def is_external(weight: Weight) -> bool:
     return isinstance(weight, TensorProto) and weight.data_location == TensorProto.EXTERNAL
 
 
 def point_at(tensor: TensorProto, place: Place) -> None:
+    """Make a tensor refer to bytes on disk."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
-    for key, value in place._asdict().items():
+    # A path need not be UTF-8, which protobuf's text must be.
+    for key, value in place._replace(location=_escaped(place.location))._asdict().items():
         tensor.external_data.add(key=key, value=str(value))
 
 
+@lru_cache(maxsize=64)
+def _escaped(path: str) -> str:
+    return quote(os.fsencode(path), safe=string.punctuation.replace("%", " "))
+
+
+@lru_cache(maxsize=64)
+def _unescaped(location: str) -> str:
+    return os.fsdecode(unquote_to_bytes(location))
+
+
 def mark_unread(tensor: TensorProto, why: str) -> None:
-    tensor.external_data.add(key="unread", value=why)
+    tensor.external_data.add(key="unread", value=plain(why))
 
 
 def unread(weight: Weight) -> str | None:
@@ -85,12 +114,13 @@ def _bad_indices(weight: SparseTensorProto) -> str | None:
 
 
 def place_of(tensor: TensorProto) -> Place:
+    """Where an external tensor's bytes are. Raises `ModelError` if they could not be found."""
     found = entries(tensor)
     if "unread" in found or "stamp" not in found:
         why = found.get("unread", "its external data was not loaded; pass the model's path")
         raise ModelError(f"Cannot read the weight {tensor.name!r}: {why}.")
     offset, length, field, explicit = (int(found[key]) for key in ("offset", "length", "field", "explicit"))
-    return Place(found["location"], offset, length, found["stamp"], field, explicit)
+    return Place(_unescaped(found["location"]), offset, length, found["stamp"], field, explicit)
 
 
 def check_fresh(place: Place, status: os.stat_result | None = None) -> None:
@@ -116,10 +146,9 @@ def _bits(data_type: int) -> int | None:
         dtype = helper.tensor_dtype_to_np_dtype(data_type)
     except KeyError:
         return None
-    packed = (
-        bits for bits in (2, 4, 6) if dtype.name.removeprefix("u").startswith((f"int{bits}", f"float{bits}_"))
-    )
-    return next(packed, 8 * dtype.itemsize) if dtype.itemsize == 1 else 8 * dtype.itemsize
+    # NumPy gives a whole byte to the types that ONNX packs, such as int4 and float4_e2m1fn.
+    packed = re.fullmatch(r"(?:u?int|float)([246])(?:_.*)?", dtype.name)
+    return int(packed[1]) if packed else 8 * dtype.itemsize
 
 
 def byte_size(weight: Weight) -> int | None:
@@ -128,6 +157,13 @@ def byte_size(weight: Weight) -> int | None:
     if bits is None or any(size < 0 for size in weight.dims):
         return None
     return (math.prod(weight.dims) * bits + 7) // 8
+
+
+def stored_size(weight: Weight) -> int:
+    """About the bytes that a weight takes in a file."""
+    if isinstance(weight, SparseTensorProto):
+        return stored_size(weight.values) + stored_size(weight.indices)
+    return byte_size(weight) or 0
 
 
 def read_bytes(tensor: TensorProto, step: int = 4 * CHUNK) -> Iterator[bytes]:

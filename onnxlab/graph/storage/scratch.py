@@ -1,0 +1,127 @@
+"""Temporary files that do not outlast their process, even one that is killed.
+
+They lie in one folder for each process, which holds a lock on it. The system frees a lock however its process
+ends, so the next process that loads a model can tell which folders are abandoned, and removes them.
+"""
+
+import errno
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from onnxlab.errors import ModelError
+
+_PREFIX, _LOCK = "onnxlab-scratch-", "lock"
+
+
+class File:
+    """The `path` for a temporary file, which is removed with this object. Write to it within `writing()`."""
+
+    def __init__(self, suffix: str = "") -> None:
+        home = _home()
+        self.path = str(home.path / f"{uuid.uuid4().hex}{suffix}")
+        weakref.finalize(self, _remove_file, self.path, home)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "File":
+        return self  # A copy would not keep the file alive.
+
+
+@contextmanager
+def folder() -> Iterator[Path]:
+    """An empty temporary folder for the length of the block."""
+    home = _home()
+    with writing():
+        made = tempfile.TemporaryDirectory(dir=home.path, ignore_cleanup_errors=True)
+    with made as path:
+        yield Path(path)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Turn a failure to write a temporary file into a `ModelError` that names the folder and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        cause = "it is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or str(error)
+        place = tempfile.tempdir or os.environ.get("TMPDIR") or "of this system"
+        raise ModelError(
+            f"Cannot write to the temporary folder {place}: {cause}. Make room there, or name another folder "
+            "in the environment variable TMPDIR or in tempfile.tempdir."
+        ) from error
+
+
+@cache
+def remove_abandoned() -> None:
+    """Remove the folders of processes that were killed. It runs once in a process."""
+    with suppress(OSError):
+        for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
+            with suppress(OSError):  # The folder is in use, or it is another user's.
+                # An owner writes to its lock once it holds it, so an empty one is about to be taken.
+                if lock.stat().st_size:
+                    _take(lock, "r+b").close()
+                    shutil.rmtree(lock.parent)
+
+
+class _Home:
+    """This process's folder. It lasts as long as any file in it."""
+
+    def __init__(self, parent: str) -> None:
+        self.path, self.owner = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).resolve(), os.getpid()
+        opened: list[IO[bytes]] = []
+        weakref.finalize(self, _remove_home, self.path, self.owner, opened)
+        opened.append(_take(self.path / _LOCK, "wb"))
+        opened[0].write(b"held")
+
+
+_homes: weakref.WeakValueDictionary[tuple[int, str], _Home] = weakref.WeakValueDictionary()
+
+
+def _home() -> _Home:
+    remove_abandoned()
+    with writing():
+        parent = tempfile.gettempdir()
+        home = _homes.get((os.getpid(), parent))
+        if home is None or not home.path.is_dir():  # A system's cleaner removes folders that look idle.
+            home = _homes[os.getpid(), parent] = _Home(parent)
+    return home
+
+
+def _take(lock: Path, mode: str) -> IO[bytes]:
+    """Open and lock a file. Raises `OSError` if another process holds it."""
+    file = open(lock, mode, buffering=0)  # noqa: SIM115 (the lock lasts as long as the file is open)
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # On a file system without locks, the owner goes on without one, and nobody removes its folder.
+        if isinstance(error, BlockingIOError | PermissionError) or mode != "wb":
+            file.close()
+            raise
+    return file
+
+
+def _remove_file(path: str, home: _Home) -> None:
+    if os.getpid() == home.owner:  # A forked child must leave its parent's files alone.
+        with suppress(OSError):
+            os.remove(path)
+
+
+def _remove_home(path: Path, owner: int, opened: list[IO[bytes]]) -> None:
+    for file in opened:
+        file.close()
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
