@@ -330,8 +330,7 @@ class Graph:
         """Save at `path`, all or nothing, also over the source. Past 2 GB the weights go beside the file.
 
         Raises:
-            OptionError: The path is empty or a folder.
-            ModelError: The file cannot be written, or a weight cannot be read.
+            ModelError: The path names a folder, the file cannot be written, or a weight cannot be read.
 
         Example:
             >>> graph.save("edited.onnx")

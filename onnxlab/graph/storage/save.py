@@ -26,7 +26,10 @@ def save(model: Model, path: str | os.PathLike[str]) -> Path:
     """Save in one file, in the format that the suffix names. Past 2 GB the weights go beside it."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"A model is saved to a path, not to {type(path).__name__}. See also to_onnx().")
-    target = files.typed_path(path)
+    try:
+        target = files.typed_path(path)
+    except OptionError as error:
+        raise ModelError(f"Cannot save: {error}") from None
     for tensor, _ in walk.tensors(model.proto):
         if weights.is_external(tensor) and (why := weights.entries(tensor).get("unread")):
             raise ModelError(f"Cannot save {target} without the weight {tensor.name!r}: {why}.")
