@@ -6,25 +6,35 @@ import math
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
+from onnxlab.cli import git
 from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.files import report_path
+from onnxlab.wording import plain
+
+if TYPE_CHECKING:
+    from onnxlab.cli.printing import Printer
 
 MATCH, MISMATCH, TROUBLE = 0, 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command on `arguments`, or on those of the process. Returns its exit status."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a terminal that lacks → or × must not end the run
             stream.reconfigure(errors="replace")
     parser, flags = _parser(), argparse.Namespace(json=False)
     try:
-        flags = parser.parse_intermixed_args(arguments)
+        own, change = git.split(sys.argv[1:] if arguments is None else arguments)
+        flags = parser.parse_intermixed_args(own)
         if flags.help:
             parser.print_help()
             return MATCH
-        return _run(parser, flags)
+        return _run(*_models(parser, flags), flags) if change is None else _run_for_git(change, flags)
     except OnnxLabError as error:
         if flags.json:
             print(json.dumps({"error": str(error)}))
@@ -47,7 +57,9 @@ def _parser() -> Parser:
     )
     parser.usage = "onnxdiff A B [options]"
     parser.add_argument("models", nargs="*", metavar="A B", help="the reference model, then the other")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--json", action="store_true", help="print JSON instead of tables")
+    form("--markdown", action="store_true", help="print Markdown, for a pull request's comment")
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained report")
     add = parser.add_argument_group("onnxdiffer's flags").add_argument
     switch: dict[str, Any] = {"type": int, "choices": (0, 1)}
@@ -62,19 +74,54 @@ def _parser() -> Parser:
     return parser
 
 
-def _run(parser: Parser, flags: argparse.Namespace) -> int:
-    from onnxlab.cli.terminal import Report
-
+def _models(parser: Parser, flags: argparse.Namespace) -> tuple[str, str]:
     models = iter(flags.models)
     a, b = flags.onnx_a or next(models, None), flags.onnx_b or next(models, None)
     if a is None or b is None or list(models):
         parser.error("give exactly two models")
+    return a, b
+
+
+def _run_for_git(change: git.Change, flags: argparse.Namespace) -> int:
+    """Any status but 0 would make git stop, and leave the other files unshown."""
+    from onnxlab.graph import Graph
+
+    printer = _printer(flags)
+    title = change.path if change.path == change.new_path else f"{change.path} → {change.new_path}"
+    try:
+        with TemporaryDirectory() as folder:
+            old = change.old and git.content(change.old, change.path, Path(folder, "old"))
+            new = change.new and git.content(change.new, change.new_path, Path(folder, "new"))
+            if old and new:
+                printer.say("onnxdiff", title, "neutral")
+                _run(old, new, flags)
+            elif only := old or new:
+                printer.say("Deleted" if old else "Added", f"{title}, {Graph(only)!r}", "neutral")
+            else:
+                printer.say("Unmerged", title, "warn")
+    except OnnxLabError as error:
+        printer.say("Not compared", f"{title}: {error}", "bad")
+    return MATCH
+
+
+def _printer(flags: argparse.Namespace) -> "Printer":
+    from onnxlab.cli.printing import Markdown, Terminal
+
+    return Markdown() if flags.markdown else Terminal()
+
+
+def _run(a: str | Path, b: str | Path, flags: argparse.Namespace) -> int:
+    from onnxlab.cli.report import Report
+    from onnxlab.graph import as_model
+
     run = flags.ort and not flags.no_run
     if flags.layers and not run:
         raise OptionError("--layers runs the models. Leave out --no-run.")
-    report = Report(a, b, _options(flags) if run else None, flags.layers)
+    if flags.html:
+        report_path(flags.html)  # A path that will be refused is refused before the work.
+    report = Report(as_model(a), as_model(b), _options(flags) if run else None, flags.layers)
     if not flags.json:
-        report.print(structure=flags.struct or not run, detail=flags.detail)
+        report.print(_printer(flags), structure=flags.struct or not run, detail=flags.detail)
     if flags.html:
         report.write_html(flags.html)
     if flags.json:  # last, so that an error on the way cannot add a second object
@@ -101,8 +148,6 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def _complain(error: object) -> None:
-    from onnxlab.views.text import plain
-
     print(f"onnxdiff: {plain(str(error))}", file=sys.stderr)
 
 

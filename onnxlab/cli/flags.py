@@ -6,6 +6,11 @@ from typing import Any, NoReturn
 from onnxlab.errors import OptionError
 from onnxlab.runners.settings import LEVELS, Runtime
 
+_PASSED_ON = (
+    *("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine"),
+    *("search", "batch_size", "labels", "require"),
+)
+
 
 class Parser(argparse.ArgumentParser):
     """The shared flags. A mistake raises `OptionError`; the caller adds the models and handles `help`."""
@@ -18,11 +23,15 @@ class Parser(argparse.ArgumentParser):
         add("--layers", action="store_true", help="also compare inner tensors, and name the culprits")
         add("--seed", type=int, metavar="N", help="seed of the generated inputs (default 0)")
         add("--dim", type=_dimension, action="append", metavar="NAME=N", help="size of a dynamic dimension")
-        add("--inputs", metavar="PATH", help="real inputs: an .npz file or an ONNX test-data folder")
+        add("--inputs", metavar="PATH", help="real inputs: an .npz or .npy file, or a folder")
         add("--atol", type=float, metavar="X", help="absolute tolerance (default: rtol × median magnitude)")
         add("--rtol", type=float, metavar="X", help="relative tolerance (default 1e-4; 2e-2 for float16)")
         add("--max-rel-l2", type=float, metavar="X", help="judge whole outputs by relative L2 error instead")
         add("--min-cosine", type=float, metavar="X", help="also require this cosine similarity")
+        add("--search", type=int, metavar="N", help="at most N further samples in the search; 0 is no search")
+        add("--batch-size", type=int, metavar="N", help="cut the given inputs into samples of N rows")
+        add("--labels", metavar="KEY", help="the entry of the inputs that holds the right classes")
+        add("--require", action="append", metavar="TEST", help='judge by a metric, such as "top1 >= 0.98"')
         add("--optimization", choices=LEVELS, help="ONNX Runtime's optimisation level for B")
 
     def error(self, message: str) -> NoReturn:
@@ -31,9 +40,7 @@ class Parser(argparse.ArgumentParser):
 
 def compare_options(flags: argparse.Namespace) -> dict[str, Any]:
     """The options of `compare` that were given as flags."""
-    options = {
-        name: getattr(flags, name) for name in ("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine")
-    }
+    options = {name: getattr(flags, name) for name in _PASSED_ON}
     options["dims"] = dict(flags.dim) if flags.dim else None
     options["runtime_b"] = Runtime(optimization=flags.optimization) if flags.optimization else None
     return {name: value for name, value in options.items() if value is not None}

@@ -1,18 +1,20 @@
 """A comparison for reading: as text, in a notebook and as a page."""
 
 import os
-from typing import Any
 
 import pandas as pd
 
-from onnxlab.comparing.subject import Subject
+from onnxlab.comparing.summary import Summary
 from onnxlab.views import html, text
-
-Summary = Any
+from onnxlab.wording import count
 
 TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 
-_LAYERS = ["name_a", "name_b", "op", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs", "detail"]
+_LAYERS = [
+    *("name_a", "name_b", "op", "op_b", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs"),
+    *("span", "scope", "detail"),
+]
+_MOST_ROWS = 1_000  # of a table on a page
 
 
 def brief_outputs(outputs: pd.DataFrame) -> pd.DataFrame:
@@ -30,8 +32,16 @@ def brief_samples(table: pd.DataFrame) -> pd.DataFrame:
 def brief_layers(table: pd.DataFrame) -> pd.DataFrame:
     """Layers or culprits, without the columns that say nothing here."""
     table = table[_LAYERS]
-    idle = [name for name in ("own_steps", "detail") if (table[name].isna() | (table[name] == "")).all()]
+    idle = [name for name in ("own_steps", "scope", "detail") if _is_blank(table[name])]
+    if (table.op_b.eq(table.op) | table.op_b.isna() | table.op_b.eq("")).all():
+        idle.append("op_b")
+    if table.span.le(1).all():
+        idle.append("span")
     return _without_twins(table.drop(columns=idle))
+
+
+def _is_blank(column: pd.Series) -> bool:
+    return bool((column.isna() | column.eq("")).all())
 
 
 def _without_twins(table: pd.DataFrame) -> pd.DataFrame:
@@ -41,37 +51,75 @@ def _without_twins(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def search(summary: Summary) -> html.Html:
-    """What the search tried, and which changes it reached."""
-    return html.Html()
+def scores(means: pd.DataFrame, flipped: pd.DataFrame, limit: int) -> html.Html:
+    """The metrics, and the rows on which the models choose different classes. Empty if there are none."""
+    rows = html.table(flipped.dropna(axis=1, how="all"), limit)
+    return html.join(
+        html.table(means, 50) if len(means) else "",
+        html.section(f"{count(len(flipped), 'row')} flipped", rows, open=False) if len(flipped) else "",
+    )
+
+
+def edges(table: pd.DataFrame) -> html.Html:
+    """What the search tried, unfolded if it found something."""
+    return _by_status("Edges that the search tried", table, ("differs", "warning"))
+
+
+def coverage(table: pd.DataFrame) -> html.Html:
+    """The changed regions, unfolded if one never ran."""
+    return _by_status("Changed regions", table, ("unreached",), first=("unreached", "differs"))
+
+
+def _by_status(
+    title: str, table: pd.DataFrame, alarming: tuple[str, ...], first: tuple[str, ...] = ()
+) -> html.Html:
+    if table.empty:
+        return html.Html()
+    order = {status: place for place, status in enumerate(first or alarming)}
+    table = table.sort_values(
+        "status", key=lambda column: column.map(order).fillna(len(order)), kind="stable"
+    )
+    counts = ", ".join(
+        f"{number:,} {status}" for status, number in table.status.value_counts(sort=False).items()
+    )
+    return html.section(f"{title} ({counts})", html.table(table, 40), open=any(table.status.isin(alarming)))
 
 
 def as_text(summary: Summary) -> str:
     headline = text.plain(f"{summary.verdict.capitalize()}: {summary.reason}")
-    return f"{headline}\n{text.table(brief_outputs(summary.outputs), 10)}"
+    parts = [f"{headline}\n{text.table(brief_outputs(summary.outputs), 10)}"]
+    if len(summary.scores):
+        parts.append(text.table(summary.scores, 10))
+    return "\n\n".join(parts)
 
 
-def as_html(summary: Summary, with_layers: bool | None = None, full: bool = False) -> html.Html:
-    """A page is `full`: it has room for every culprit."""
+def as_html(summary: Summary, full: bool = False) -> html.Html:
+    """A page is `full`: it has room for every culprit, and says which tolerances were in force."""
+    limit = _MOST_ROWS if full else 10
     parts = [
         html.verdict(summary.verdict.capitalize(), summary.reason, TONES[summary.verdict]),
-        html.table(brief_outputs(summary.outputs), 500 if full else 20),
+        html.table(brief_outputs(summary.outputs), max(limit, 20)),
+        scores(summary.scores, summary.flipped, limit),
     ]
-    if with_layers is not False and summary.culprits is not None:
+    if full:
+        parts.append(
+            html.section("Tolerances", html.table(summary.tolerances.dropna(axis=1, how="all"), limit))
+        )
+    if summary.layers is not None and (culprits := summary.culprits) is not None:
         from onnxlab.views import plots
         from onnxlab.views.figure import png
 
-        culprits = summary.culprits
-        figure = plots.error_by_depth(summary.layers, culprits)
-        plot = html.image(png(figure), "Accumulated and own error by depth")
-        table = html.table(brief_layers(culprits), len(culprits) if full else 10)
+        plot = html.image(png(plots.error_by_depth(summary.layers, culprits)), "Error by depth")
+        table = html.table(brief_layers(culprits), max(limit, len(culprits)) if full else limit)
         parts.append(html.section(f"Culprits ({len(culprits)})", html.join(plot, table)))
+    parts.append(edges(summary.edges))
+    if (regions := getattr(summary, "coverage", None)) is not None:
+        parts.append(coverage(regions))
     parts.append(html.section("Inputs", html.table(summary.inputs), open=False))
     return html.join(*parts, html.bullets(summary.notes))
 
 
 def as_page(summary: Summary, path: str | os.PathLike[str] | None) -> str:
-    subject: Subject = summary.subject
-    tolerances = html.section("Tolerances", html.table(summary.tolerances.dropna(axis=1, how="all")))
-    body = html.join(as_html(summary, full=True), tolerances, subject.as_html())
+    subject = summary.subject
+    body = html.join(as_html(summary, full=True), subject.as_html())
     return html.page(f"{subject.a.name} against {subject.b.name}", body, path)

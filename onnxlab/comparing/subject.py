@@ -105,7 +105,7 @@ class Subject:
 
     def call(self, function: str = "compare") -> str:
         """Such as `onnxlab.compare('a.onnx', 'b.onnx', seed=0)`."""
-        keywords = (f"{name}={code}" for name, code in self.options.items())
+        keywords = [f"{name}={code}" for name, code in self.options.items()] if function != "diff" else []
         return f"onnxlab.{function}({', '.join([self.a.code, self.b.code, *keywords])})"
 
     def as_html(self, function: str = "compare") -> html.Html:

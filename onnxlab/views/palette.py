@@ -36,7 +36,7 @@ STATUSES = {
     "inconclusive": Look(ORANGE, "?"),
     "culprit": Look(RED, "!"),
     "inherited": Look(BLUE, "↓"),
-    "harmless": Look(GREY, "≈"),
+    **dict.fromkeys(("harmless", "cancelled"), Look(GREY, "≈")),
     "agrees": TONES["good"],
     "warning": TONES["warn"],
     "unreached": Look(ORANGE, "?"),

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
@@ -16,6 +17,7 @@ from onnxlab.wording import shorten
 _LABELLED = 5
 _DECADES = 12  # an error so far below the largest is drawn with the zeros
 _BINS = 60
+_HEAT_CELLS = 80, 192  # down and across
 _MOST_VALUES = 2_000_000  # a histogram of more is made from a sample
 
 
@@ -62,12 +64,20 @@ def error_by_depth(layers: pd.DataFrame, culprits: pd.DataFrame) -> Figure:
 
 
 def distributions(a: np.ndarray, b: np.ndarray, title: str) -> Figure:
-    """Histograms of two arrays and of their difference. What they leave out is counted underneath."""
+    """Histograms of two arrays and of their difference; and where in the tensor that difference lies.
+
+    What the histograms leave out is counted underneath.
+    """
     a, b = np.asarray(a), np.asarray(b)
-    figure = new_figure(8.6, 3.5)
-    figure.text(0.015, 0.94, shorten(drawable(title), 90), va="center", weight="bold", **_font(10, INK))
-    values = _axes(figure, (0.8, 0.75, 3.4, 2.05), "Values", "", "elements")
-    errors = _axes(figure, (5.0, 0.75, 3.4, 2.05), "Difference, B − A", "", "")
+    located = a.shape == b.shape and sum(size > 1 for size in a.shape) > 0 and not np.array_equal(a, b)
+    lift = 2.7 if located and a.size else 0
+    height = 3.5 + lift
+    figure = new_figure(8.6, height)
+    figure.text(
+        0.015, 1 - 0.21 / height, shorten(drawable(title), 90), va="center", weight="bold", **_font(10, INK)
+    )
+    values = _axes(figure, (0.8, 0.75 + lift, 3.4, 2.05), "Values", "", "elements")
+    errors = _axes(figure, (5.0, 0.75 + lift, 3.4, 2.05), "Difference, B − A", "", "")
     sample_a, sample_b = _sample(a), _sample(b)
     if _histograms(values, {"A": (sample_a, BLUE), "B": (sample_b, ORANGE)}):
         values.patches[-1].set(facecolor="none", linewidth=1.4)  # so that A shows through
@@ -78,8 +88,10 @@ def distributions(a: np.ndarray, b: np.ndarray, title: str) -> Figure:
         _say_empty(errors, "no difference")
     else:
         _differences(errors, sample_a, sample_b)
-    for y, name, array in ((0.09, "A", a), (0.04, "B", b)):
-        figure.text(0.015, y, f"{name}: {_census(array)}", va="center", **_font(8.5, MUTED))
+    if lift:
+        _locate_difference(figure, a, b)
+    for y, name, array in ((0.31, "A", a), (0.14, "B", b)):
+        figure.text(0.015, y / height, f"{name}: {_census(array)}", va="center", **_font(8.5, MUTED))
     return figure
 
 
@@ -141,6 +153,39 @@ def _number_points(axes: Axes, points: list[tuple[int, float]], ceiling: float) 
         axes.annotate(
             str(place + 1), point, tuple(offset), textcoords="offset points", arrowprops=line, **_badge()
         )
+
+
+def _locate_difference(figure: Figure, a: np.ndarray, b: np.ndarray) -> None:
+    """Error by channel, and a heat map. Channels are axis 1 from four axes on, and otherwise the last."""
+    axis = 1 if a.ndim >= 4 and a.shape[1] > 1 else max(n for n, size in enumerate(a.shape) if size > 1)
+    table = _largest_differences(np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1))
+    label, extent = f"channel (axis {axis})", (-0.5, a.shape[axis] - 0.5, a.size // a.shape[axis] - 0.5, -0.5)
+    bars = _axes(figure, (0.8, 0.95, 3.4, 1.85), "Error by channel", label, "largest |B − A|")
+    by_channel = table.max(axis=0)
+    bars.stairs(by_channel, np.linspace(*extent[:2], len(by_channel) + 1), fill=True, color=PURPLE, alpha=0.8)
+    bars.yaxis.set_major_formatter(lambda value, _: number(value))
+    title = f"|B − A|, darkest at {number(float(table.max()))}"
+    heat = _axes(figure, (5.0, 0.95, 3.4, 1.85), title, label, "position")
+    shades = LinearSegmentedColormap.from_list("", [PAPER, RED])
+    heat.imshow(table, shades, aspect="auto", interpolation="nearest", extent=extent, vmin=0)
+    heat.grid(False)
+    for ticks in (bars.xaxis, heat.xaxis, heat.yaxis):
+        ticks.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+
+
+def _largest_differences(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Positions by channels, in so few cells that each is drawn. Each has its largest finite difference."""
+    a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+    starts = [
+        np.unique(np.arange(most) * size // most) for size, most in zip(a.shape, _HEAT_CELLS, strict=True)
+    ]
+    rows = []
+    for x, y in zip(np.split(a, starts[0][1:]), np.split(b, starts[0][1:]), strict=True):
+        kind = np.complex128 if np.iscomplexobj(x) or np.iscomplexobj(y) else np.float64
+        with np.errstate(all="ignore"):
+            gap = np.nan_to_num(np.abs(y.astype(kind) - x.astype(kind)), nan=0, posinf=0).clip(max=1e300)
+        rows.append(np.maximum.reduceat(gap.max(axis=0), starts[1]))
+    return np.array(rows)
 
 
 def _sample(array: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -13,7 +14,9 @@ from itertools import count
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 120_000  # milliseconds; every wait is for a condition, so only a failure takes this long
+PATIENCE = int(
+    os.getenv("BROWSER_PATIENCE", "120000")
+)  # milliseconds; every wait is for a condition, so only a failure takes this long
 _SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
@@ -29,11 +32,11 @@ def chromium():
 def jupyterlab(home, **page_options):
     """A `Lab` whose notebooks are in `home / "work"`. It reads no settings of the user's."""
     expect.set_options(timeout=PATIENCE)
-    with _server(home) as url, sync_playwright() as playwright:
+    with server(home) as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium())
         page = browser.new_page(**{"viewport": {"width": 1280, "height": 1400}} | page_options)
         page.set_default_timeout(PATIENCE)
-        lab = Lab(page, home / "work")
+        lab = Lab(page, home / "work", url)
         page.goto(url)
         lab.wait_until_ready()
         yield lab
@@ -41,7 +44,8 @@ def jupyterlab(home, **page_options):
 
 
 @contextmanager
-def _server(home):
+def server(home):
+    """The address of a JupyterLab on loopback."""
     folders = {"JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"}
     (home / "work").mkdir(exist_ok=True)
     for plugin, settings in _SETTINGS.items():
@@ -54,18 +58,19 @@ def _server(home):
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         f"--IdentityProvider.token=t{token}",
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
     environment = os.environ | {name: str(home / name) for name in folders}
     with open(home / "server.log", "w") as log:
-        server = subprocess.Popen(command, cwd=home / "work", env=environment, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=home / "work", env=environment, stdout=log, stderr=log)
     try:
-        yield f"http://127.0.0.1:{_port(home, server)}/lab?token=t{token}"
+        yield f"http://127.0.0.1:{_port(home, process)}/lab?token=t{token}"
     finally:
-        server.terminate()
-        server.wait(60)
+        process.terminate()
+        process.wait(60)
 
 
 def _port(home, server):
@@ -81,11 +86,12 @@ def _port(home, server):
 class Lab:
     """One page, which shows one notebook at a time."""
 
-    def __init__(self, page, folder):
-        self.page, self.folder, self.path = page, folder, None
+    def __init__(self, page, folder, url):
+        self.page, self.folder, self.url, self.path = page, folder, url, None
         self.errors = []
         self._numbers = count()
         page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         page.on("dialog", lambda dialog: dialog.accept())
 
     def wait_until_ready(self):
@@ -116,18 +122,29 @@ class Lab:
     def wait_for_kernel(self):
         self.page.wait_for_function(f"{_NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
 
-    def run(self, source):
-        """Run a new last cell to its end, and return its outputs."""
+    def clear(self):
+        """Delete every cell, and keep the kernel, which is slow to start."""
+        self.page.evaluate(
+            f"(cells => cells.deleteCellRange(0, cells.cells.length))({_NOTEBOOK}.model.sharedModel)"
+        )
+
+    def kernel(self, action):
+        """Such as interrupt or restart."""
+        self.page.evaluate(f"{_NOTEBOOK}.sessionContext.session.kernel.{action}()")
+
+    def run(self, source, wait=True):
+        """Run a new last cell, by default to its end, and return its outputs."""
         index = self.page.evaluate(
-            """source => {
+            """([source, wait]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
                 const index = notebook.widgets.length;
                 notebook.model.sharedModel.insertCell(index, { cell_type: "code", source });
                 notebook.activeCellIndex = index;
                 notebook.deselectAll();
-                return jupyterapp.commands.execute("notebook:run-cell").then(() => index);
+                const running = jupyterapp.commands.execute("notebook:run-cell");
+                return wait ? running.then(() => index) : index;
             }""",
-            source,
+            [source, wait],
         )
         return self.cell(index).locator(".jp-OutputArea")
 
@@ -148,6 +165,26 @@ class Lab:
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def live(output):
+    """The view in a cell's output, once it has drawn itself."""
+    view = output.locator(".onnxlab").first
+    expect(view.locator(".node:visible").first).to_be_visible()
+    return view
+
+
+def saved(output):
+    return output.locator(".onnxlab-snapshot")
+
+
+def button(view, name):
+    return view.get_by_role("button", name=name, exact=True)
+
+
+def node(view, op, pane=".onnxlab-panes > :not(.onnxlab-map)"):
+    label = view.page.locator("text", has_text=re.compile(f"^{op}$"))
+    return view.locator(f"{pane} .node").filter(has=label).first
 
 
 def slider(view, name):

@@ -6,23 +6,15 @@ import shutil
 import nbformat
 import onnx
 import pytest
-from browser.driver import chromium, drag, jupyterlab, slider
+from browser.driver import button, drag, live, node, saved, slider
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
-from support import parse, unavailable
+from support import parse
 
 import onnxlab
 
 RULE = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = Relu(x)"
 FAULTY = "a = examples.yolo()\nb = examples.faulty(a)\nx = %onnxdiff $a $b"
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    if not chromium():
-        unavailable("Chromium is not on the PATH")
-    with jupyterlab(tmp_path_factory.mktemp("jupyter")) as lab:
-        yield lab
 
 
 @pytest.fixture
@@ -31,25 +23,6 @@ def lab(shared):
     shared.new()
     shared.run("%load_ext onnxlab\nimport onnxlab\nfrom onnxlab import examples")
     return shared
-
-
-def live(output):
-    """The view in a cell's output, once it has drawn itself."""
-    view = output.locator(".onnxlab").first
-    expect(view.locator(".node").first).to_be_visible()
-    return view
-
-
-def button(view, name):
-    return view.get_by_role("button", name=name, exact=True)
-
-
-def node(view, op):
-    return view.locator(".node").filter(has=view.page.locator("text", has_text=re.compile(f"^{op}$"))).first
-
-
-def saved(output):
-    return output.locator(".onnxlab-snapshot")
 
 
 def test_minilm_from_the_magic_to_a_flipped_verdict(minilm, lab):
@@ -85,7 +58,7 @@ def test_each_control_changes_its_own_view_alone(lab):
     expect(view).to_contain_text("batch=5")
     view.get_by_label("optimization").select_option("basic")
     view.get_by_label("fill").select_option("ones")
-    call = "seed=1, dims={'batch': 5}, runtime_b=onnxlab.Runtime(optimization='basic'), fill='ones')"
+    call = "seed=1, dims={'batch': 5}, fill='ones', runtime_b=onnxlab.Runtime(optimization='basic'))"
     expect(saved(lab.cell(2))).to_contain_text(call)
     assert live(other).inner_text() == first
     assert "atol=0.003 " in lab.ask("y.comparison.reason")  # the slider has no notch there
@@ -97,13 +70,14 @@ def test_each_control_changes_its_own_view_alone(lab):
 
 def test_tables_and_the_graph(lab):
     view = live(lab.run("a = examples.transformer()\nonnxlab.explore(a, examples.quantized(a))"))
-    caption, svg = view.locator(".onnxlab-caption").first, view.locator(".onnxlab-stage svg").first
+    canvas = view.locator(".onnxlab-canvas").first
+    caption, svg = canvas.locator(".onnxlab-caption"), canvas.locator("svg")
     button(view, "Overview").click()
-    expect(caption).to_have_text("Overview")
+    expect(caption).to_be_hidden()
     button(view, "Next ›").click()
     expect(caption).to_contain_text("Region 0:")
 
-    button(view, "Zoom in").click()
+    button(canvas, "Zoom in").click()
     zoomed = svg.bounding_box()
     node(view, "Cast").hover()
     lab.page.mouse.down()
@@ -112,7 +86,7 @@ def test_tables_and_the_graph(lab):
     assert svg.bounding_box()["x"] != zoomed["x"] and svg.bounding_box()["width"] == pytest.approx(
         zoomed["width"]
     )
-    button(view, "Fit the whole picture").click()
+    button(canvas, "Fit the whole picture").click()
     assert svg.bounding_box()["width"] < zoomed["width"]
     expect(view.locator(".onnxlab-details")).to_be_hidden()  # a drag is no click
     node(view, "MatMulInteger").click()
@@ -122,7 +96,7 @@ def test_tables_and_the_graph(lab):
 
     view.get_by_role("tab", name="Culprits").click()
     expect(view.get_by_alt_text("Error by depth")).to_be_visible()
-    table = view.locator(".onnxlab-table:visible")
+    table = view.locator(".widget-tab .onnxlab-table:visible")
     table.locator("tr").nth(2).click()
     expect(view.locator(".onnxlab-details")).to_contain_text(table.locator("td").nth(0).inner_text()[:8])
     expect(table.locator("tr").nth(2)).to_have_attribute("aria-selected", "true")
@@ -206,7 +180,10 @@ def test_the_last_state_reaches_every_reader(lab):
     lab.wait_until_ready()
     view = live(lab.cell(2))
     button(view, "Reset").click()
-    expect(view.get_by_text("would keep an older state")).to_be_visible()
+    warning = view.locator(".onnxlab-warning")
+    expect(warning).to_contain_text("would keep an older state")
+    expect(warning).to_be_visible()
+    expect(saved(lab.run(warning.locator("code").inner_text()))).to_contain_text("Mismatch")
 
     lab.open(lab.path)  # on a fresh kernel
     expect(lab.page.get_by_text("model not found").first).to_be_attached()

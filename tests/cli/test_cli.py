@@ -1,10 +1,14 @@
+import hashlib
+import html
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
+from markdown_it import MarkdownIt
 from support import parse
 
 from onnxlab.cli.command import main
@@ -122,3 +126,53 @@ def test_a_structural_diff_imports_nothing_heavy():
 
 def test_importing_the_package_imports_no_dependency():
     assert not modules_after("import onnxlab") & {"onnx", "numpy", "pandas"}
+
+
+def test_a_report_says_what_it_is_about(tmp_path):
+    main(["a", "near", "--max-rel-l2", "0.3", "--seed", "7", "--optimization", "all", "--html", "r.html"])
+    page = html.unescape((tmp_path / "r.html").read_text("utf-8"))
+    hashes = [hashlib.sha256((tmp_path / name).read_bytes()).hexdigest() for name in ("a", "near")]
+    for part in ("max_rel_l2=0.3", "seed=7", "optimization='all'", "onnxruntime 1.", "processor", *hashes):
+        assert part in page
+
+
+@pytest.mark.parametrize("target", ["near", "link.html"])
+def test_a_report_replaces_no_model(target, tmp_path, capsys):
+    (tmp_path / "link.html").symlink_to("near")
+    before = (tmp_path / "near").read_bytes()
+    assert main(["a", "near", "--html", target]) == 2
+    assert (tmp_path / "near").read_bytes() == before and "is no report" in capsys.readouterr().err
+
+
+def test_the_search_is_a_flag(tmp_path):
+    body = "g (float[N] x) => (float[N] y) <float z = {{0}}> {{ c = {}(x, z) y = Cast<to=1>(c) }}"
+    for op in ("Greater", "GreaterOrEqual"):
+        onnx.save(parse(body.format(op)), op)
+    flags = ([], ["--search", "0"], ["--search", "50"])
+    assert [main(["Greater", "GreaterOrEqual", *each]) for each in flags] == [1, 0, 1]
+
+
+def test_a_data_set_is_judged_by_a_requirement(capsys):
+    rows = np.eye(8, dtype=np.float32)
+    rows[7, 0] = -2  # Abs picks another class here
+    np.savez("rows.npz", x=rows, right=np.arange(8))
+    flags = ["a", "abs", "--inputs", "rows.npz", "--batch-size", "3", "--labels", "right", "--require"]
+    assert [main([*flags, f"top1 >= {share}"]) for share in (0.8, 0.9)] == [0, 1]
+    printed = capsys.readouterr().out
+    assert "7 of 8" in printed and "Scores" in printed
+
+
+@pytest.mark.parametrize(
+    "name", ["<img src=x> **b** [l](u) @someone #1 www.x.com $x$", r"a|b\|`c``", "_a_ ~~b~~"]
+)
+def test_markdown_keeps_names_as_text(name, capsys):
+    for file in ("a", "abs"):
+        model = onnx.load(file)
+        model.graph.output[0].name = model.graph.node[0].output[0] = name
+        onnx.save(model, file)
+    assert main(["a", "abs", "--markdown", "--layers"]) == 1
+    page = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(capsys.readouterr().out)
+    tags = {"p", "strong", "code", "details", "summary", "table", "thead", "tbody", "tr", "th", "td"}
+    assert set(re.findall(r"<(\w+)", page)) == tags and "<strong>Mismatch</strong>" in page
+    assert html.unescape(re.sub("<[^>]*>", "", page)).count(name) >= 3
+    assert not re.search("[@#$]|www", html.unescape(re.sub("<code>.*?</code>", "", page)))

@@ -87,3 +87,13 @@ def test_exact_and_negligible_layers_do_not_flatten_the_trend():
     trend = next(line for line in axes.lines if line.get_label() == "accumulated")
     assert list(trend.get_xdata()) == [0, 3]
     assert axes.get_ylim()[0] > 1e-3 and axes.get_yticklabels()[0].get_text() == "≈0"
+
+
+def test_one_wrong_channel_shows_by_channel_and_on_the_heat_map():
+    a = np.zeros((2, 1000, 9, 9), np.float32)
+    b = a.copy()
+    b[1, 700, 3, 3] = 5
+    figure = distributions(a, b, "t")
+    heights, edges, _ = figure.axes[2].patches[0].get_data()
+    assert heights.max() == 5 and abs(edges[heights.argmax()] - 700) < 6
+    assert np.count_nonzero(figure.axes[3].images[0].get_array()) == 1 and "channel (axis 1)" in words(figure)

@@ -62,11 +62,10 @@ class Runs:
         if old and old.chosen is chosen:
             return old
         self._results = [each for each in self._results if each is not old]
-        if old and _without_tolerances(old.chosen) == _without_tolerances(chosen):
-            new = self._rejudged(old, chosen)
-        else:
-            del old  # Its tensors need not be kept during the run.
-            new = self._run(a, b, chosen)
+        same_run = old and _without_tolerances(old.chosen) == _without_tolerances(chosen)
+        new = self._rejudged(old, chosen) if old and same_run else None
+        del old  # Its tensors need not be kept during a run.
+        new = new or self._run(a, b, chosen)
         self._results = [*self._results, new]
         return new
 
@@ -78,19 +77,21 @@ class Runs:
         self._results, self._replay = [], None
         drop_sessions()
 
-    def _rejudged(self, old: Result, chosen: Mapping[str, Any]) -> Result:
+    def _rejudged(self, old: Result, chosen: Mapping[str, Any]) -> Result | None:
+        """None if a mismatch becomes a match that the search, which it did not need then, has yet to test."""
         before, after = ({**self.given, **each} for each in (old.chosen, chosen))
         tolerances = {name: after.get(name) for name in TOLERANCES}
         if all(before.get(name) == value for name, value in tolerances.items()):
             return replace(old, chosen=chosen)
-        comparison = None if old.comparison is None else old.comparison.rejudge(**tolerances)
-        return replace(
-            old, chosen=chosen, subject=old.subject.with_options(**tolerances), comparison=comparison
-        )
+        if old.comparison is None:
+            return replace(old, chosen=chosen, subject=old.subject.with_options(**tolerances))
+        comparison = old.comparison.rejudge(**tolerances)
+        if comparison and not old.comparison and comparison.edges.empty and _searches(after):
+            return None
+        return replace(old, chosen=chosen, subject=comparison.subject, comparison=comparison)
 
     def _run(self, a: Any, b: Any, chosen: Mapping[str, Any]) -> Result:
         options = self.options(chosen)
-        subject = Subject.of(a, b, options, _DEFAULTS)
         progress.report("Loading both models")
         try:
             with warm_sessions():
@@ -99,8 +100,9 @@ class Runs:
             drop_sessions()  # The cause may be a file that changed.
             if isinstance(error, OptionError) and not chosen:
                 raise
+            subject = Subject.of(a, b, options, _DEFAULTS)
             return Result(a, b, chosen, subject, None, error.with_traceback(None), object())
-        return Result(a, b, chosen, subject, comparison, None, object())
+        return Result(a, b, chosen, comparison.subject, comparison, None, object())
 
 
 def warm_sessions() -> AbstractContextManager[None]:
@@ -111,6 +113,15 @@ def warm_sessions() -> AbstractContextManager[None]:
 def drop_sessions() -> None:
     old, _sessions[0] = _sessions[0], WarmSessions()
     old.close()
+
+
+def _searches(options: Mapping[str, Any]) -> bool:
+    if (search := options.get("search")) is not None:
+        return bool(search)
+    return (
+        all(options.get(name) in (None, "random") for name in ("samples", "fill"))
+        and options.get("inputs") is None
+    )
 
 
 def _without_tolerances(options: Mapping[str, Any]) -> dict[str, Any]:

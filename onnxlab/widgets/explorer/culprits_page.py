@@ -60,7 +60,7 @@ class CulpritsPage(Page):
             self._sample = sample
 
     def update(self, result: Result) -> None:
-        if self._result is None or result.run is not self._result.run:
+        if self._result is None or _blamed_run(result) != _blamed_run(self._result):
             self._sample = None
             self._forget()
         self._result = result
@@ -78,7 +78,7 @@ class CulpritsPage(Page):
         with warm_sessions():
             if viewer and colouring == "impact" and self._impact is None:
                 progress.report("Measuring each culprit's impact")
-                self._impact = blamed.impact(top=len(self._culprits))
+                self._impact = blamed.impact(top=None)
                 viewer.offer("impact", self._figures(self._impact, "rel_l2"))
             if (name := self._wanted) is not None and name != self._plotted:
                 self._plot_values(blamed, name)
@@ -148,7 +148,7 @@ class CulpritsPage(Page):
             with warm_sessions():
                 if sample is not None:
                     options = {n: v for n, v in self._runs.options(result.chosen).items() if n in _RUNNING}
-                    blamed = compare(result.a, result.b, inputs=blamed.feed(sample), **options)  # type: ignore[attr-defined]
+                    blamed = compare(result.a, result.b, inputs=blamed.feed(sample), **options)
                 layers, culprits = blamed.layers, blamed.culprits
         except OnnxLabError as error:
             self._tried, self._plot.value = True, problem(error, "No layers", "warn")
@@ -235,9 +235,13 @@ class CulpritsPage(Page):
                 show(self.plot_button, False)
 
 
+def _blamed_run(result: Result) -> tuple[object, int | None]:
+    """Another tolerance can make another sample the worst."""
+    return result.run, None if result.comparison is None else result.comparison.worst_sample
+
+
 def _identities(layers: pd.DataFrame) -> list[tuple[str, Any, Any]]:
     """Each layer's scope and two names, of which a missing one is None."""
     names = layers[["name_a", "name_b"]].astype(object)
     names = names.where(names.notna(), None)
-    scopes = layers["scope"].fillna("") if "scope" in layers else [""] * len(layers)
-    return list(zip(scopes, names.name_a, names.name_b, strict=True))
+    return list(zip(layers.scope.fillna(""), names.name_a, names.name_b, strict=True))

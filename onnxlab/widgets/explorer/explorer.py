@@ -1,11 +1,10 @@
 """The diff explorer."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from onnxlab.comparing import Comparison, subject
+from onnxlab.comparing import Comparison, is_reference, subject
 from onnxlab.comparing.subject import Subject
 from onnxlab.diffing import Diff, diff
 from onnxlab.diffing import report as structure_report
@@ -22,6 +21,7 @@ from onnxlab.widgets.common.runs import Result, Runs
 from onnxlab.widgets.common.variables import Variable, unpack
 from onnxlab.widgets.common.verdict import Verdict
 from onnxlab.widgets.explorer.culprits_page import CulpritsPage
+from onnxlab.widgets.explorer.fed_shapes import FedShapes
 from onnxlab.widgets.explorer.page import Page
 from onnxlab.widgets.explorer.run_pages import InputsPage, OutputsPage
 from onnxlab.widgets.explorer.structure_pages import ChangesPage, NodesPage, WeightsPage
@@ -84,9 +84,7 @@ def explore(
 
 def _loaded(given: Any) -> Any:
     """A model; or, as it is, a module, a function or a folder of stored outputs."""
-    is_folder = isinstance(given, str | os.PathLike) and os.path.isdir(given)
-    is_function = callable(given) and not hasattr(given, "model_proto")
-    return given if is_folder or is_function else as_model(given)
+    return given if is_reference(given) else as_model(given)
 
 
 class Explorer(Panel):
@@ -126,10 +124,12 @@ class Explorer(Panel):
         self._controls = Controls(options, self._restart) if run else None
         self._annex = box("onnxlab-stack")  # holds the pattern labs, newest first
         self._viewer: Viewer | None = None
+        self._shapes = FedShapes(self._runs)
         if self._diff is not None:
             self._structure.value = structure_report.banner(self._diff)
             self._summary.value = html.table(self._diff.summary)
             self._viewer = Viewer(self._diff, Places.between(a, b), self._host, run, self._open_lab)
+            self._viewer.map.labeller = self._shapes.label
         self._culprits = CulpritsPage(self._runs, self._viewer, self._host) if run else None
         pages = self._pages()
         self._tabs = Tabs(pages, self._culprits if layers and self._culprits else pages[0], self._host)
@@ -168,7 +168,7 @@ class Explorer(Panel):
             listings = [NodesPage(self._diff, viewer, host), WeightsPage(self._diff, viewer, host)]
         if culprits is None:
             return changes + listings
-        outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host)
+        outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host, viewer is not None)
         if not changes:
             return [outputs, culprits, inputs]
         return [*changes, culprits, *listings, outputs, inputs]
@@ -206,6 +206,9 @@ class Explorer(Panel):
         self._caught_up()
         self._tabs.work()
         self._advise()
+        if self._viewer and self._result and self._shapes.update(self._result):
+            self._viewer.repaint()
+            self._viewer.map.paint()
 
     def _show(self, result: Result) -> None:
         assert self._controls
@@ -226,6 +229,8 @@ class Explorer(Panel):
             advice = "Inputs says what was tried" + ", and Speed whether B is faster" * bool(self._viewer)
         elif comparison.verdict == "inconclusive":
             advice = "Inputs says what was fed; give real inputs, or other sizes"
+        elif culprits is None and comparison.edges.status.eq("differs").any():
+            advice = "Inputs has the input that the search found, and Culprits the node at fault"
         elif culprits is None:
             advice = "open Culprits to find the node at fault"
         elif len(culprits) and self._viewer:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import pandas as pd
 
 from onnxlab.comparing import Comparison, report
+from onnxlab.errors import OptionError
 from onnxlab.views import html
 from onnxlab.views.cells import number
 from onnxlab.views.drawing.chart import Dot, chart
@@ -14,6 +16,7 @@ from onnxlab.widgets.common.picture import Drawing
 from onnxlab.widgets.common.runs import Result
 from onnxlab.widgets.common.table import Table, without_blanks
 from onnxlab.widgets.explorer.page import NOT_COMPARED, Code, Page
+from onnxlab.wording import plain, shorten
 
 _ENOUGH_FOR_A_PLOT = 5  # samples
 
@@ -43,8 +46,7 @@ class OutputsPage(Page):
         if (comparison := self._comparison) is None or self._samples is not None:
             return
         self._samples = samples = comparison.samples
-        scores = getattr(comparison, "scores", pd.DataFrame())
-        self._scores.value = html.table(scores, 12) if len(scores) else ""
+        self._scores.value = report.scores(comparison.scores, comparison.flipped, 6)
         self._table.fill(report.brief_samples(samples))
         show(self._listing, True)
         dots = _dots(samples)
@@ -74,27 +76,36 @@ class InputsPage(Page):
 
     title = "Inputs"
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, has_graphs: bool) -> None:
+        self._has_graphs = has_graphs
         self._comparison: Comparison | None = None
-        self._run: object = None
-        self._table, self._search, self._notes = Table(host, rows=6), Text(), Text()
-        self.widget = box("onnxlab-stack onnxlab-result", self._search, self._table, self._notes)
+        self._filled = False
+        self._table, self._found, self._edges = Table(host, rows=6), Text(), Text()
+        self._coverage, self._notes = Text(), Text()
+        parts = self._found, self._table, self._edges, self._coverage, self._notes
+        self.widget = box("onnxlab-stack onnxlab-result", *parts)
 
     def update(self, result: Result) -> None:
-        comparison = self._comparison = result.comparison
-        show(self._table, comparison is not None)
-        if comparison is None:
-            self._search.value = html.muted(NOT_COMPARED)
-        else:
-            self._search.value = report.search(comparison.summarize())
-            if result.run is not self._run:
-                self._table.fill(without_blanks(comparison.inputs))
-        self._run = result.run
-        self.open()
+        if result.comparison is not self._comparison or result.comparison is None:
+            self._comparison, self._filled = result.comparison, False
+            self._found.value = html.muted(NOT_COMPARED) if result.comparison is None else ""
+            self._edges.value = self._coverage.value = self._notes.value = ""
+            show(self._table, result.comparison is not None)
 
     def open(self) -> None:
-        """Blame adds notes of its own."""
-        self._notes.value = html.bullets([] if self._comparison is None else self._comparison.notes)
+        if (comparison := self._comparison) is None:
+            return
+        self._notes.value = html.bullets(comparison.notes)  # Blame may have added some.
+        if not self._filled:
+            self._filled, edges = True, comparison.edges
+            self._table.fill(without_blanks(comparison.inputs))
+            self._edges.value = report.edges(edges)
+            self._found.value = _found(comparison) if edges.status.eq("differs").any() else ""
+
+    def work(self, is_open: bool) -> None:
+        """Telling the regions apart may take a run."""
+        if is_open and self._has_graphs and self._comparison is not None and not self._coverage.value:
+            self._coverage.value = report.coverage(self._comparison.coverage)
 
     def release(self) -> None:
         self._comparison = None
@@ -103,7 +114,21 @@ class InputsPage(Page):
         if self._comparison is None:
             return html.Html()
         self.open()
-        return html.join(self._search.html, self._table.html, self._notes.html)
+        parts = self._found, self._table, self._edges, self._coverage, self._notes
+        return html.join(*(part.html for part in parts))
+
+
+def _found(comparison: Comparison) -> html.Html:
+    """The input that tells the models apart, which the search has made small."""
+    try:
+        feed = comparison.feed()
+    except OptionError:  # Under other tolerances than the first, the worst sample may be gone.
+        return html.Html()
+    with np.printoptions(threshold=60, edgeitems=3, linewidth=110):
+        values = "\n".join(f"{plain(name)} = {value!r}" for name, value in list(feed.items())[:8])
+    return html.section(
+        "The input that was found, as comparison.feed() gives it", html.code(shorten(values, 3_000))
+    )
 
 
 def _dots(samples: pd.DataFrame) -> list[Dot]:

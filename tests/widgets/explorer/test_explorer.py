@@ -280,7 +280,7 @@ def test_a_culprit_with_a_body_shows_the_change_inside():
     }}"""
     view = explore(*(parse(branching.format(op)) for op in ("Neg", "Abs")), layers=True)
     assert picture(view).caption.endswith("Neg → Abs, in y/then_branch")
-    assert "operator If If" in text(view)
+    assert "operator Neg Abs" in text(view)
 
 
 def test_the_marked_change_follows_the_picture():

@@ -1,0 +1,43 @@
+"""The shapes that a model's tensors had in a run. Inference loses most of them at the first Reshape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx import TensorProto, helper
+
+from onnxlab.errors import RunError
+from onnxlab.graph import Model
+from onnxlab.graph.names import FreshNames
+from onnxlab.graph.ops import types
+from onnxlab.runners import Runtime
+from onnxlab.runners.lending import borrow
+from onnxlab.runners.ort.session import OrtRunner
+
+
+def measured_shapes(
+    model: Model, feed: Mapping[str, Any], runtime: Runtime, timeout: float | None
+) -> dict[str, tuple[int, ...]]:
+    """For the main graph's tensors whose shapes are not known without a run. Empty if the run fails."""
+    names = [name for name in model.main.producers if _lacks_shape(model, name)]
+    if not names or "" not in model.opsets:
+        return {}
+    proto, fresh = model.sorted_proto(), FreshNames()
+    outputs = {name: fresh(model, "shape") for name in names}
+    del proto.graph.output[:]
+    for name, output in outputs.items():
+        proto.graph.node.append(helper.make_node("Shape", [name], [output]))
+        proto.graph.output.append(helper.make_tensor_value_info(output, TensorProto.INT64, None))
+    try:
+        with borrow(timeout) as worker, OrtRunner(worker, proto, runtime, lean=True) as runner:
+            found = runner.run(feed)
+    except RunError:
+        return {}
+    return {name: tuple(found[output].tolist()) for name, output in outputs.items()}
+
+
+def _lacks_shape(model: Model, name: str) -> bool:
+    type_ = model.type_of(name)
+    if type_ is not None and type_.WhichOneof("value") not in (None, "tensor_type"):
+        return False  # a sequence or a map has none
+    shape = types.shape(type_)
+    return shape is None or not all(isinstance(size, int) for size in shape)

@@ -1,0 +1,83 @@
+"""The explorer and the lab in Firefox, which Playwright cannot drive unless it is its own build."""
+
+import shutil
+
+import nbformat
+import pytest
+from browser.driver import PATIENCE, server
+from selenium import webdriver
+from selenium.common.exceptions import ElementClickInterceptedException, StaleElementReferenceException
+from selenium.webdriver import Keys
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
+from support import unavailable
+
+CELL = """%load_ext onnxlab
+from onnxlab import examples
+a = examples.transformer()
+b = examples.quantized(a)
+%onnxdiff $a $b"""
+
+
+@pytest.fixture
+def firefox(tmp_path):
+    program, driver = shutil.which("firefox-esr") or shutil.which("firefox"), shutil.which("geckodriver")
+    if not (program and driver):
+        unavailable("Firefox or geckodriver is not on the PATH")
+    options = webdriver.FirefoxOptions()
+    options.binary_location = program
+    for argument in ("--headless", "--width=1300", "--height=2400"):
+        options.add_argument(argument)
+    with server(tmp_path) as url, webdriver.Firefox(options, webdriver.FirefoxService(driver)) as browser:
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        notebook = nbformat.v4.new_notebook(
+            cells=[nbformat.v4.new_code_cell(CELL)], metadata={"kernelspec": kernel}
+        )
+        nbformat.write(notebook, tmp_path / "work/one.ipynb")
+        browser.get(url.replace("/lab?", "/lab/tree/one.ipynb?"))
+        yield browser
+
+
+def test_the_explorer_and_the_lab(firefox):
+    passing = [ElementClickInterceptedException, StaleElementReferenceException]
+    wait = WebDriverWait(firefox, PATIENCE / 1000, 0.1, ignored_exceptions=passing).until
+
+    def find(selector, text=""):
+        def first(_):
+            found = firefox.find_elements(By.CSS_SELECTOR, selector)
+            return next(
+                (e for e in found if text in e.get_property("textContent") and e.is_displayed()), None
+            )
+
+        return wait(first, f"no {selector} with {text!r}")
+
+    def click(selector, text=""):
+        wait(lambda _: find(selector, text).click() or True)
+
+    state = "return window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
+    wait(lambda _: firefox.execute_script(state) == "idle")
+    firefox.execute_script(
+        "jupyterapp.shell.collapseLeft(); jupyterapp.commands.execute('notebook:run-all-cells')"
+    )
+    find(".onnxlab", "Mismatch")
+    assert not firefox.find_element(By.CSS_SELECTOR, ".onnxlab-snapshot").is_displayed()
+
+    click(".onnxlab-control-5 .widget-readout")
+    firefox.switch_to.active_element.send_keys(Keys.CONTROL, "a", Keys.NULL, "0.9", Keys.ENTER)
+    find(".onnxlab-result", "✓ Match")
+    click(".onnxlab-map .node", "layer ×2")
+    find(".onnxlab-map .onnxlab-caption button", "model")
+    click(".onnxlab-canvas .node", "MatMulInteger")
+    find(".onnxlab-details", "MatMulInteger")
+
+    click("button", "Open as pattern")
+    find(".onnxlab .onnxlab", "matches")
+    box = find(".onnxlab textarea")
+    box.send_keys(Keys.CONTROL, "a", Keys.NULL, "y = Er")
+    find("li[role=option]", "Erf")
+    box.send_keys(Keys.TAB, "(x)\n=>\ny = Tanh(x)")
+    find(".onnxlab .onnxlab", "2 matches would be replaced")
+    wait(lambda _: find("button", "Apply").is_enabled())
+    click("button", "Apply")
+    find(".onnxlab .onnxlab", "Overall")
+    assert box.get_property("value") == "y = Erf(x)\n=>\ny = Tanh(x)"
