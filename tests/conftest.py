@@ -1,5 +1,5 @@
 import pytest
-from support import real_models, unavailable
+from support import real_models, real_pairs, unavailable
 
 
 def _downloaded(find, names):
@@ -21,3 +21,9 @@ def minilm():
 def piper():
     """`piper(voice)` is the path of that Piper voice."""
     return _downloaded(real_models.piper, ["ljspeech", "john"])
+
+
+@pytest.fixture(scope="session")
+def distilbert():
+    """`distilbert(form)` is the path of that export or quantised form of a sentiment classifier."""
+    return _downloaded(real_pairs.distilbert, ["float"])

@@ -5,7 +5,7 @@ which to try. Past a fault nothing is equal, and `past_faults` takes over.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from onnxlab.alignment.tensors.pairs import Layout, TensorPair
@@ -90,7 +90,7 @@ class Matcher:
         new = capture.in_graph_order(self._a, set(names) - self._summaries.keys())
         for batch in bench.batches(new, lambda name: [name]):
             held = bench.reference.hold(batch)
-            wanted = [(place, _quantization(self._a, name)) for name, place in held.items()]
+            wanted = [(place, coding_of(self._a, name)) for name, place in held.items()]
             self._summaries |= dict(zip(held, bench.worker.call(layouts.summaries, wanted), strict=True))
         if new:
             self._by_norm = sorted((each.norm, name) for name, each in self._summaries.items() if each)
@@ -100,26 +100,30 @@ class Matcher:
     ) -> dict[str, list[Fit]]:
         """For each tensor of B that `run` holds, those among the `allowed` of A that it is equal to."""
         bench = self._bench
-        coded = {name: _quantization(self._b, name) if name in run.found else None for name in owners}
+        coded = {name: coding_of(self._b, name) if name in run.found else None for name in owners}
         summaries = bench.worker.call(layouts.summaries, [(run.at(name), coded[name]) for name in owners])
         guesses = [
-            TensorPair(name_a, name, "values", None, _quantization(self._a, name_a), coded[name])
+            TensorPair(name_a, name, "values", None, coding_of(self._a, name_a), coded[name])
             for name, summary in zip(owners, summaries, strict=True)
             if summary
             for name_a in self._candidates(name, summary, owners[name], allowed[name])
         ]
         bench.dtypes_b |= {name: info.dtype for name, info in run.found.items()}
         found: dict[str, list[Fit]] = {}
-        for batch in bench.batches(guesses, lambda pair: [pair.name_a]):
-            held = bench.reference.hold([pair.name_a for pair in batch])
-            questions = [
-                Question(pair, held[pair.name_a], run.at(pair.name_b), owners[pair.name_b].eps)
-                for pair in batch
-            ]
-            for fit in bench.worker.call(layouts.fits, questions):
-                if fit and _agrees(fit):
-                    found.setdefault(fit.pair.name_b, []).append(fit)
+        for fit in self.fits(run, guesses, lambda pair: owners[pair.name_b].eps):
+            if _agrees(fit):
+                found.setdefault(fit.pair.name_b, []).append(fit)
         return found
+
+    def fits(
+        self, run: Capture, pairs: list[TensorPair], eps: Callable[[TensorPair], float]
+    ) -> Iterator[Fit]:
+        """Each of these pairs with the layout that suits it best. `run` holds B's tensors."""
+        bench = self._bench
+        for batch in bench.batches(pairs, lambda pair: [pair.name_a]):
+            held = bench.reference.hold([pair.name_a for pair in batch])
+            questions = [Question(pair, held[pair.name_a], run.at(pair.name_b), eps(pair)) for pair in batch]
+            yield from filter(None, bench.worker.call(layouts.fits, questions))
 
     def by_structure(self, name_b: str) -> list[str]:
         """The result of the node's partner, and of the nodes after that which B may have absorbed."""
@@ -212,7 +216,7 @@ def _agrees(fit: Fit) -> bool:
     return fit.gap.rounding or bool(quantised and fit.gap.rel_l2 < _QUANTISED_ERROR)
 
 
-def _quantization(model: Model, name: str) -> Quantization | None:
+def coding_of(model: Model, name: str) -> Quantization | None:
     """A tensor's quantisation, unless it is known to hold floats."""
     dtype = capture.inferred_dtype(model, name)
     return None if dtype is not None and dtype.kind == "f" else quantization(model, name)

@@ -1,6 +1,5 @@
 """The nodes that turn one side's form of a paired tensor into the other's, for repros and repaired models."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,6 @@ from onnxlab.graph.ops.quantization import Quantization
 
 _FLOAT = np.dtype(np.float32)
 _NCHWC = "com.microsoft.nchwc"
-
-
-def suits_any_size(layout: Layout | None) -> bool:
-    """Whether the nodes for a layout also work for other sizes than the sample's."""
-    return layout is None or _is_blocked(layout) or _is_transposed(layout)
 
 
 class Converter:
@@ -48,7 +42,7 @@ class Converter:
 
     def _arrange_for_b(self, name: str, layout: Layout) -> str:
         inverse = np.argsort(layout.order).tolist()
-        if _is_transposed(layout):
+        if layout.is_transposed:
             return self._add("Transpose", name, perm=inverse)
         padding = [0] * len(layout.padded) + np.subtract(layout.padded, layout.shape_a).tolist()
         if any(padding):
@@ -61,7 +55,7 @@ class Converter:
         )
 
     def _arrange_for_a(self, name: str, layout: Layout) -> str:
-        if _is_transposed(layout):
+        if layout.is_transposed:
             return self._add("Transpose", name, perm=layout.order)
         if self._has_reorder(layout):
             return self._add("ReorderOutput", name, domain=_NCHWC, channels=layout.shape_a[1])
@@ -77,7 +71,7 @@ class Converter:
 
     def _has_reorder(self, layout: Layout) -> bool:
         """A model in ONNX Runtime's blocked layout runs only where its operators for that layout do."""
-        return _is_blocked(layout) and _NCHWC in self._model.opsets
+        return layout.is_blocked and _NCHWC in self._model.opsets
 
     def _cast(self, name: str, have: np.dtype, want: np.dtype) -> str:
         return name if have == want else self._add("Cast", name, to=helper.np_dtype_to_tensor_dtype(want))
@@ -107,16 +101,3 @@ class Converter:
         if "" not in self._model.opsets:
             self.opsets[""] = 13
         return result
-
-
-def _is_transposed(layout: Layout) -> bool:
-    return (
-        layout.view == layout.shape_b and tuple(layout.view[axis] for axis in layout.order) == layout.shape_a
-    )
-
-
-def _is_blocked(layout: Layout) -> bool:
-    """Whether the channels lie in blocks, as in `layouts._blocked`."""
-    if len(layout.shape_b) != 4 or layout.order != (0, 1, 3, 2) or layout.padded != layout.shape_b:
-        return False
-    return layout.view[2] == math.prod(layout.shape_b[2:]) and layout.view != layout.shape_b

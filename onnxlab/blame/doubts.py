@@ -14,14 +14,17 @@ from onnxlab.blame import layouts
 from onnxlab.blame.bench import Bench
 from onnxlab.blame.measure import Measurement
 from onnxlab.blame.pieces import Piece
+from onnxlab.blame.quantisation import has_infinite_range
 from onnxlab.blame.statistics import Question
 from onnxlab.metrics import Gap
 
 _FAR = 4  # times
-_GROSS = 0.25  # a relative error that quantisation alone rarely makes
 _DEPTH, _WIDEST = 8, 64  # how far a difference is followed: layers in a row, and in all
 _LARGEST_GROUP = 6  # differences that are tried together
 _FADED = 10  # machine epsilons; an error below that has died out
+
+# The errors of some pieces by where B was cut, which spares later rounds the same runs.
+Trials = dict[tuple[tuple[Piece, ...], frozenset[TensorPair]], dict[Piece, Gap]]
 
 
 class Doubts:
@@ -32,7 +35,7 @@ class Doubts:
         bench: Bench,
         measured: Mapping[Piece, Measurement],
         outputs: Collection[str],
-        tried: dict[tuple[Piece, ...], dict[Piece, Gap]],
+        tried: Trials,
     ) -> None:
         self._bench, self._measured, self._outputs, self._tried = bench, measured, outputs, tried
         self._place = {piece: place for place, piece in enumerate(measured)}
@@ -89,11 +92,19 @@ class Doubts:
         for done, (piece, nearest) in enumerate(leading_to.items()):
             progress.report("Checking the pairs", done, len(leading_to))
             for group in _groups(nearest, leading_to) if found.isdisjoint(nearest) else ():
-                gaps = self._trial([*group, *(each for suspect in group for each in windows[suspect])])
+                gaps = self._trial(group)
                 if piece in gaps and (
                     self._does_better(piece, gaps[piece]) or self._is_only_layout(group, piece, gaps)
                 ):
-                    found |= self._differing_before(piece, gaps, 0)
+                    found |= self._differing_before(
+                        piece,
+                        {
+                            each: gaps[each]
+                            for each in gaps
+                            if each in group or not self._measured[each].is_wrong
+                        },
+                        0,
+                    )
                     break
         return found
 
@@ -122,12 +133,20 @@ class Doubts:
             pair, bench.reference.hold(needed)[pair.name_a], run.at(pair.name_b), group[0].eps
         )
         (fit,) = bench.worker.call(layouts.fits, [question])
-        return fit is not None and fit.gap.rounding
+        if fit is None or fit.pair.layout is None:
+            return False
+        as_it_stands = self._measured[group[0]].own
+        # The piece may hold a fault as well, so it is enough that the layout makes the two far more alike.
+        return fit.gap.rounding or bool(
+            as_it_stands and _FAR * (1 - fit.gap.cosine) < 1 - as_it_stands.cosine
+        )
 
     def _differing_before(self, piece: Piece, gaps: Mapping[Piece, Gap], bar: float) -> set[Piece]:
         """The pieces that carry a difference above `bar` to this one, back to where it starts."""
         found: set[Piece] = set()
-        pending = list(piece.sources)
+        # Where shapes differ, that is what the piece could not take, whatever else is wrong with its inputs.
+        misshapen = [each for each in piece.sources if (gap := gaps.get(self._makers[each])) and gap.problem]
+        pending = misshapen or list(piece.sources)
         while pending:
             source = self._makers[pending.pop()]
             gap = gaps.get(source)
@@ -141,7 +160,7 @@ class Doubts:
         measurement = self._measured[piece]
         if not (measurement.own and measurement.is_wrong) or piece.pair.name_b in self._outputs:
             return False
-        return not piece.quantised or measurement.own.badness > _GROSS
+        return not (measurement.is_mild_quantisation or has_infinite_range(piece, measurement.own))
 
     def _window(self, suspect: Piece) -> list[Piece]:
         """The layers that follow a difference, up to the next that is wrong itself."""
@@ -157,13 +176,15 @@ class Doubts:
             ]
         return list(window)
 
-    def _trial(self, pieces: Collection[Piece]) -> dict[Piece, Gap]:
-        """The errors when these pieces read each other's results, and A's values otherwise."""
-        key = tuple(sorted(set(pieces), key=self._place.__getitem__))
-        if key not in self._tried:
-            sources = {source for piece in key for source in piece.sources} - {piece.pair for piece in key}
-            self._tried[key] = self._bench.compare(key, sources)
-        return self._tried[key]
+    def _trial(self, group: Collection[Piece]) -> dict[Piece, Gap]:
+        """The errors in the windows of these differences, when they alone are let through."""
+        following = {piece for suspect in group for piece in self._window(suspect)}
+        pieces = tuple(sorted({*group, *following}, key=self._place.__getitem__))
+        passed_on = {piece.pair for piece in pieces if piece in group or not self._measured[piece].is_wrong}
+        sources = frozenset(source for piece in pieces for source in piece.sources) - passed_on
+        if (pieces, sources) not in self._tried:
+            self._tried[pieces, sources] = self._bench.compare(pieces, sources)
+        return self._tried[pieces, sources]
 
     def _dies_out(self, suspect: Piece, exactly: bool = False) -> bool:
         """Whether a difference is gone before it reaches an output or leaves its window."""
@@ -177,7 +198,7 @@ class Doubts:
                 [*sources, replace(suspect.pair, saturates=False)],
             )
         else:
-            gaps = self._trial([suspect, *window])
+            gaps = self._trial([suspect])
         followed = {piece for piece in window if not self._measured[piece].is_wrong}
         for piece in (suspect, *window):
             if piece is not suspect and self._is_undisturbed(piece, gaps.get(piece), exactly):
@@ -223,7 +244,7 @@ def _groups(nearest: list[Piece], leading_to: Mapping[Piece, list[Piece]]) -> It
             : _LARGEST_GROUP - len(group)
         ]
     group = group[:_LARGEST_GROUP]
-    yield from ([suspect] for suspect in nearest[:_LARGEST_GROUP])
+    yield from ([suspect] for suspect in reversed(nearest[-_LARGEST_GROUP:]))
     if len(group) > 2:
         yield from ([each for each in group if each is not left_out] for left_out in reversed(group))
     if len(group) > 1:

@@ -13,6 +13,7 @@ from onnxlab.alignment.tensors.pairs import Layout, Shape, TensorPair, dequantiz
 from onnxlab.blame.statistics import Question
 from onnxlab.graph.ops.quantization import Quantization
 from onnxlab.metrics import Gap, elements
+from onnxlab.metrics.gap import measure_quickly
 from onnxlab.runners.process import shelves
 from onnxlab.runners.process.shelves import Held
 
@@ -121,5 +122,5 @@ def _fit(question: Question) -> Fit | None:
     if not errors:
         return None
     best = min(errors, key=errors.__getitem__)
-    gap = metrics.measure(a, best.to_a(b) if best else b, question.eps)
+    gap = measure_quickly(a, best.to_a(b) if best else b, question.eps)
     return Fit(replace(question.pair, layout=best), gap)

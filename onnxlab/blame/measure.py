@@ -20,6 +20,8 @@ from onnxlab.blame.statistics import Conversion
 from onnxlab.metrics import Gap, elements
 from onnxlab.runners.process.shelves import Held
 
+_GROSS = 0.25  # a relative error that quantisation alone rarely makes
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -47,6 +49,12 @@ class Measurement:
         # An integer on the edge between two quantisation steps goes either way at the slightest rounding.
         tipped = not self.own.bits and self.breakdown is not None and self.own.max_abs <= 1
         return not (tipped and self.own.rel_l2 < 1e-3)
+
+    @property
+    def is_mild_quantisation(self) -> bool:
+        """Whether the own error is what any quantised layer has."""
+        is_small = self.own is not None and self.own.badness < _GROSS
+        return is_small and self.breakdown is not None and self.breakdown.is_expected
 
     @property
     def overflows(self) -> bool:

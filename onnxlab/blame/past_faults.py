@@ -6,18 +6,20 @@ later tensors, then that is the tensor that it was meant to be.
 
 import itertools
 from collections.abc import Container, Iterator
+from dataclasses import replace
 
-from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.alignment.tensors.pairs import Layout, Shape, TensorPair
 from onnxlab.blame import capture, layouts, pieces
 from onnxlab.blame.bench import Bench
-from onnxlab.blame.by_value import Matcher, is_like
+from onnxlab.blame.by_value import Matcher, coding_of, is_like
 from onnxlab.blame.pieces import Piece, Side
 from onnxlab.graph import Node
-from onnxlab.metrics import Gap
+from onnxlab.metrics import Gap, elements
 
 _NEAREST_B, _NEAREST_A = 6, 10  # tensors after the last pair that are tried
 _MOST_GUESSES = 40
 _REACH = 12  # nodes after the guess that are run to test it
+_ALIKE = 0.5  # a cosine
 _FAR = 4  # times
 
 
@@ -32,33 +34,52 @@ def find(
     return None
 
 
-def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> Iterator[TensorPair]:
+def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> list[TensorPair]:
+    """Pairs of the tensors that come next on both sides: first those that still look alike."""
     informative = [name for name in matcher.inner_a(piece) if matcher.is_informative(name)]
     nearest_a = _nearest(piece.a, informative)[:_NEAREST_A]
     nearest_b = _nearest(piece.b, matcher.inner_b(piece))[:_NEAREST_B] if nearest_a else []
     run = bench.cut(piece.sources)
-    run.together(capture.in_graph_order(piece.b.model, nearest_b))
-    run.drop()
+    pairs = []
+    for name_b in run.together(capture.in_graph_order(piece.b.model, nearest_b)):
+        coding = coding_of(piece.b.model, name_b)
+        if name_b in run.found and (coding or elements.kind(run.found[name_b].dtype) == "float"):
+            suggested = [name for name in matcher.by_structure(name_b) if name in informative]
+            pairs += [
+                TensorPair(name_a, name_b, "values", None, coding_of(piece.a.model, name_a), coding)
+                for name_a in dict.fromkeys([*reversed(suggested), *nearest_a])
+            ]
     bench.dtypes_b |= {name: info.dtype for name, info in run.found.items()}
-    for name_b in nearest_b:
-        if name_b not in run.found or run.found[name_b].dtype.kind in "biuO":
+    fits = [fit for fit in matcher.fits(run, pairs, lambda _: piece.eps) if abs(fit.gap.cosine) > _ALIKE]
+    run.drop()
+    # A fault that only rearranges the values is no layout, so that pair is tried as it stands.
+    alike = [fit.pair for fit in fits if not fit.gap.rounding]
+    others = [
+        replace(pair, layout=layout)
+        for pair in pairs
+        for layout in _plausible(
+            piece, pair.name_b, bench.reference.shapes[pair.name_a], run.found[pair.name_b].shape
+        )
+    ]
+    order = {name: place for place, name in enumerate(nearest_b)}
+    unique = {(pair.name_a, pair.name_b, pair.layout): pair for pair in (*alike, *others)}
+    return sorted(unique.values(), key=lambda pair: order[pair.name_b])
+
+
+def _plausible(piece: Piece, name_b: str, shape_a: Shape, shape_b: Shape) -> Iterator[Layout | None]:
+    """A's own layout, that of an input of the piece, any for a matrix, and any blocks for a node that has
+    them.
+    """
+    works_in_blocks = "nchwc" in piece.b.model.main.producers[name_b].domain
+    for layout in layouts.possible(shape_a, shape_b):
+        if layout is None:
+            yield layout
+        elif shape_a == shape_b and not layout.permutes:
             continue
-        suggested = [name for name in matcher.by_structure(name_b) if name in informative]
-        for name_a in dict.fromkeys([*reversed(suggested), *nearest_a]):
-            for layout in _plausible(piece, name_b, bench.reference.shapes[name_a], run.found[name_b].shape):
-                yield TensorPair(name_a, name_b, "values", layout)
-
-
-def _plausible(
-    piece: Piece, name_b: str, shape_a: tuple[int, ...], shape_b: tuple[int, ...]
-) -> Iterator[layouts.Layout | None]:
-    """A's own layout, that of an input of the piece, and for a node that works in blocks, any blocked one."""
-    blocked = "nchwc" in piece.b.model.main.producers[name_b].domain
-    for layout in dict.fromkeys(layouts.possible(shape_a, shape_b)):
-        if (
-            layout is None
-            or any(is_like(layout, source.layout) for source in piece.sources)
-            or (blocked and layout.view != shape_b and layout.padded == shape_b)
+        elif (
+            any(is_like(layout, source.layout) for source in piece.sources)
+            or (len(shape_a) == len(shape_b) == 2 and layout.is_transposed)
+            or (works_in_blocks and layout.is_blocked)
         ):
             yield layout
 

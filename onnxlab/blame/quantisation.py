@@ -5,7 +5,7 @@ rounding errors are independent, so their squares add up over the terms of each 
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from onnxlab.alignment.tensors.pairs import broadcast_parameters, dequantized, q
 from onnxlab.blame import statistics
 from onnxlab.blame.bench import Bench
 from onnxlab.blame.capture import Capture
-from onnxlab.blame.pieces import Piece, Side
+from onnxlab.blame.pieces import Piece, Side, quantises
 from onnxlab.blame.statistics import Question
 from onnxlab.graph import Node
 from onnxlab.graph.ops import operators
@@ -26,6 +26,14 @@ from onnxlab.runners.process import shelves
 from onnxlab.runners.process.shelves import Held
 
 _ROUNDING = 1 / 12  # the mean square of a rounding error, in steps
+_ELEMENT_BY_ELEMENT = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Gather",
+)  # Each element of the result has one stored value in it.
+_PACKED = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "QAttention")
+_THINNING = 7  # Every seventh value of a weight says enough about its size.
 _BEYOND = 4  # An error this many times the expected one is a fault, not quantisation.
 _LARGEST_WEIGHT = 1 << 24  # elements that are read to see what a scale for each channel would give
 
@@ -162,53 +170,55 @@ def _integer_type(converter: Node) -> np.dtype:
 def _breakdown(
     piece: Piece, own: Gap, request: _Request, result: _Squares, operand: _Squares, steps: float
 ) -> Breakdown:
-    error = own.rel_l2**2 * result.signal or math.inf
-    weight = _weight(piece)
-    rounding, clipping, expected_of_weights, gain = result.rounding, result.clipping, 0.0, 0.0
+    error = own.rel_l2**2 * result.signal
+    weight, stored_steps = _weight(piece), list(_stored_steps(piece.b))
+    rounding, clipping = result.rounding, result.clipping
     if weight and request.operand_coding:
-        spread = weight.terms * _mean_square(next(weights.chunks(weight.stored)))
+        spread = weight.terms * _mean_square(next(weights.chunks(weight.stored))[::_THINNING])
         rounding, clipping = rounding + spread * operand.rounding, clipping + spread * operand.clipping
     if weight:
-        expected_of_weights = weight.terms * operand.signal * weight.step_square * _ROUNDING
-    # Only the simplest pieces can be predicted well enough to call their error unexpected.
-    inner_rounding = sum(node.op in ("QuantizeLinear", "DynamicQuantizeLinear") for node in piece.b.working)
-    result_rounding = piece.b.model.main.producers[piece.pair.name_b].op == "DequantizeLinear"
-    predictable = (
-        inner_rounding <= result_rounding + bool(weight and request.operand_coding)
-        and (weight or not _has_stored_integers(piece.b))
-        and piece.b.principal is not None
-        and not any(map(operators.quantized_operands, piece.a.working))
+        of_stored = weight.terms * operand.signal * weight.step_square * _ROUNDING
+    else:
+        of_stored = sum(stored_steps) * _ROUNDING * (max(1, operand.signal) if _multiplies(piece) else 1)
+    is_expected = error <= _BEYOND**2 * (rounding + clipping + of_stored) or not _is_predictable(
+        piece, request
     )
-    is_expected = not predictable or error <= _BEYOND**2 * (rounding + clipping + expected_of_weights)
     rest = max(0.0, error - rounding - clipping)
-    of_weights = rest if weight or _has_stored_integers(piece.b) else 0.0
-    total = rounding + clipping + rest
-    if weight and weight.has_one_scale and is_expected:
-        gain = _per_channel_gain(weight) * of_weights / total
-    if math.isinf(total):
+    of_weights, total = rest if weight or stored_steps else 0.0, rounding + clipping + rest
+    if not 0 < total < math.inf:
         return Breakdown(0, 1, 0, steps, True, 0)
-    return Breakdown(
-        of_weights / total, (rounding + rest - of_weights) / total, clipping / total, steps, is_expected, gain
-    )
+    gain = _per_channel_gain(weight) if weight and weight.has_one_scale and is_expected else 0
+    shares = of_weights / total, (rounding + rest - of_weights) / total, clipping / total
+    return Breakdown(*shares, steps, is_expected, gain * of_weights / total)
 
 
-def _has_stored_integers(side: Side) -> bool:
-    """Whether the piece reads a quantised weight, be it a matrix, a table or a bias."""
+def _multiplies(piece: Piece) -> bool:
+    return piece.b.principal is not None and operators.family(piece.b.principal.op) == "Mul"
+
+
+def _is_predictable(piece: Piece, request: _Request) -> bool:
+    """Whether every rounding in a piece is accounted for, so that a larger error can be called a fault."""
+    node, has_weight = piece.b.principal, _weight(piece) is not None
+    if node is None or any(map(quantises, piece.a.working)):
+        return False
+    roundings = sum(each.op in ("QuantizeLinear", "DynamicQuantizeLinear") for each in piece.b.working)
+    ends_dequantised = piece.b.model.main.producers[piece.pair.name_b].op == "DequantizeLinear"
+    if roundings > ends_dequantised + bool(has_weight and request.operand_coding):
+        return False
+    return has_weight or operators.family(node.op) in _ELEMENT_BY_ELEMENT or not any(_stored_steps(piece.b))
+
+
+def _stored_steps(side: Side) -> Iterator[float]:
+    """The mean square step of each quantised weight that a piece reads: a matrix, a table or a bias."""
     for node in side.working:
-        data = [
-            node.inputs[slot] for slot, *_ in operators.quantized_operands(node) if slot < len(node.inputs)
-        ]
-        if node.op in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "QAttention"):
-            return True
-        if any(name in node.scope.weights for name in data):
-            return True
-        if (
-            node.op == "Gather"
-            and node.inputs[0] in node.scope.weights
-            and quantization(side.model, node.inputs[0])
-        ):
-            return True
-    return False
+        if node.op in _PACKED:
+            yield math.inf
+        slots = [each.data for each in operators.quantized_operands(node)] or (
+            [0] if node.op == "Gather" else []
+        )
+        for name in map(node.input, slots):
+            if name in node.scope.weights and (found := quantization(side.model, name)):
+                yield _mean_square(found.scale)
 
 
 def _weight(piece: Piece) -> _Weight | None:
@@ -231,7 +241,7 @@ def _weight_scales(side: Side, node: Node) -> np.ndarray | None:
         stored = node.scope.weights.get(node.inputs[2])
         return None if stored is None or weights.unread(stored) else next(weights.chunks(stored))
     slots = operators.quantized_operands(node)
-    name = node.inputs[slots[1][0] if len(slots) > 1 else 1] if len(node.inputs) > 1 else ""
+    name = node.inputs[slots[1].data if len(slots) > 1 else 1] if len(node.inputs) > 1 else ""
     maker = node.scope.producers.get(name)
     if maker and maker.op == "DequantizeLinear":
         name = maker.inputs[0]
@@ -250,8 +260,8 @@ def _per_channel_gain(weight: _Weight) -> float:
 
 
 def _mean_square(values: np.ndarray) -> float:
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i->", flat, flat, dtype=np.float64, casting="unsafe")) / max(flat.size, 1)
+    flat = values.reshape(-1).astype(np.float64, copy=False)
+    return float(np.einsum("i,i->", flat, flat)) / max(flat.size, 1)
 
 
 def _measure(requests: Sequence[_Request]) -> list[tuple[_Squares, _Squares, float]]:

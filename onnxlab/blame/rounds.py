@@ -10,7 +10,7 @@ from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.blame import capture, past_faults, pieces
 from onnxlab.blame.bench import Bench
 from onnxlab.blame.by_value import Matcher
-from onnxlab.blame.doubts import Doubts
+from onnxlab.blame.doubts import Doubts, Trials
 from onnxlab.blame.measure import Measurement, Meter
 from onnxlab.blame.pieces import Piece
 from onnxlab.graph import Node
@@ -57,7 +57,7 @@ class _Rounds:
         self._meter, self._matcher = Meter(bench), Matcher(bench, partners)
         self._measured: dict[Piece, Measurement] = {}
         self._cancelled: dict[Piece, Measurement] = {}
-        self._trials: dict[tuple[Piece, ...], dict[Piece, Gap]] = {}
+        self._trials: Trials = {}
         self._searched: set[Piece] = set()
         self._guessed: set[Piece] = set()
 
@@ -140,8 +140,7 @@ class _Rounds:
         found = []
         for piece in self._open(self._guessed):
             measurement = self._measured[piece]
-            is_quantisation = measurement.breakdown is not None and piece.b.principal is not None
-            if measurement.is_wrong and not is_quantisation:
+            if measurement.is_wrong and not measurement.is_mild_quantisation:
                 progress.report("Pairing tensors past a fault")
                 found.append(past_faults.find(self._bench, self._matcher, piece, measurement.own, refuted))
         return [pair for pair in found if pair and pair.name_b not in self._pairs]

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab import metrics
 from onnxlab.alignment.tensors.pairs import TensorPair, broadcast_parameters
 from onnxlab.graph.ops.quantization import Quantization
 from onnxlab.metrics import Gap
+from onnxlab.metrics.gap import measure_quickly
 from onnxlab.runners.process import shelves
 from onnxlab.runners.process.shelves import Held
 
@@ -35,11 +35,11 @@ class Conversion(NamedTuple):
 
 
 def gaps(questions: Sequence[Question]) -> list[Gap]:
-    return [metrics.measure(*question.values(), question.eps) for question in questions]
+    return [measure_quickly(*question.values(), question.eps) for question in questions]
 
 
 def gap_from(reference: Any, held: Held) -> Gap:
-    return metrics.measure(reference, shelves.get(held))
+    return measure_quickly(reference, shelves.get(held))
 
 
 def shelve_for_b(shelf: str, wanted: Mapping[str, Conversion]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab.metrics.distance import Distance, count_failing, typical
+from onnxlab.metrics.distance import CHUNK, Distance, count_failing, typical
 from onnxlab.metrics.elements import flatten, float_bits, kind, shape
 
 
@@ -52,16 +52,64 @@ def measure(a: Any, b: Any, eps: float = 0) -> Gap:
     figures = ("max_abs", "max_rel", "rel_l2", "cosine", "nonfinite_a", "nonfinite_b", "unmatched")
     return gap._replace(
         equal=equal,
-        rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2, eps)),
+        rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2, distance.max_abs, eps)),
         bits=bits,
         **{name: getattr(distance, name) for name in figures},
     )
 
 
-def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, eps: float) -> bool:
+def measure_quickly(a: Any, b: Any, eps: float = 0) -> Gap:
+    """As `measure`, without `max_rel`. It is several times faster on float32, of which blame has a lot.
+
+    The sums are taken over the error itself, so float32 keeps about six digits of each figure.
+    """
+    is_plain = all(isinstance(each, np.ndarray) and each.dtype == np.float32 for each in (a, b))
+    if not is_plain or a.shape != b.shape:
+        return measure(a, b, eps)
+    x, y = a.reshape(-1), b.reshape(-1)
+    signal = noise = along = largest = 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, x.size, CHUNK):
+            part = x[start : start + CHUNK]
+            error = y[start : start + CHUNK] - part
+            signal += _dot(part, part)
+            if error.any():
+                noise, along = noise + _dot(error, error), along + _dot(part, error)
+                largest = max(largest, float(error.max()), -float(error.min()))
+    signal_b = signal + 2 * along + noise
+    # NaN, infinity, and squares that float32 cannot hold are left to the careful way.
+    if not (1e-25 < signal < 1e35 and signal / 100 < signal_b < 1e35 and (noise > 1e-30 or not largest)):
+        return measure(a, b, eps)
+    norms, rel_l2 = math.sqrt(signal) * math.sqrt(signal_b), math.sqrt(noise / signal)
+    stretch = (2 * along + noise) / (math.sqrt(signal) + math.sqrt(signal_b))
+    return Gap(
+        a.shape,
+        b.shape,
+        "float32",
+        "float32",
+        equal=not largest,
+        rounding=not largest or _is_rounding(x, y, rel_l2, largest, eps),
+        max_abs=largest,
+        rel_l2=rel_l2,
+        cosine=min(1.0, max(-1.0, 1 - (noise - stretch**2) / (2 * norms))),
+        bits=32,
+    )
+
+
+def _dot(x: np.ndarray, y: np.ndarray) -> float:
+    # Rows of 256 keep float32's rounding small, and BLAS would start threads that cost more than they save.
+    whole = x.size - x.size % 256
+    rows = np.einsum("ij,ij->i", x[:whole].reshape(-1, 256), y[:whole].reshape(-1, 256)) if whole else x[:0]
+    return float(rows.sum(dtype=np.float64)) + float(np.dot(x[whole:], y[whole:]))
+
+
+def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, max_abs: float, eps: float) -> bool:
     # A fused kernel rounds many times; in 16 bits, more than a few roundings would hide real faults.
     eps = max(eps, *(float(ml_dtypes.finfo(row.dtype).eps) for row in (x, y)))
     limit = min(eps * (100 if eps < 1e-6 else 4), 2e-2)
+    if not rel_l2 <= limit:
+        return False
     # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
     slack = 100 * limit
-    return rel_l2 <= limit and not count_failing(x, y, slack * typical(x), slack)
+    allowed = slack * typical(x)
+    return max_abs <= allowed or not count_failing(x, y, allowed, slack)

@@ -1,11 +1,13 @@
 import numpy as np
 import onnx
+import psutil
 import pytest
 from onnx import numpy_helper
 from support import parse
 from support.faults import inject
 
-from onnxlab import Graph, OptionError, compare, examples
+from onnxlab import Graph, OptionError, compare, examples, progress
+from onnxlab.metrics.gap import measure, measure_quickly
 
 CHAIN = """g (float[4,8] x) => (float[4,8] y) <float j = {{{}}}, float k = {{{}}}>
     {{ a = Tanh(x) b = Mul(a, j) c = Sin(b) d = Mul(c, k) y = Exp(d) }}"""
@@ -187,3 +189,49 @@ def test_a_float16_model_has_no_culprit_against_itself():
     model = parse("""g (float16[64] x) => (float16[64] y) <float k = {300}>
         { h = Cast<to=10>(k) s = Add(x, h) y = Sub(s, h) }""")
     assert compare(model, model).culprits.empty
+
+
+def test_impact_ranks_every_culprit_on_one_output():
+    text = """g (float[64] x) => (p, q) <float j = {{{}}}, float k = {{{}}}, float small = {{1e-3}}>
+        {{ m = Mul(x, j) s = Mul(m, small) n = Mul(x, k) p = Add(s, n) q = Sin(m) }}"""
+    result = compare(parse(text.format(1, 1)), parse(text.format(2, 1.1)))
+    assert result.culprits.name_a.tolist() == ["m", "n"]
+    assert result.impact(top=1)[["name_a", "output"]].values.tolist() == [["n", "p"]]
+    on_q = result.impact(top=None, output="q")
+    assert on_q.name_a.tolist() == ["m", "n"] and on_q.detail[1] == "this output does not depend on it"
+    with pytest.raises(OptionError, match="was not compared"):
+        result.impact(output="m")
+
+
+def test_impact_explains_what_it_cannot_measure():
+    text = "g (float[N,M] x) => (y) {{ t = {} y = Add(t, x) }}"
+    impact = compare(parse(text.format("Neg(x)")), parse(text.format("Transpose(x)"))).impact()
+    assert "the rest of A fails on its result" in impact.detail[0]
+
+
+@pytest.mark.parametrize("step", ["Sizing tensors", "Comparing layers"])
+def test_a_worker_that_is_killed_during_blame_marks_no_layer(step):
+    result, killed = compare(parse(CHAIN.format(2, 3)), parse(CHAIN.format(2, 4))), []
+
+    def kill_once(label, *_):
+        if label == step and not killed:
+            killed.extend(
+                child for child in psutil.Process().children() if "serve()" in " ".join(child.cmdline())
+            )
+            for worker in killed:
+                worker.kill()
+
+    with progress.watching(kill_once):
+        assert result.culprits[["name_a", "status"]].values.tolist() == [["d", "culprit"]]
+    assert killed
+
+
+@pytest.mark.parametrize("size", [1, 7, 300, 70_000])
+@pytest.mark.parametrize(("scale", "noise"), [(1, 0), (1, 1e-7), (1, 1e-3), (1, 3), (1e-30, 1), (1e30, 1e-3)])
+def test_the_quick_figures_are_the_careful_ones(size, scale, noise):
+    a, error = np.random.default_rng(size).standard_normal((2, size)) * scale
+    a, b = a.astype(np.float32), (a + noise * error).astype(np.float32)
+    quick, careful = measure_quickly(a, b), measure(a, b)
+    assert (quick.equal, quick.rounding) == (careful.equal, careful.rounding)
+    for figure in ("max_abs", "rel_l2", "cosine"):
+        assert getattr(quick, figure) == pytest.approx(getattr(careful, figure), rel=1e-5, abs=0)

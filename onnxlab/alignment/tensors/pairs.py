@@ -31,6 +31,18 @@ class Layout:
     def permutes(self) -> bool:
         return list(self.order) != sorted(self.order)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a Transpose alone turns B's tensor into A's, for any sizes."""
+        return self.view == self.shape_b and self._permuted == self.shape_a
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether this is ONNX Runtime's NCHWc, which stores N×C×H×W as N×(C/c)×H×W×c."""
+        if len(self.shape_b) != 4 or self.order != (0, 1, 3, 2) or self.padded != self.shape_b:
+            return False
+        return self.view != self.shape_b and self.view[2] == math.prod(self.shape_b[2:])
+
     def to_a(self, value: np.ndarray) -> np.ndarray:
         return value.reshape(self.view).transpose(self.order).reshape(self.padded)[self._real]
 
