@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 Listener = Callable[[str, int, int], None]  # what is being done, steps done, steps in all (0 if unknown)
 
 _QUIET_SECONDS = 2.0
+_REDRAW_SECONDS = 0.1
 
 
 class Cancelled(BaseException):
@@ -19,6 +21,8 @@ class Cancelled(BaseException):
 
 @dataclass
 class _Watch:
+    """Who listens to this thread's progress, and the step that it last reported."""
+
     listener: Listener
     cancel: threading.Event = field(default_factory=threading.Event)
     step: tuple[str, int, int] = ("Starting", 0, 0)
@@ -69,22 +73,35 @@ class _Line:
     """One line that rewrites itself. rich's live display would leave a dead widget in a saved notebook."""
 
     def __init__(self) -> None:
-        notebook = type(sys.stdout).__module__.startswith("ipykernel")
-        self.stream = sys.stdout if notebook else sys.stderr
-        self.visible = notebook or bool(self.stream and self.stream.isatty())
-        self.start, self.text = time.monotonic(), ""
+        self._start, self._shown_at, self._text = time.monotonic(), 0.0, ""
+        self._display: Any = None
+        ipython = sys.modules.get("IPython")
+        self._kernel = getattr(ipython and ipython.get_ipython(), "kernel", None)
+        if self._kernel:  # A notebook that is executed from a script takes no input, and nobody watches it.
+            self._is_watched = getattr(self._kernel, "_allow_stdin", True)
+        else:
+            self._is_watched = bool(sys.stderr and sys.stderr.isatty())
 
     def show(self, label: str, done: int, total: int) -> None:
-        elapsed = time.monotonic() - self.start
-        if self.visible and elapsed > _QUIET_SECONDS:
+        elapsed = time.monotonic() - self._start
+        if self._is_watched and elapsed > _QUIET_SECONDS and elapsed - self._shown_at > _REDRAW_SECONDS:
             filled = 20 * done // max(total, 1)
-            bar = f" [{'#' * filled:.<20}] {done}/{total}" if total else ""
+            bar = f" [{'#' * filled:.<20}] {done}/{total}" if total else f" {done}" * bool(done)
+            self._shown_at = elapsed
             self._write(f"{label}{bar} {elapsed:.0f} s")
 
     def clear(self) -> None:
         self._write("")
 
     def _write(self, text: str) -> None:
-        if text != self.text:
-            print(f"\r{text:<{len(self.text)}}", end="" if text else "\r", file=self.stream, flush=True)
-            self.text = text
+        if text == self._text:
+            return
+        # In a notebook it is a display, which can be emptied. Printed text would stay in the saved file.
+        content = {"text/plain": text} if text else {}
+        if not self._kernel:
+            print(f"\r{text:<{len(self._text)}}", end="" if text else "\r", file=sys.stderr, flush=True)
+        elif self._display:
+            self._display.update(content, raw=True)
+        else:
+            self._display = sys.modules["IPython.display"].display(content, raw=True, display_id=True)
+        self._text = text

@@ -13,9 +13,12 @@ from onnxlab.comparing.layers import Inquiry, LayerMembers
 from onnxlab.comparing.subject import Subject
 from onnxlab.comparing.summary import Summary
 from onnxlab.errors import OptionError, RunError
+from onnxlab.inputs.data import Inputs
+from onnxlab.inputs.feeds import Feed
 from onnxlab.runners import Run
 from onnxlab.verdict import requirements
 from onnxlab.verdict.criteria import Criteria
+from onnxlab.verdict.gathering import feed_again
 from onnxlab.verdict.judging import Judge
 from onnxlab.verdict.notes import notes
 from onnxlab.verdict.options import Tolerances
@@ -44,6 +47,13 @@ class Comparison(LayerMembers):
         if self._blamed not in self._inquiries:
             self._inquiries[self._blamed] = _inquiry(evidence, evidence.trials[self._blamed])
         self._inquiry = self._inquiries[self._blamed]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Comparison, (
+            self._evidence,
+            self._judge.criteria,
+            self._subject,
+        )  # Blame is done again on use.
 
     def __bool__(self) -> bool:
         return self.verdict == "match"
@@ -131,14 +141,15 @@ class Comparison(LayerMembers):
             )
         return [*found, *self._inquiry.notes]
 
-    def feed(self, sample: int | None = None) -> dict[str, Any]:
+    def feed(self, sample: int | None = None, inputs: Inputs | None = None) -> dict[str, Any]:
         """The arrays that were fed for a sample, by A's input names.
 
         Args:
             sample: Its number. By default it is the one that `reason` names.
+            inputs: The data that was compared. Only the worst few samples are kept; others are read from it.
 
         Raises:
-            OptionError: There is no such sample, or it is not among the worst few, which alone are kept.
+            OptionError: There is no such sample, or it was not kept and is not in `inputs`.
 
         Example:
             >>> session.run(None, result.feed())  # shows the difference in plain ONNX Runtime
@@ -149,12 +160,14 @@ class Comparison(LayerMembers):
             raise OptionError(
                 f"There is no sample {number!r}. They count from 0 to {len(evidence.samples) - 1}."
             )
-        if number not in evidence.trials:
-            kept = ", ".join(map(str, sorted(evidence.trials)))
-            raise OptionError(
-                f"Only the worst samples keep their inputs ({kept}). {_how_to_get(evidence, number)}"
-            )
-        return {port.name: deepcopy(value) for port, value in evidence.trials[number].feed.values().items()}
+        if number in evidence.trials:
+            feed: Feed | None = evidence.trials[number].feed
+        else:
+            is_generated = all(fed.why != "given" for fed in evidence.samples[number].fed)
+            feed = feed_again(evidence, number, inputs) if is_generated or inputs is not None else None
+        if feed is None:
+            raise OptionError(_how_to_get(evidence, number, has_tried=inputs is not None))
+        return {port.name: deepcopy(value) for port, value in feed.values().items()}
 
     def rejudge(self, **tolerances: Any) -> "Comparison":
         """The same runs under other tolerances. No model is run.
@@ -190,6 +203,7 @@ class Comparison(LayerMembers):
             subject=self._subject,
             tolerances=self.tolerances,
             edges=self.edges,
+            coverage=self.coverage if self._has_coverage else None,
             scores=self.scores,
             flipped=self.flipped,
         )
@@ -219,6 +233,14 @@ class Comparison(LayerMembers):
         kept = (finding for finding in self._judge.findings if finding.sample.number in trials)
         return max(kept, key=lambda finding: finding.rank).sample.number
 
+    @property
+    def _has_coverage(self) -> bool:
+        """Whether reading `coverage` costs neither a run nor the alignment of the graphs."""
+        evidence = self._evidence
+        return evidence.pair.has_two_graphs and (
+            self.has_layers or (bool(self) and evidence.search is not None)
+        )
+
     def _differing_regions(self) -> set[int]:
         changes, visited = self._evidence.changes, self._evidence.visited
         failing = [finding.port for finding in self._judge.outputs if finding.status == "mismatch"]
@@ -233,8 +255,12 @@ class Comparison(LayerMembers):
 
 def _inquiry(evidence: Evidence, trial: Trial) -> Inquiry:
     pair, options = evidence.pair, evidence.pair.options
-    if trial.sample.timed_out or not pair.has_two_graphs:
+    if trial.sample.timed_out:
         return Inquiry(None)
+    if not pair.has_two_graphs:
+        return Inquiry(
+            None, "Layers need two graphs, or a torch module as A. One side shows only its outputs."
+        )
     seeder = Seeder(pair)
     a = Run(seeder.model(pair.a, trial.draw), pair.a.runtime, trial.feed.a, trial.a)
     b = Run(seeder.model(pair.b, trial.draw), pair.b.runtime, trial.feed.b, trial.b)
@@ -242,13 +268,13 @@ def _inquiry(evidence: Evidence, trial: Trial) -> Inquiry:
     return Inquiry(Case(trial.sample.number, a, b, pair.inputs, pair.outputs, pair.names, *limits))
 
 
-def _how_to_get(evidence: Evidence, number: int) -> str:
-    sample = evidence.samples[number]
-    if all(fed.why != "given" for fed in sample.fed):
-        return (
-            f"Sample {number} was generated. To get it back, compare with samples={number + 1} and "
-            "a function in place of one model, which is called with each sample's inputs."
-        )
-    first = sum(earlier.rows for earlier in evidence.samples[:number])
-    rows = f"row {first}" if sample.rows == 1 else f"rows {first} to {first + sample.rows - 1}"
-    return f"Sample {number} is {rows} of your data: take it from there, and pass it as inputs."
+def _how_to_get(evidence: Evidence, number: int, has_tried: bool) -> str:
+    first, rows = sum(earlier.rows for earlier in evidence.samples[:number]), evidence.samples[number].rows
+    where = f"row {first}" if rows == 1 else f"rows {first} to {first + rows - 1}"
+    if has_tried:
+        return f"Sample {number} was {where} of the data, but inputs holds other values. Give the same data."
+    kept = ", ".join(map(str, sorted(evidence.trials)))
+    return (
+        f"Only the worst samples keep their inputs ({kept}). Sample {number} is {where} of your data. "
+        f"To read it again, call feed({number}, inputs=your_data)."
+    )

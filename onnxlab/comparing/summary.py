@@ -21,5 +21,6 @@ class Summary:
     subject: Subject
     tolerances: pd.DataFrame
     edges: pd.DataFrame
+    coverage: pd.DataFrame | None  # None where it would cost a run
     scores: pd.DataFrame
     flipped: pd.DataFrame

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from onnxlab.graph import Model, Node
 from onnxlab.inputs.uses import COMPARING, PASSING, Use, items, number, operand_shape, producer, readers, uses
@@ -18,10 +18,8 @@ class Bound(NamedTuple):
     high: int | str
     why: str
     extra: int = 0
-
-    @property
-    def is_index(self) -> bool:
-        return self.why.startswith("indexes")
+    # An `index` picks a row, a `length` must fit a dimension, and a `habit` only keeps a number sensible.
+    kind: Literal["index", "length", "habit"] = "length"
 
 
 _INDEXING = {"Gather", "GatherElements", "GatherBlockQuantized", "Scatter", "ScatterElements"}
@@ -147,8 +145,8 @@ def _bound(model: Model, use: Use) -> Bound | None:
 
     def index(rows: int | str | None) -> Bound:
         if rows is None:
-            return Bound(0, 2, f"indexes a table of unknown size, in {op}")
-        return Bound(0, rows, f"indexes {rows} rows, in {op}")
+            return Bound(0, 2, f"indexes a table of unknown size, in {op}", kind="index")
+        return Bound(0, rows, f"indexes {rows} rows, in {op}", kind="index")
 
     if op in _INDEXING and position == 1:
         return index(size(0, axis))
@@ -175,8 +173,8 @@ def _bound(model: Model, use: Use) -> Bound | None:
     if op == "TopK" and position == 1:
         return Bound(1, size(0, axis) or 1, "how many to take, in TopK", 1)
     if op in ("Div", "Mod", "Pow") and position == 1:
-        return Bound(1, 4 if op == "Pow" else 10, f"the second operand of {op}")
-    return Bound(1, 5, f"a size or count, in {op}") if (op, position) in _SIZING else None
+        return Bound(1, 4 if op == "Pow" else 10, f"the second operand of {op}", kind="habit")
+    return Bound(1, 5, f"a size or count, in {op}", kind="habit") if (op, position) in _SIZING else None
 
 
 def _counts_up(node: Node, position: int) -> bool:

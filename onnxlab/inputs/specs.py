@@ -77,7 +77,7 @@ class InputSpec:
         if shape and self._numbers_tokens(shape):
             return "position"
         if self.bounds:
-            return "index" if any(bound.is_index for bound in self.bounds) else "bounded"
+            return "index" if any(bound.kind == "index" for bound in self.bounds) else "bounded"
         return "category" if self.vocabulary else "integer"
 
     def _numbers_tokens(self, shape: Shape) -> bool:

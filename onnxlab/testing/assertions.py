@@ -13,7 +13,18 @@ __tracebackhide__ = True  # pytest shows the user's line, not ours
 
 
 def assert_same_graph(a: ModelLike, b: ModelLike) -> None:
-    """Fail unless the models are the same graph, whatever their inner names and order."""
+    """Fail unless the models are the same graph, whatever their inner names and order.
+
+    Args:
+        a: The expected model.
+        b: The model under test.
+
+    Raises:
+        AssertionError: They differ. The message lists the changes.
+
+    Example:
+        >>> assert_same_graph(expected, my_pass(model))
+    """
     result = diff(a, b)
     if not result.same_graph:
         tables = [("Changes", result.changes[["count", "kind"]]), *report.differences(result, full=True)]
@@ -22,7 +33,19 @@ def assert_same_graph(a: ModelLike, b: ModelLike) -> None:
 
 
 def assert_outputs_close(a: ModelLike, b: ModelLike, **options: Any) -> Comparison:
-    """Fail unless `compare(a, b, **options)` is a match, and name the culprits."""
+    """Fail unless `compare(a, b, **options)` is a match, and name the culprits.
+
+    Args:
+        a: The reference.
+        b: The model under test.
+        **options: Those of `compare`.
+
+    Raises:
+        AssertionError: The verdict is a mismatch, or inconclusive.
+
+    Example:
+        >>> assert_outputs_close(model, my_pass(model), rtol=1e-3)
+    """
     result = compare(a, b, **options)
     if not result:
         parts = [

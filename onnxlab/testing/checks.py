@@ -1,13 +1,16 @@
 """Check that an optimisation or a transform does what it should, and keeps the outputs."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Graph, ModelLike, as_model
 from onnxlab.graph.ops import checks, schemas
+from onnxlab.metrics import elements
 from onnxlab.patterns import Pattern, Rewrite, rewrite
 from onnxlab.runners import Runtime
 from onnxlab.runners.ort.session import optimized
@@ -35,9 +38,25 @@ def check_optimization(
 ) -> Graph:
     """Assert that a model computes the same at two optimisation levels, then `check` the optimised graph.
 
-    `build` fills a `ModelBuilder`, or is a model. `transform` is applied on the target side, before ONNX
-    Runtime's optimisers. Other options, such as `atol` and `rtol`, are those of `compare`. With several
-    opsets each is checked. Returns the last optimised graph.
+    Args:
+        build: A function that fills a `ModelBuilder`, a builder, or a model.
+        check: Is given the optimised `Graph`. It asserts, or returns False.
+        baseline: The level of the reference: "none", "basic", "extended" or "all".
+        target: The level to check.
+        opset: One version, or several, each of which is checked.
+        transform: Applied on the target side, before ONNX Runtime's optimisers.
+        config: Session configuration entries for both sides.
+        disabled_optimizers: The names of optimisers to switch off.
+        **options: Those of `compare`, such as `atol` and `rtol`.
+
+    Returns:
+        The last optimised graph.
+
+    Raises:
+        AssertionError: The outputs differ, or the check fails.
+
+    Example:
+        >>> check_optimization(build, lambda graph: graph.op_counts["FusedConv"] == 1)
     """
     versions = list(opset) if isinstance(opset, Iterable) else [opset]
     if not versions:
@@ -69,15 +88,35 @@ def check_transform(
     validate: bool = True,
     compare_outputs: bool = True,
     opset: int | None = None,
+    optimize: str = "none",
     **options: Any,
 ) -> Graph:
     """Check a model, transform it for up to `steps` rounds or until nothing changes, and check it again.
 
-    By default the result must also pass the full ONNX checker and compute the same. Other options are those
-    of `compare`. Returns the transformed graph.
+    Args:
+        build: A function that fills a `ModelBuilder`, a builder, or a model.
+        transform: A rule, or a function that takes a `ModelProto` and returns a model or edits it in place.
+        before: Is given the `Graph` before the transform. It asserts, or returns False.
+        after: The same, after the transform.
+        steps: The most rounds.
+        validate: Whether the result must pass the full ONNX checker.
+        compare_outputs: Whether the result must compute the same.
+        opset: The version to build or upgrade the model to.
+        optimize: The level at which both models are run: "none", "basic", "extended" or "all".
+        **options: Those of `compare`.
+
+    Returns:
+        The transformed graph.
+
+    Raises:
+        AssertionError: A check fails, or the result is invalid or computes something else.
+
+    Example:
+        >>> check_transform(build, my_pass, after=lambda graph: "Identity" not in graph.op_counts)
     """
     if steps < 1:
         raise OptionError(f"steps is {steps}, so nothing would be transformed. Give 1 or more.")
+    runtime = Runtime(optimize)
     original, feeding = _built(build, opset, options)
     _check(before, Graph(original), "before the transform")
     graph = original
@@ -89,7 +128,7 @@ def check_transform(
             break
     _check(after, Graph(graph), "after the transform")
     if compare_outputs:
-        assert_outputs_close(original, graph, **{"runtime_b": Runtime(), **feeding})
+        assert_outputs_close(original, graph, **{"runtime_a": runtime, "runtime_b": runtime, **feeding})
     return graph
 
 
@@ -102,7 +141,25 @@ def _built(build: Build, opset: int | None, options: dict[str, Any]) -> tuple[Gr
     graph = Graph(builder.build() if isinstance(builder, ModelBuilder) else builder)
     if opset and opset != graph.opsets.get(""):
         graph.upgrade_opset(opset)
-    return graph, {"inputs": builder.feeds, **options} if isinstance(builder, ModelBuilder) else options
+    if not isinstance(builder, ModelBuilder) or "inputs" in options:
+        return graph, options
+    # The search stays within the values that the builder chose, since a test may depend on their range.
+    ranges = {name: span for name, array in builder.feeds.items() if (span := _span(array))}
+    is_steered = options.get("samples") is not None or options.get("fill", "random") != "random"
+    feeding = {"inputs": builder.feeds, "search": not is_steered, **options}
+    return graph, feeding | {"ranges": ranges | dict(options.get("ranges") or {})}
+
+
+def _span(array: np.ndarray) -> tuple[float, float] | None:
+    """From the least value to just past the greatest."""
+    kind = elements.kind(array.dtype)
+    if kind == "string" or array.dtype.kind == "c":
+        return None
+    if kind != "float":
+        return (int(array.min()), int(array.max()) + 1) if array.size and int(array.max()) < 2**63 else None
+    values = array.astype(np.float64)
+    values = values[np.abs(values) < 1e300]
+    return (float(values.min()), math.nextafter(float(values.max()), math.inf)) if values.size else None
 
 
 def _apply(transform: Transform, graph: Graph) -> Graph:

@@ -43,6 +43,9 @@ class Changes:
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
 
+    def __reduce__(self) -> tuple[type["Changes"], tuple[Pair]]:
+        return Changes, (self._pair,)  # What was found refers to nodes, and is found again.
+
     @cached_property
     def alignment(self) -> Alignment:
         return align(self._pair.a.model, self._pair.b.model, self._pair.names)
@@ -102,16 +105,34 @@ class Changes:
 
         A change that comes with new nodes, or with another element type, is meant to be made up for.
         """
-        plain = {
-            region.number
-            for region in self.regions
-            if len(region.a) == len(region.b) == 1 and region.a[0].op == region.b[0].op != "Cast"
-        }
+        if self._pair.precisions_of(self._pair.a) != self._pair.precisions_of(self._pair.b):
+            return []
+        plain = {region.number for region in self.regions if self._is_setting(region)}
         if not plain:
             return []
         table = Diff(self.alignment).nodes
         rows = table[table.region.isin(plain) & table.status.isin(["changed", "reweighted"])]
         return [f"{row.op_a} {quote(row.output_a)} ({row.detail})" for row in rows.itertuples()]
+
+    def _is_setting(self, region: Region) -> bool:
+        if len(region.a) != len(region.b) or any(self.partner.get(node) not in region.b for node in region.a):
+            return False
+        pairs = [(node, self.partner[node]) for node in region.a]
+        return all(a.op == b.op for a, b in pairs) and not all(self._is_respelt(a, b) for a, b in pairs)
+
+    def _is_respelt(self, a: Node, b: Node) -> bool:
+        """Whether two nodes differ only in how small constants are shaped, such as [0] and 0."""
+        if a.attributes != b.attributes or len(a.inputs) != len(b.inputs):
+            return False
+        for position, name in enumerate(a.inputs):
+            x, y = (
+                uses.constant(self._pair.a.model, a, position),
+                uses.constant(self._pair.b.model, b, position),
+            )
+            is_stored = (home := a.scope.home(name)) is not None and name in home.weights
+            if is_stored and (x is None or y is None or x.tobytes() != y.tobytes()):
+                return False
+        return True
 
 
 def _feeding(model: Model, outputs: list[str | None]) -> Iterator[Node]:

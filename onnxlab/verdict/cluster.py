@@ -1,32 +1,32 @@
 """Run the samples on a Dask cluster.
 
-The models travel to each worker once, inside a plugin, which also serves workers that start or restart later.
-No file system is shared: a worker writes the models into its own folder.
+The models travel to each worker once, with their weights, so no file system need be shared. They go inside a
+plugin, which Dask also hands to workers that start or restart later.
 """
 
-import tempfile
+import pickle
 import threading
 import uuid
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from onnxlab import progress
 from onnxlab.errors import OptionError, RunError
-from onnxlab.graph import Model, as_model
-from onnxlab.graph.storage.save import save
+from onnxlab.inputs.feeds import Feed
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict.changes import Body
 from onnxlab.verdict.criteria import Criteria
 from onnxlab.verdict.examiner import Examiner, LocalExaminer, Task
-from onnxlab.verdict.pair import Pair, Side
+from onnxlab.verdict.pair import Side
 from onnxlab.verdict.records import Trial
 
 try:
     import distributed
+    from distributed.protocol.pickle import dumps  # It also takes lambdas, which metrics often are.
 except ImportError as error:
     raise OptionError("client needs Dask. Install it with: pip install 'onnxlab[dask]'") from error
 
@@ -34,71 +34,45 @@ _PARCEL_SAMPLES = 8  # Each Dask task costs milliseconds, which is as much as a 
 _PARCEL_BYTES = 4 << 20
 _PARCELS_PER_WORKER = 3  # in flight, so that no worker waits for the next
 _POLL_SECONDS = 0.2
-_FILE = "model.onnx"
-
-
-class _PackedSide:
-    """A side in a form that can be pickled."""
-
-    def __init__(self, side: Side, has_files: bool) -> None:
-        self._side, self._name = replace(side, model=None), side.model.name  # type: ignore[arg-type]
-        self.files: dict[str, bytes] = {}
-        if has_files:
-            with tempfile.TemporaryDirectory() as folder:
-                save(side.model, Path(folder, _FILE))
-                self.files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-    def model(self, folder: Path) -> Model:
-        folder.mkdir()
-        for name, content in self.files.items():
-            (folder / name).write_bytes(content)
-        self.files = {}
-        model = as_model(folder / _FILE)
-        return Model(model.proto, replace(model.origin, name=self._name))
-
-    def side(self, model: Model, threads: int) -> Side:
-        runtime = self._side.runtime
-        return replace(self._side, model=model, runtime=replace(runtime, threads=runtime.threads or threads))
+_NO_FEED = Feed({}, {}, {}, {})
 
 
 class _Models(distributed.WorkerPlugin):
     """One comparison's models on one worker. They are loaded for the first sample, and run one at a time."""
 
     def __init__(self, criteria: Criteria, bodies: Collection[Body]) -> None:
-        pair = criteria.pair
-        self._a, self._b = _PackedSide(pair.a, True), _PackedSide(pair.b, pair.b.model is not pair.a.model)
-        self._ports, self._options, self._names = (pair.inputs, pair.outputs), pair.options, pair.names
-        self._tolerances, self._required, self._bodies = criteria.tolerances, criteria.required, bodies
+        self._packed, self._bodies = dumps(criteria), bodies
 
     def setup(self, worker: Any) -> None:
-        self._lock, self._process = threading.Lock(), Worker()
-        self._process.timeout = self._options.timeout
-        self._folder = tempfile.TemporaryDirectory(dir=worker.local_directory, ignore_cleanup_errors=True)
-        self._threads, self._examiner = worker.state.nthreads, list[LocalExaminer]()
+        self._lock, self._process, self._threads = threading.Lock(), Worker(), worker.state.nthreads
         self._closed = False
 
     def teardown(self, worker: Any) -> None:
         self._closed = True
         self._process.stop()
-        self._folder.cleanup()
 
     def examine(self, tasks: list[Task]) -> list[Trial]:
         with self._lock:
             try:
-                self._examiner = self._examiner or [self._unpacked()]
-                # The caller has the feeds already.
-                trials = (self._examiner[0].examine(task) for task in tasks if not self._closed)
-                return [trial._replace(feed=None) for trial in trials]  # type: ignore[arg-type]
+                trials = (self._examiner.examine(task) for task in tasks if not self._closed)
+                return [trial._replace(feed=_NO_FEED) for trial in trials]  # The caller has the feeds.
             finally:
                 if self._closed:  # A run that was cut short has started the process again.
                     self._process.stop()
 
-    def _unpacked(self) -> LocalExaminer:
-        a = self._a.model(Path(self._folder.name, "a"))
-        b = self._b.model(Path(self._folder.name, "b")) if self._b.files else a
-        sides = self._a.side(a, self._threads), self._b.side(b, self._threads)
-        pair = Pair(*sides, *self._ports, self._options, self._names)
-        return LocalExaminer(Criteria(pair, self._tolerances, self._required), self._bodies, self._process)
+    @cached_property
+    def _examiner(self) -> LocalExaminer:
+        """It is made on first use, since Dask also unpickles a plugin on the scheduler."""
+        criteria, self._packed = pickle.loads(self._packed), b""
+        pair = replace(criteria.pair, a=self._fitted(criteria.pair.a), b=self._fitted(criteria.pair.b))
+        self._process.timeout = pair.options.timeout
+        return LocalExaminer(
+            Criteria(pair, criteria.tolerances, criteria.required), self._bodies, self._process
+        )
+
+    def _fitted(self, side: Side) -> Side:
+        """ONNX Runtime would take every core of a machine that several workers share."""
+        return replace(side, runtime=replace(side.runtime, threads=side.runtime.threads or self._threads))
 
 
 def _examine(name: str, tasks: "_Parcel") -> list[Trial]:

@@ -1,16 +1,18 @@
 """The course of a comparison: the ordinary samples, then the search, then B as it would be deployed."""
 
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from onnxlab import progress
 from onnxlab.errors import OptionError
 from onnxlab.inputs.data import Data, Inputs
-from onnxlab.inputs.feeds import Feeds
+from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.runners.lending import borrow
+from onnxlab.verdict import reading
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.criteria import Criteria
 from onnxlab.verdict.examiner import Examiner, LocalExaminer, Task
@@ -32,9 +34,7 @@ def gather(
 ) -> Evidence:
     """Run all that a verdict needs. With `keeps_all`, the evidence holds the tensors of every sample."""
     pair, options = criteria.pair, criteria.pair.options
-    models = pair.a.model, pair.b.model
-    feeds = Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
-    data = Data(inputs, pair.a.model, feeds, options.batch_size, options.labels)
+    feeds, data = _sources(pair, inputs)
     changes, keeper = Changes(pair), Keeper(criteria, keeps_all)
     with progress.shown(), _examiner(criteria, changes, client) as examiner:
         sampler = Sampler(data, feeds, options.samples, examiner)
@@ -52,6 +52,7 @@ def gather(
             keeper.trials,
             keeper.outputs,
             dimensions={name: first.feed.sizes[name] for name in feeds.dimensions.names},
+            choice=sampler.choice,
             notes=[*sampler.notes.values(), *_left_out(data)],
             caveats=list(_fixed_sizes(pair, feeds)),
         )
@@ -78,6 +79,26 @@ def gather(
         trials=keeper.trials,
         outputs=keeper.outputs,
     )
+
+
+def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed | None:
+    """A sample that was not kept, read or generated again; None if that does not give the same sample."""
+    feeds, data = _sources(evidence.pair, inputs)
+    batch = next(itertools.islice(data, 0 if data.is_single else number, None), None)
+    if batch is None:
+        return None
+    wanted = repr(evidence.samples[number].fed)  # as text, in which NaN equals NaN
+    for choice in (evidence.choice, *feeds.dimensions.choices()):
+        with suppress(TooLarge):
+            if repr(tuple(reading.fed(feed := feeds.make(number, choice, batch.values)))) == wanted:
+                return feed
+    return None
+
+
+def _sources(pair: Pair, inputs: Inputs | None) -> tuple[Feeds, Data]:
+    options, models = pair.options, (pair.a.model, pair.b.model)
+    feeds = Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+    return feeds, Data(inputs, pair.a.model, feeds, options.batch_size, options.labels)
 
 
 @contextmanager

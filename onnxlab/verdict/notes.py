@@ -22,8 +22,6 @@ def notes(judge: Judge) -> Iterator[str]:
             yield f"Random operators ({draws}) were seeded alike on both sides, unless a model sets a seed."
         else:
             yield f"The model has random operators ({draws}), whose draws the other side cannot share."
-    if control := sorted({node.op for model in models for node in model.main.nodes if node.bodies}):
-        yield f"Each {' and '.join(control)} counts as one layer; only the branches taken were run."
     if evidence.search and evidence.search.untried:
         yield f"The search had no samples left for {quoted(evidence.search.untried, 5)}. Raise search."
     if (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnxlab.graph.ports import Port
+from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import Gap
 from onnxlab.metrics.frontier import Frontier
@@ -123,6 +124,7 @@ class Evidence:
     trials: Mapping[int, Trial]  # the worst few, by sample number
     outputs: Mapping[int, tuple[Outputs, Outputs]]  # of those, and of as many others as fit into a few MiB
     dimensions: Mapping[str, int]  # the dynamic ones, as in the first sample
+    choice: Choice  # how inputs were generated
     notes: Sequence[str] = ()
     caveats: Sequence[str] = ()  # the notes that the verdict's sentence must carry
     search: SearchResult | None = None  # None if there was none

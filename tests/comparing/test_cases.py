@@ -62,10 +62,6 @@ def test_a_missing_output_leaves_the_others_compared():
     assert table.shape_a["q"] == (8,) and table.shape_b["q"] is None
 
 
-def test_control_flow_counts_as_one_layer():
-    assert any("If counts as one layer" in note for note in run(CASES["fault_in_branch"]).notes)
-
-
 @pytest.mark.parametrize("name", ["folded_batch_norm", "random_operator"])
 def test_rounding_and_randomness_are_no_culprits(name):
     result = run(CASES[name])

@@ -130,3 +130,51 @@ def test_a_decoders_mask_spans_its_cache_and_the_new_tokens(total, dims):
             k = Concat<axis=1>(keys, x) m = Cast<to=1>(mask) u = Unsqueeze(m, last) y = Mul(k, u) }}"""
     for new, spanned, past in np.reshape([shape[1] for shape in fed(text, dims=dims)["shape"]], (-1, 3)):
         assert spanned == past + new
+
+
+def test_indices_come_from_what_a_accepts():
+    a = parse(f"g (int64[8] i) => (y) {TABLE} {{ y = Gather(t, i) }}")
+    b = parse("g (int64[8] i) => (y) <float[4,2] t = {0,1,2,3,4,5,6,7}> { y = Gather(t, i) }")
+    assert "B fails" in compare(a, b, search=False).reason
+    assert set(compare(b, a).inputs["range"]) == {(0, 3)}
+
+
+@pytest.mark.parametrize(("name", "use"), [("position_ids", "y = Neg(f)"), ("p", "m = Mul(f, w) y = Cos(m)")])
+def test_positions_count_up_after_the_cache(name, use):
+    model = parse(f"""g (int64[B,new] {name}, float[B,past,4] keys) => (y, k) <float w = {{0.1}}>
+        {{ f = Cast<to = 1>({name}) {use} k = Concat<axis = 1>(keys, keys) }}""")
+    feed = compare(model, model).feed(0)
+    (batch, new), past = feed[name].shape, feed["keys"].shape[1]
+    assert feed[name].tolist() == [list(range(past, past + new))] * batch
+
+
+def test_a_scalers_hints_pass_through_concat_imputer_and_reshape():
+    table = fed("""g (float[N,1] age, int64[N,1] pay) => (y) <int64[2] s = {-1, 2}> { f = Cast<to = 1>(pay)
+        c = Concat<axis = 1>(age, f) r = Reshape(c, s)
+        i = ai.onnx.ml.Imputer<imputed_value_floats = [0.0], replaced_value_float = nan>(r)
+        y = ai.onnx.ml.Scaler<offset = [40.0, 50000.0], scale = [1.0, 0.001]>(i) }""")
+    (young, old), (poor, rich) = table["range"][:2]
+    assert 35 < young < 40 < old < 45 and 45_000 < poor < 50_000 < rich < 55_000
+
+
+@pytest.mark.parametrize("declared", ["float[1,T] waveform", "float[T] audio", "float[1,1,T] x"])
+def test_a_waveform_gets_a_useful_length(declared):
+    name = declared.split()[1]
+    body = "y = Conv(x, w)" if name == "x" else f"y = Mul({name}, gain)"
+    text = f"""g ({declared}, float gain, int64 rate) => (y)
+        <float[1,1,10] w = {{1,2,3,4,5,6,7,8,9,0}}> {{ {body} }}"""
+    table = fed(text)
+    assert min(shape[-1] for shape in table[table.name == name]["shape"]) >= 8000
+
+
+def test_a_float8_infinity_arrives_as_one():
+    test = parse("g (float8e5m2[2] x) => (y) { f = Cast<to = 1>(x) y = IsInf(f) }")
+    expected = parse("g (float8e5m2[2] x) => (y) { y = Constant<value = bool[2] {1, 0}>() }")
+    assert compare(test, expected, inputs={"x": [np.inf, 1]})
+
+
+def test_a_bfloat16_default_can_be_overridden():
+    model = parse("g (bfloat16[2] w) => (y) <bfloat16[2] w = {16256, 16256}> { y = Cast<to = 1>(w) }")
+    first = {"first": lambda a, _: a[0]}
+    assert compare(model, model, metrics=first).samples["first"][0] == 1
+    assert compare(model, model, metrics=first, inputs={"w": [5, 6]}).samples["first"][0] == 5

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from support import parse
 
@@ -124,3 +125,33 @@ def test_an_inconclusive_comparison_fails():
     nan = parse("g (float[4] x) => (float[4] y) { e = Exp(x) n = Neg(e) y = Log(n) }")
     with pytest.raises(AssertionError, match="Inconclusive"):
         assert_outputs_close(nan, nan)
+
+
+HALF_UP = "y = Round(x)\n=>\nu = Add(x, 0.5)\ny = Floor(u)"
+
+
+def test_a_transform_is_searched_within_the_builders_range():
+    def rounding(low, high):
+        return lambda b: b.output(b.node("Round", b.input([64], low=low, high=high)))
+
+    with pytest.raises(AssertionError, match="differs only when there are exact halves"):
+        check_transform(rounding(-3, 3), HALF_UP)
+    assert check_transform(rounding(0.6, 1.4), HALF_UP).op_counts["Floor"] == 1
+    assert check_transform(rounding(-3, 3), HALF_UP, search=False).op_counts["Floor"] == 1
+
+
+def test_a_transform_is_run_at_the_level_that_is_asked_for():
+    def requantized(b):
+        x = b.input(data=[0.2, 0.7, 1.2, 1.9])
+        for scale in (0.5, 0.01):
+            x = b.dequantize_linear(b.quantize_linear(x, scale, 0), scale, 0)
+        b.output(b.node("Neg", x))
+
+    def keep_apart(model):  # The optimiser merges the two pairs, unless a node stands between them.
+        second = model.graph.node[2]
+        model.graph.node.insert(2, onnx.helper.make_node("Abs", second.input[:1], ["apart"]))
+        model.graph.node[3].input[0] = "apart"
+
+    check_transform(requantized, keep_apart, search=False)
+    with pytest.raises(AssertionError, match="Mismatch"):
+        check_transform(requantized, keep_apart, search=False, optimize="basic")

@@ -18,6 +18,7 @@ from onnxlab.wording import quote
 
 _MOST_ATTEMPTS = 24  # for one edge
 _MOST_GUESSED_DIMS = 3
+_LARGEST_COUNT = 5000  # for an input that sets a size, or how long a loop runs
 _EXTREME = {"large values", "large integers", "small values", "infinity"}
 _CLAUSES = {
     "NaN": "there is NaN in {0}",
@@ -25,7 +26,7 @@ _CLAUSES = {
     "large values": "there are large values in {0}",
     "large integers": "there are large integers in {0}",
     "small values": "there are only tiny values in {0}",
-    "rounding": "there are values in {0} that lie exactly on a step of rounding",
+    "rounding": "there are exact halves, or other values on a step of rounding, in {0}",
     "index −1": "there is an index of −1 in {0}",
 }
 
@@ -91,7 +92,7 @@ class Aiming:
             if source.kind == "size" and aim.edge == "limits":
                 attempts += self._sizes(node, aim, source)
             elif source.kind == "input" and (port := self._ground.port(model, source.name or "")):
-                attempts += self._values(aim, port, source.wish, is_changed)
+                attempts += self._values(node, aim, port, source.wish, is_changed)
         is_traced = sources and all(source.kind != "blocked" for source in sources)
         if (
             not is_traced
@@ -128,23 +129,29 @@ class Aiming:
                         beside=ground.small_batch() if size > usual.LONG else {},
                     )
 
-    def _values(self, aim: Aim, port: Port, wish: Wish, is_changed: bool) -> Iterator[Attempt]:
+    def _values(self, node: Node, aim: Aim, port: Port, wish: Wish, is_changed: bool) -> list[Attempt]:
         ground, values = self._ground, wish.values.tolist()
-        role = ground.feeds.specs[port].role
-        if role not in _ROLES.get(aim.edge, ("float",)):
-            return
+        spec = ground.feeds.specs[port]
+        if spec.role not in _ROLES.get(aim.edge, ("float",)):
+            return []
         if port in ground.sizing:
-            values = [value for value in values if abs(value) <= 1000]
-        if role != "float":
-            values = sorted(
-                {int(rounded(v)) for v in values for rounded in (np.floor, np.ceil) if np.isfinite(v)}
-            )
+            values = [value for value in values if abs(value) <= _LARGEST_COUNT]
         if not values or not self._is_new(port, repr(values), wish.spread):
-            return
-        when = _CLAUSES.get(aim.edge) or f"there is a value in {{0}} at or past a limit ({literal(aim.why)})"
-        leaves_bounds = is_changed and role == "index"
-        changes = _changes(values, wish, aim, ground.elements(port), one_by_one=leaves_bounds)
-        yield from each([port], when, *changes, leaves_bounds=leaves_bounds)
+            return []
+        if spec.role == "float" or wish.spread == "sum":
+            at_limit = literal(f"is at or beside a limit ({node.op} {quote(node.id)} {aim.why})")
+            when = _CLAUSES.get(aim.edge, f"a value of {{0}} {at_limit}")
+            return each([port], when, *_changes(values, wish, aim, ground.elements(port)))
+        # Integers are tried one at a time, because A may reject some of them.
+        is_habit = bool(spec.bounds) and all(bound.kind == "habit" for bound in spec.bounds)
+        whole = (int(rounded(v)) for v in values for rounded in (np.floor, np.ceil) if np.isfinite(v))
+        attempts = []
+        for value in dict.fromkeys(whole):
+            when = _CLAUSES.get(aim.edge, f"{{0}} holds {value:,}".replace("-", "−"))
+            leaves_bounds = (is_changed and spec.role == "index") or (is_habit and value > 0)
+            change = filled(value) if wish.spread == "all" else sprinkled(value)
+            attempts += each([port], when, change, leaves_bounds=leaves_bounds)
+        return attempts
 
     def _guesses(self, aim: Aim) -> Iterator[Attempt]:
         ports = [port for port in self._ground.ports("float") if port not in self._ground.sizing]
@@ -165,17 +172,14 @@ _ROLES = {
 }
 
 
-def _changes(values: Sequence[float], wish: Wish, aim: Aim, room: int, one_by_one: bool) -> list[Change]:
+def _changes(values: Sequence[float], wish: Wish, aim: Aim, room: int) -> list[Change]:
     if wish.spread == "sum":
         return [_summing_to(value) for value in values[:3]] + [filled(value) for value in values[:3]]
     if wish.spread == "all" or room < 2 * len(values):
         return [filled(value) for value in values]
-    if one_by_one:  # A may reject some of them.
-        return [sprinkled(value) for value in values]
-    if aim.edge in ("NaN", "infinity"):
-        return [sprinkled(*values, share=0.05)]
-    # A sum of exponentials underflows only if all of its terms do.
-    return [sprinkled(*values, share=0.5), *(map(filled, values) if aim.edge == "large values" else ())]
+    # Filling the input reaches every column, and makes all the terms of a sum underflow together.
+    share = 0.05 if aim.edge in ("NaN", "infinity") else 0.5
+    return [sprinkled(*values, share=share), *map(filled, values[: 1 if aim.edge == "limits" else 2])]
 
 
 def _summing_to(total: float) -> Change:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxlab import metrics
 from onnxlab.graph import Model, Node
 from onnxlab.graph.ports import Port
 from onnxlab.inputs import uses
@@ -40,7 +41,7 @@ class Ground:
     """Makes the feeds of the search. They keep to the declared types and shapes, `dims` and `ranges`."""
 
     def __init__(self, pair: Pair, feeds: Feeds, choice: Choice, first: Feed) -> None:
-        self.pair, self.feeds, self._choice = pair, feeds, choice
+        self.pair, self.feeds, self._choice, self._first = pair, feeds, choice, first
         self.models = list({side.model: None for side in pair.sides})
         self._given = {port: first.value(port) for port, why in first.why.items() if why == "given"}
         dimensions = feeds.dimensions
@@ -58,6 +59,10 @@ class Ground:
     def elements(self, port: Port) -> int:
         """How many an input has in an ordinary sample."""
         return self._elements[port]
+
+    def magnitude(self, port: Port) -> float:
+        """The typical size of a float input's values in an ordinary sample."""
+        return metrics.typical(elements.flatten(self._first.value(port))[1]) or 1.0
 
     def port(self, model: Model, name: str) -> Port | None:
         """The input that one of the models calls `name`."""

@@ -27,7 +27,7 @@ class Nudging:
     def breaks_a(self, port: Port) -> bool:
         """Whether A itself is a rounding away from failing, from another shape, or from NaN."""
         structure, row = elements.flatten(self._trial.a.get(port.a or ""))
-        for nudged in self._nudged(port, moves_zeros=False):
+        for nudged in self._nudged(port, is_absolute=False):
             other, moved = elements.flatten(nudged.a.get(port.a or ""))
             if other != structure or (
                 elements.kind(row.dtype) == "float" and (np.isfinite(row) != np.isfinite(moved)).any()
@@ -40,11 +40,13 @@ class Nudging:
         name_a, name_b = port.a or "", port.b or ""
         structure, a = elements.flatten(self._trial.a[name_a])
         b = elements.flatten(self._trial.b[name_b])[1]
-        firm = failing(a, b, atol, rtol)
-        # A normalisation of equal values divides mere rounding by its epsilon. Only moving zeros shows that.
+        differs, gap = failing(a, b, atol, rtol), _distance(a, b)
+        firm = differs.copy()
+        # A normalisation of nearly equal values blows up the rounding of any bias that was added to them.
+        # Only a nudge that does not shrink along with the inputs shows that.
         nodes = (node for model in self._ground.models for scope in model.scopes for node in scope.nodes)
         normalises = any(part in node.op for node in nodes for part in _NORMALISING)
-        for nudged in self._nudged(port, moves_zeros=normalises):
+        for nudged in self._nudged(port, is_absolute=normalises):
             (form_a, x), (form_b, y) = (
                 elements.flatten(nudged.a.get(name_a)),
                 elements.flatten(nudged.b.get(name_b)),
@@ -53,22 +55,25 @@ class Nudging:
                 return False
             if form_b == structure:
                 firm &= failing(x, y, atol, rtol)
-            firm &= ~failing(a, x, _distance(a, b) / _CLEAR, 0)
+            moves = failing(a, x, gap / _CLEAR, 0)
+            if normalises and np.count_nonzero(moves & differs) > 0.75 * np.count_nonzero(differs):
+                return False  # The few elements that stay put do so by chance.
+            firm &= ~moves
         return bool(firm.any())
 
-    def _nudged(self, port: Port, moves_zeros: bool) -> list[Trial]:
+    def _nudged(self, port: Port, is_absolute: bool) -> list[Trial]:
         bits = self._trial.sample.readings[port].gap.bits
         size = _NUDGE * precision.epsilon(self._ground.pair.precisions[port], bits)
-        if (size, moves_zeros) not in self._trials:
+        if (size, is_absolute) not in self._trials:
             ways = [(1, 1), (-1, -1), (-1, 1), (-1, 1)] if self._ground.ports("float") else []
             feeds = (
-                self._feed(number, size, way, moves_zeros and way[0] != way[1])
+                self._feed(number, size, way, is_absolute and way[0] != way[1])
                 for number, way in enumerate(ways)
             )
-            self._trials[size, moves_zeros] = [self._run(feed) for feed in feeds]
-        return self._trials[size, moves_zeros]
+            self._trials[size, is_absolute] = [self._run(feed) for feed in feeds]
+        return self._trials[size, is_absolute]
 
-    def _feed(self, number: int, size: float, signs: tuple[int, int], moves_zeros: bool) -> Feed:
+    def _feed(self, number: int, size: float, signs: tuple[int, int], is_absolute: bool) -> Feed:
         feed, random = self._trial.feed, np.random.default_rng(number)
 
         def moved(port: Port, value: Any) -> Any:
@@ -78,8 +83,9 @@ class Nudging:
                 return value
             spec, wide = self._ground.feeds.specs[port], value.astype(np.float64)
             steps = size * random.uniform(0.5, 1, value.shape) * random.choice(signs, value.shape)
+            shifts = size * random.uniform(0, 4, value.shape) * self._ground.magnitude(port) * is_absolute
             with np.errstate(all="ignore"):
-                result = np.where(wide == 0, np.abs(steps) * moves_zeros, wide * (1 + steps))
+                result = wide * (1 + steps) + shifts
                 return spec.rounded(np.where(np.isfinite(wide), result.clip(*spec.extremes), wide))
 
         values = feed.values()

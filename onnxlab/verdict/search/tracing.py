@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.ops import types
+from onnxlab.graph.storage import weights
 from onnxlab.inputs import uses
 from onnxlab.inputs.columns import affine
 
@@ -14,6 +16,7 @@ Place = tuple[Scope, str]  # a tensor, and the scope that defines it
 
 _MOST_STEPS = 200  # for one wish
 _MOST_CONSTANTS = 4  # of an operand that has one for each channel
+_LEAST_EMBEDDING = 8  # features
 _INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     **dict.fromkeys(("Relu", "Clip", "Floor", "Ceil", "Round", "Dropout"), np.positive),
     "Neg": np.negative,
@@ -192,6 +195,22 @@ def _readers_results(model: Model, scope: Scope, name: str) -> Iterator[Place]:
                 yield from ((body, inner) for inner in body.inputs[position : position + 1])
     if scope.owner and name in scope.returned:
         yield from ((scope.owner.scope, result) for result in scope.owner.outputs if result)
+
+
+def counts_from_first_column(model: Model) -> bool:
+    """Whether a model looks up learnt positions by column, whatever the mask says, as BERT does."""
+    by_values = influenced(model, model.fed_inputs)
+    for node in model.main.nodes:
+        if node.op.endswith("EmbedLayerNormalization") and len(node.inputs) < 9:
+            return True
+        table = model.constant(node.inputs[0]) if node.op in ("Gather", "Slice") and node.inputs else None
+        if table is None or len(table.dims) < 2 or table.dims[-1] < _LEAST_EMBEDDING:
+            continue
+        is_float = "float" in types.dtype_name(weights.element_type(table))
+        is_added = any(reader.op == "Add" for reader, _ in uses.readers(model, model.main, node.id))
+        if is_float and is_added and (model.main, node.id) not in by_values:
+            return True
+    return False
 
 
 def sizing_inputs(model: Model) -> set[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.generate import integer_range
+from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edges import Attempt, Edge, each, filled, first_row, literal, scaled, sprinkled
 from onnxlab.verdict.search.ground import Ground
 from onnxlab.wording import quote, shorten
@@ -90,7 +91,7 @@ def _values(ground: Ground) -> Iterator[Edge]:
     yield Edge("wider values", "data is seldom exactly standard normal", wider, is_extreme=True)
     tied = each(numbers, "there are equal values in {0}", _whole_but_not_zero, _two_values)
     yield Edge("ties", "equal values show which of them an operator prefers", tied)
-    halves = each(floats, "there are exact halves in {0}", lambda array, _: np.floor(2 * array) + 0.5)
+    halves = each(floats, "there are exact halves in {0}", _halves)
     yield Edge("halves", "they show which way an operator rounds", halves)
     zeros = each(numbers, "there are exact zeros in {0}", sprinkled(0))
     zeros += each(numbers, "a row of {0} is all zero", first_row(0))
@@ -127,7 +128,12 @@ def _masks(ground: Ground) -> Iterator[Edge]:
     left = each(
         masks, "{0} {1} padded on the left", lambda array, _: np.flip(array, -1) if array.ndim else array
     )
-    yield Edge("left padding", "decoders pad their prompts on the left", left)
+    if masks and any(map(tracing.counts_from_first_column, ground.models)):
+        # Fusions for such encoders turn the mask into a length, as their operators' documents say.
+        why = "the model counts positions from the first column, so it is not meant to be padded on the left"
+        yield Edge("left padding", why, left, "doubtful")
+    else:
+        yield Edge("left padding", "decoders pad their prompts on the left", left)
     extreme = each(ground.ports("mask", "flags"), "there is no padding in {0}", filled(1))
     extreme += each(masks, "a row of {0} has only one token", _one_token)
     yield Edge("mask lengths", "a batch may have no padding, or hardly anything else", extreme)
@@ -175,6 +181,11 @@ def _whole_but_not_zero(array: np.ndarray, _: np.random.Generator) -> np.ndarray
         if array.dtype.kind == "f"
         else array // 50 * 2 + 1
     )
+
+
+def _halves(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Some stay close to the ordinary values, in case the user's range is narrow."""
+    return np.floor(array * random.choice([1, 3], array.shape)) + 0.5
 
 
 def _two_values(array: np.ndarray, random: np.random.Generator) -> np.ndarray:

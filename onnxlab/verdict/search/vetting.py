@@ -88,6 +88,8 @@ class Vetting:
                 return Outcome("agrees", "they are apart only by rounding, which this edge amplifies")
             return Outcome("warning", f"{what}, though rounding explains that")
         if not gap.problem and self._only_at_padding(trial, finding):
+            if edge.standing != "real":
+                return Outcome("agrees", "they differ only at padded positions")
             return Outcome("warning", f"{what}, but only at padded positions")
         is_real = edge.standing == "real" or (edge.standing == "undefined" and is_broken)
         if not is_real or (edge.is_extreme and self._is_lossy) or finding.is_averaged:

@@ -1,0 +1,220 @@
+import pickle
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+from support import parse
+
+from onnxlab import OptionError, Runtime, compare, examples
+
+CASES = {
+    name: case
+    for file in ("edges.toml", "more_edges.toml")
+    for name, case in tomllib.loads(Path(__file__).with_name(file).read_text()).items()
+}
+RELU = "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
+RESPELT_RELU = "g (float[N,4] x) => (float[N,4] y) { i = Identity(x) y = Relu(i) }"
+
+
+def models(name):
+    return parse(CASES[name]["a"]), parse(CASES[name]["b"])
+
+
+def plain_run(model, feed):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)[0]
+
+
+def branching(condition, then="Neg", inputs=""):
+    return parse(f"""g (float[N,4] x{inputs}) => (y) <int64 z = {{0}}, int64 far = {{100000000}}>
+        {{ {condition}
+        y = If(c) <then_branch = t () => (float[N,4] p) {{ p = {then}(x) }},
+            else_branch = e () => (float[N,4] q) {{ q = Relu(x) }}> }}""")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    case = CASES[name]
+    result = compare(*models(name), seed=len(name))
+    assert result.verdict == case["verdict"], result.reason
+    statuses = result.edges.set_index("edge").status
+    if "edge" in case:
+        assert statuses[case["edge"]] == "differs" and "differs only when" in result.reason
+    if "warning" in case:
+        assert statuses[case["warning"]] == "warning" and "warning" in result.reason
+    if "culprit" in case:
+        assert result.culprits.name_a[0] == case["culprit"]
+
+
+@pytest.mark.parametrize("name", ["pad_into_maxpool", "round_half_up", "left_padding", "tree_missing_value"])
+def test_the_find_reproduces_in_plain_onnx_runtime(name):
+    a, b = models(name)
+    result = compare(a, b)
+    assert not np.allclose(plain_run(a, result.feed()), plain_run(b, result.feed()), atol=1e-3)
+    assert not compare(a, b, inputs=result.feed())
+
+
+def test_the_find_is_shrunk_and_named():
+    result = compare(*models("ceil_mode_lost"))
+    assert "differs only when the height 'H' is odd" in result.reason
+    batch, _, height, width = result.feed()["x"].shape
+    assert (batch, height % 2, width % 2) == (1, 1, 0)
+    x = compare(*models("round_half_up")).feed()["x"]
+    assert x.shape == (1, 16) and np.count_nonzero(x % 0.5 == 0) == 1
+
+
+def test_a_long_size_is_shrunk_to_where_the_models_part():
+    c = parse("g (float[N,T] x) => (y) { n = Shape(x) i = Cast<to = 3>(n) y = Cast<to = 7>(i) }")
+    assert compare(parse("g (float[N,T] x) => (y) { y = Shape(x) }"), c).feed()["x"].shape == (1, 128)
+
+
+def test_only_a_find_joins_the_samples():
+    found, agreed = compare(*models("hardmax_tie")), compare(parse(RELU), parse(RESPELT_RELU))
+    assert found.samples.status.tolist() == ["match"] * 3 + ["mismatch"]
+    assert found.inputs.why.iloc[-1] == "the search: ties" and found.worst_sample == 3
+    assert len(agreed.samples) == 3 and agreed.edges.samples.sum() > 10
+
+
+def test_one_seed_gives_one_result():
+    first, again, other = (compare(*models("hardmax_tie"), seed=seed) for seed in (1, 1, 2))
+    assert first.edges.equals(again.edges) and np.array_equal(first.feed()["x"], again.feed()["x"])
+    assert not np.array_equal(first.feed()["x"], other.feed()["x"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"search": False}, {"search": 0}, {"samples": 3}, {"fill": "ones"}, {"inputs": {}}]
+)
+def test_the_search_is_off(options):
+    result = compare(*models("round_half_up"), **options)
+    assert result and result.edges.empty
+
+
+def test_the_same_graph_is_not_searched_unless_it_runs_differently():
+    model = examples.yolo()
+    assert compare(model, examples.scrambled(model)).edges.empty
+    assert len(compare(parse(RELU), parse(RELU), runtime_b=Runtime("all")).edges)
+
+
+def test_a_number_bounds_the_samples():
+    result = compare(parse(RELU), parse(RESPELT_RELU), search=4)
+    assert result.edges.samples.sum() == 4 and any("no samples left" in note for note in result.notes)
+    with pytest.raises(OptionError, match="search is 'yes'"):
+        compare(parse(RELU), parse(RELU), search="yes")
+
+
+def test_the_users_inputs_are_varied_on_request():
+    x = np.random.default_rng(0).random((1, 3, 8, 8), np.float32)
+    assert compare(*models("ceil_mode_lost"), inputs={"x": x})
+    result = compare(*models("ceil_mode_lost"), inputs={"x": x}, search=True)
+    assert not result and np.isin(result.feed()["x"], x).all()
+
+
+def test_the_search_keeps_to_dims_and_ranges():
+    assert compare(*models("ceil_mode_lost"), dims={"H": 8, "W": 6})
+    assert compare(*models("pad_into_maxpool"), ranges={"x": (0, 1)})
+    assert compare(*models("softmax_without_shift"), ranges={"x": (-5, 5)})
+    assert compare(*models("tree_missing_value"), ranges={"x": (0, 9)})
+    found = compare(*models("round_half_up"), ranges={"x": (10, 11)}).feed()["x"]
+    assert found.min() >= 10 and found.max() < 11 and 10.5 in found
+
+
+def test_an_input_that_a_rejects_is_skipped():
+    a, b = (parse(f"g (float[N,4] x) => (y) <int64[1] k = {{2}}> {{ {top} }}") for top in
+            ("y, i = TopK<axis = 0>(x, k)", "c = Identity(x) y, i = TopK<axis = 0>(c, k)"))  # fmt: skip
+    row = compare(a, b).edges.set_index("edge").loc["size 1"]
+    assert row.status == "skipped" and "A rejects it" in row.detail
+
+
+def test_a_changed_row_of_a_large_table_is_looked_up():
+    def embedding(table):
+        model = parse("g (int64[N] i) => (y) { y = Gather(t, i) }")
+        model.graph.initializer.append(numpy_helper.from_array(table, "t"))
+        return model
+
+    table = np.random.default_rng(0).random((20_000, 4), np.float32)
+    changed = table.copy()
+    changed[12_345] += 1
+    assert compare(embedding(table), embedding(changed)).feed()["i"].tolist() == [12_345]
+    cut = compare(embedding(table), embedding(table[:100]))
+    assert not cut and "B fails" in cut.reason
+
+
+def test_a_region_that_never_ran_is_said():
+    condition = "s = Shape(x) n = Gather(s, z) c = Greater(n, far)"
+    result = compare(branching(condition), branching(condition, "Abs"))
+    assert result and "a changed region never ran" in result.reason and "then_branch" in result.reason
+    assert result.coverage.status.tolist() == ["unreached"]
+    assert "too large" in result.edges.set_index("edge").detail["limits"]
+
+
+def test_coverage_follows_the_inputs_that_were_given():
+    a, b = branching("", inputs=", bool c"), branching("n = Neg(x) m = Neg(n)", "Abs", ", bool c")
+    off, on = (compare(a, b, inputs={"c": flag}) for flag in (False, True))
+    assert off and "never ran" in off.reason and sorted(off.coverage.status) == ["agrees", "unreached"]
+    assert sorted(on.coverage.status) == ["agrees", "differs"]
+
+
+def test_a_body_inside_a_loop_and_a_function_is_seen_to_run():
+    def model(step):
+        return parse(f"""<ir_version: 10, opset_import: ["": 17, "my": 1]>
+            g (float[4] x, bool k) => (float[4] y) <int64 n = {{2}}, bool go = {{1}}> {{
+                y = Loop(n, go, x) <body = b (int64 i, bool c, float[4] v) => (bool d, float[4] w) {{
+                    d = Identity(c) w = my.F(v, k) }}> }}
+            <domain: "my", opset_import: ["": 17]> F (p, f) => (q) {{
+                q = If(f) <then_branch = t () => (float[4] l) {{ {step} }},
+                    else_branch = e () => (float[4] r) {{ r = Abs(p) }}> }}""")
+
+    a, b = model("l = Relu(p)"), model("m = Relu(p) l = Abs(m)")
+    assert compare(a, b).coverage.status.tolist() == ["agrees"]
+    assert compare(a, b, inputs={"k": False}).coverage.status.tolist() == ["unreached"]
+
+
+def test_coverage_tells_the_faulty_region_from_the_harmless_one():
+    a = parse("g (float[8] x) => (y) { p = Relu(x) q = Sin(p) r = Neg(q) y = Cos(r) }")
+    b = parse("g (float[8] x) => (y) <float z = {0}> { p = Max(x, z) q = Sin(p) r = Neg(q) y = Tanh(r) }")
+    assert compare(a, b).coverage.status.tolist() == ["agrees", "differs"]
+
+
+def test_a_change_that_no_sample_felt_is_noted():
+    a, b = (
+        parse(f"g (float[8] x) => (y) {{ p = Abs(x) y = LeakyRelu<alpha = {alpha}>(p) }}")
+        for alpha in (0.1, 0.2)
+    )
+    result = compare(a, b)
+    assert result and any("No sample felt" in note and "alpha" in note for note in result.notes)
+
+
+def test_a_match_by_rejudging_says_that_nothing_was_searched():
+    a, b = (parse(f"g (float[8] x) => (y) <float k = {{{k}}}> {{ y = Mul(x, k) }}") for k in (1, 1.01))
+    assert "search for unusual inputs has not run" in compare(a, b).rejudge(rtol=0.02).reason
+
+
+def test_a_comparison_can_be_pickled():
+    result = compare(*models("pad_into_maxpool"))
+    assert len(result.culprits)
+    copy = pickle.loads(pickle.dumps(result))
+    assert copy.reason == result.reason and copy.edges.equals(result.edges)
+    assert copy.culprits.name_a.tolist() == ["y"] and not copy.rejudge(rtol=1e-3)
+
+
+def test_random_models_stay_in_step():
+    a = parse("g (float[N,8] x) => (y) { n = RandomNormalLike(x) r = Round(x) y = Add(r, n) }")
+    same = parse(
+        "g (float[N,8] x) => (y) { n = RandomNormalLike(x) r = Round(x) i = Identity(n) y = Add(r, i) }"
+    )
+    assert compare(a, same)
+    faulty = parse("""g (float[N,8] x) => (y) <float h = {0.5}>
+        { n = RandomNormalLike(x) u = Add(x, h) r = Floor(u) y = Add(r, n) }""")
+    assert compare(a, faulty).culprits.name_a.tolist() == ["r"]
+
+
+def test_an_encoder_fused_for_right_padding_gets_a_warning(minilm):
+    from support.real_pairs import fused_minilm
+
+    result = compare(minilm(), onnx.load(fused_minilm()))
+    assert result and "padded on the left" in result.reason
