@@ -63,8 +63,8 @@ def _depths(alignment: Alignment) -> dict[Vertex, float]:
 def _ports(alignment: Alignment, picture: Picture) -> dict[Vertex, str]:
     vertices = (vertex for flow in alignment.flows for vertex in flow.vertices)
     ports = [vertex for vertex in vertices if vertex.is_port]
-    counts = Counter(kind for kind, _ in {(vertex.role[0], picture.key(vertex)) for vertex in ports})
-    return {v: picture.key(v) if counts[v.role[0]] <= _MOST_PORTS else f"{v.role[0]}s" for v in ports}
+    counts = Counter(kind for kind, _ in {(vertex.role.kind, picture.key(vertex)) for vertex in ports})
+    return {v: picture.key(v) if counts[v.role.kind] <= _MOST_PORTS else f"{v.role.kind}s" for v in ports}
 
 
 def _changes(alignment: Alignment, numbers: list[int], unchanged: int) -> dict[str, object]:
@@ -87,7 +87,7 @@ def _stretch(picture: Picture, vertices: list[Vertex]) -> dict[str, object]:
     if len(vertices) == 1:
         found: dict[str, object] = {**picture.describe(vertices[0])}
         return found | {"status": "same"} if found["status"] == "renamed" else found
-    what = "unchanged nodes" if vertices[0].node else f"{vertices[0].role[0]}s"
+    what = "unchanged nodes" if vertices[0].node else f"{vertices[0].role.kind}s"
     common = Counter(vertex.op for vertex in vertices).most_common()
     note = ", ".join(op for op, _ in common[:3]) + ", …" * (len(common) > 3)
     label = f"{len(vertices):,} {what}"

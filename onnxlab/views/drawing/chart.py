@@ -29,11 +29,10 @@ def chart(
     title: str,
     x_label: str,
     spell_x: Callable[[float], str] = lambda x: f"{x:,.0f}",
-    target: float | None = None,
     focus: str | None = None,
 ) -> Scene:
     """Of points that would cover each other, the highest is kept. What is not finite lies at the top."""
-    heights = [y for y in (*(dot.y for dot in dots), target) if y is not None and math.isfinite(y)]
+    heights = [dot.y for dot in dots if math.isfinite(dot.y)]
     low, high = min([0, *heights]), max(heights, default=0) or 1
     first, last = min((dot.x for dot in dots), default=0), max((dot.x for dot in dots), default=0)
     width, height = _WIDTH - _LEFT - _RIGHT, _HEIGHT - _TOP - _BOTTOM
@@ -48,9 +47,6 @@ def chart(
     for y in (low, (low + high) / 2, high):
         scene.decor.append(Rect(_LEFT + width / 2, down(y), width, 1, 0, GREY, 0.3))
         scene.decor.append(Text(_LEFT - 8, down(y), number(y), 11, MUTED, align="right"))
-    if target is not None and math.isfinite(target):
-        scene.decor.append(Rect(_LEFT + width / 2, down(target), width, 1.5, 0, look("match").colour, 0.8))
-        scene.decor.append(Text(_LEFT + width, down(target) - 9, "target", 11, MUTED, align="right"))
     scene.decor += [Text(across(x), _HEIGHT - _BOTTOM + 15, spell_x(x), 11, MUTED) for x in {first, last}]
     scene.decor.append(Text(_LEFT + width / 2, _HEIGHT - 9, x_label, 11, MUTED))
 

@@ -12,9 +12,9 @@ from onnxlab.widgets.common.elements import Text, problem
 class Host:
     """Turns functions into handlers, whose errors are shown and whose changes reach the snapshot."""
 
-    def __init__(self, request: Callable[[], None], restart: Callable[[bool], None]) -> None:
-        """`request` asks for background work. `restart` does so after a change that outdates the verdict."""
-        self.request, self.restart = request, restart
+    def __init__(self, request: Callable[[], None], cancel: Callable[[], None]) -> None:
+        """`request` asks for background work, and `cancel` stops the work that is under way."""
+        self.request, self.cancel = request, cancel
         self.trouble = Text()
         self.painting = threading.RLock()  # A click and a new result may both want the same picture.
 

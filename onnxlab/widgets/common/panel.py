@@ -53,7 +53,7 @@ class Panel(w.VBox):
         synchronous = _lacks_threads() if synchronous is None else synchronous
         self._jobs, self._host = (
             Jobs(self._work, self._progress, synchronous),
-            Host(self._request, self._restart),
+            Host(self._request, self._cancel),
         )
         self._beacon = _Beacon(next(_numbers))
         views[self._beacon.number] = self
