@@ -44,7 +44,7 @@ def clicks(drawing, depth):
 
 
 def seed_moves(view):
-    """Each move is followed by the bare runs: the same samples through two sessions that are loaded already."""
+    """Each move is followed by the bare runs: the same samples through two loaded sessions."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.force_spinning_stop", "1")

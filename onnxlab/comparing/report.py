@@ -19,14 +19,15 @@ _MOST_ROWS = 1_000  # of a table on a page
 
 def brief_outputs(outputs: pd.DataFrame) -> pd.DataFrame:
     """The outputs, failing ones first, without the columns that say nothing here."""
-    table = outputs.sort_values("status", key=lambda status: status == "match", kind="stable")
-    return brief_samples(table)
+    if len(outputs) > 1:
+        outputs = outputs.sort_values("status", key=lambda status: status == "match", kind="stable")
+    return brief_samples(outputs)
 
 
 def brief_samples(table: pd.DataFrame) -> pd.DataFrame:
     counts = ["nonfinite_a", "nonfinite_b"]
-    idle = [] if table[counts].any(axis=None) else counts
-    return _without_twins(table.drop(columns=[*idle, "max_rel"]))
+    idle = [] if any(table[name].to_numpy().any() for name in counts) else counts
+    return _without(table, [*idle, "max_rel"])
 
 
 def brief_layers(table: pd.DataFrame) -> pd.DataFrame:
@@ -37,18 +38,22 @@ def brief_layers(table: pd.DataFrame) -> pd.DataFrame:
         idle.append("op_b")
     if table.span.le(1).all():
         idle.append("span")
-    return _without_twins(table.drop(columns=idle))
+    return _without(table, idle)
 
 
 def _is_blank(column: pd.Series) -> bool:
     return bool((column.isna() | column.eq("")).all())
 
 
-def _without_twins(table: pd.DataFrame) -> pd.DataFrame:
-    for stem in ("name", "shape"):
-        if f"{stem}_b" in table and table[f"{stem}_a"].equals(table[f"{stem}_b"]):
-            table = table.drop(columns=f"{stem}_b").rename(columns={f"{stem}_a": stem})
-    return table
+def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:
+    """The table less those columns, and with one column where A's and B's say the same."""
+    twins = [
+        stem
+        for stem in ("name", "shape")
+        if f"{stem}_b" in table and table[f"{stem}_a"].equals(table[f"{stem}_b"])
+    ]
+    table = table.drop(columns=[*idle, *(f"{stem}_b" for stem in twins)])
+    return table.rename(columns={f"{stem}_a": stem for stem in twins})
 
 
 def scores(means: pd.DataFrame, flipped: pd.DataFrame, limit: int) -> html.Html:
@@ -113,8 +118,8 @@ def as_html(summary: Summary, full: bool = False) -> html.Html:
         table = html.table(brief_layers(culprits), max(limit, len(culprits)) if full else limit)
         parts.append(html.section(f"Culprits ({len(culprits)})", html.join(plot, table)))
     parts.append(edges(summary.edges))
-    if (regions := getattr(summary, "coverage", None)) is not None:
-        parts.append(coverage(regions))
+    if summary.coverage is not None:
+        parts.append(coverage(summary.coverage))
     parts.append(html.section("Inputs", html.table(summary.inputs), open=False))
     return html.join(*parts, html.bullets(summary.notes))
 

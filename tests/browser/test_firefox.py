@@ -6,7 +6,11 @@ import nbformat
 import pytest
 from browser.driver import PATIENCE, server
 from selenium import webdriver
-from selenium.common.exceptions import ElementClickInterceptedException, StaleElementReferenceException
+from selenium.common.exceptions import (
+    ElementClickInterceptedException,
+    StaleElementReferenceException,
+    TimeoutException,
+)
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
@@ -49,7 +53,10 @@ def test_the_explorer_and_the_lab(firefox):
                 (e for e in found if text in e.get_property("textContent") and e.is_displayed()), None
             )
 
-        return wait(first, f"no {selector} with {text!r}")
+        try:
+            return wait(first)
+        except TimeoutException:
+            pytest.fail(f"no {selector} with {text!r} in:\n{firefox.find_element(By.TAG_NAME, 'body').text}")
 
     def click(selector, text=""):
         wait(lambda _: find(selector, text).click() or True)

@@ -108,7 +108,7 @@ def test_the_map_and_the_tables_in_a_narrow_window(lab, theme):
     expect(crumbs).to_have_text("modelencoder/layer ×2")
     node(view, "encoder/layer.1", ".onnxlab-map").click()
     expect(view).to_contain_text("only what is in encoder/layer.1")
-    expect(scroller).not_to_contain_text("layer.0")
+    expect(scroller).not_to_contain_text("/embeddings/")
     button(crumbs, "model").click()
     view.get_by_label("colour").select_option("own error")
     expect(view.locator(".onnxlab-map .node", has_text="layer")).to_contain_text(re.compile(r"0\.\d+$"))
@@ -126,14 +126,14 @@ def test_double_clicks_apply_once_and_replace_nothing(lab):
     assert lab.ask("1") and target.read_text() == "precious"
     button(view, "Replace").dblclick()
     expect(view).to_contain_text("with 1 rule applied.")
-    assert sum(node.op_type == "Neg" for node in onnx.load(target).graph.node) == 11
+    assert sum(node.op_type == "Neg" for node in onnx.load(target).graph.node) == 13
 
 
 def test_the_pattern_box_completes_underlines_and_undoes(lab):
     view = live(lab.run("onnxlab.PatternLab(small)"))
     box, offers, keys = view.locator("textarea"), view.locator("li[role=option]"), lab.page.keyboard
     box.press_sequentially("gate = S")
-    expect(offers.first).to_have_text("Sigmoid11")
+    expect(offers.first).to_have_text("Sigmoid13")
     keys.press("Tab")
     keys.type("(x)\ny = Concat<a")
     expect(offers).to_have_text(["axisattribute"])

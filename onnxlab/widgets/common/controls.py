@@ -80,9 +80,10 @@ class Controls(w.Box):
             self._show_sizes({**_usual_sizes(result.a, result.b), **(self._options.get("dims") or {})})
             return
         self._show_sizes(result.comparison.dims)
-        failing_first = result.comparison.outputs.status.eq("match").sort_values(kind="stable").index
-        limits = result.comparison.tolerances.loc[failing_first]
-        for row in limits[limits.rtol > 0].head(1).itertuples():
+        limits = result.comparison.tolerances
+        if len(limits) > 1:  # The sliders show those of the first output that fails.
+            limits = limits.loc[result.comparison.outputs.status.eq("match").sort_values(kind="stable").index]
+        for row in [row for row in limits.itertuples() if row.rtol][:1]:
             for name in ("atol", "rtol"):
                 if self._options.get(name) is None:
                     self._rest(self._sliders[name], _within_notches(getattr(row, name)))
@@ -172,14 +173,14 @@ def _number(name: str, text: str, whole: bool) -> float:
 
 
 def _place(control: w.ValueWidget, value: float) -> None:
-    with control.hold_sync():
-        if isinstance(control, w.FloatLogSlider):
-            value = max(value, 1e-300) if value else control.base**control.min  # it has no place for 0
-            power = math.log10(value)
-            control.min, control.max = min(control.min, math.floor(power)), max(control.max, math.ceil(power))
-        elif isinstance(control, w.IntSlider):
-            control.max = max(control.max, value)
-        control.value = value
+    """The range goes first. If both came at once, the browser would clamp the value to the old range."""
+    if isinstance(control, w.FloatLogSlider):
+        value = max(value, 1e-300) if value else control.base**control.min  # It has no place for 0.
+        power = math.log10(value)
+        control.min, control.max = min(control.min, math.floor(power)), max(control.max, math.ceil(power))
+    elif isinstance(control, w.IntSlider):
+        control.max = max(control.max, value)
+    control.value = value
 
 
 def _within_notches(value: float) -> float:

@@ -1,6 +1,6 @@
 """The Culprits tab: blame's layers, and what they add to the map and to a node's details."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import ipywidgets as w
@@ -30,8 +30,8 @@ class CulpritsPage(Page):
 
     title = "Culprits"
 
-    def __init__(self, runs: Runs, viewer: Viewer | None, host: Host) -> None:
-        self._runs, self._viewer, self._host = runs, viewer, host
+    def __init__(self, runs: Runs, variables: Mapping[str, str], viewer: Viewer | None, host: Host) -> None:
+        self._runs, self._variables, self._viewer, self._host = runs, variables, viewer, host
         self._result: Result | None = None
         self._blamed: Comparison | None = None
         self._impact: pd.DataFrame | None = None
@@ -110,11 +110,12 @@ class CulpritsPage(Page):
             return Code()
         blamed, lines = "comparison", []
         if self._sample is not None:
-            subject = self._result.subject
+            subject = self._result.subject.with_variables(self._variables)
+            data = f", inputs={subject.options['inputs']}" if "inputs" in subject.options else ""
             options = "".join(
                 f", {name}={code}" for name, code in subject.options.items() if name in _RUNNING
             )
-            feed = f"comparison.feed({self._sample})"
+            feed = f"comparison.feed({self._sample}{data})"
             lines.append(
                 f"sample = onnxlab.compare({subject.a.code}, {subject.b.code}, inputs={feed}{options})"
             )
@@ -147,8 +148,10 @@ class CulpritsPage(Page):
         try:
             with warm_sessions():
                 if sample is not None:
-                    options = {n: v for n, v in self._runs.options(result.chosen).items() if n in _RUNNING}
-                    blamed = compare(result.a, result.b, inputs=blamed.feed(sample), **options)
+                    options = self._runs.options(result.chosen)
+                    feed = blamed.feed(sample, inputs=options.get("inputs"))
+                    running = {name: value for name, value in options.items() if name in _RUNNING}
+                    blamed = compare(result.a, result.b, inputs=feed, **running)
                 layers, culprits = blamed.layers, blamed.culprits
         except OnnxLabError as error:
             self._tried, self._plot.value = True, problem(error, "No layers", "warn")

@@ -130,7 +130,7 @@ class Explorer(Panel):
             self._summary.value = html.table(self._diff.summary)
             self._viewer = Viewer(self._diff, Places.between(a, b), self._host, run, self._open_lab)
             self._viewer.map.labeller = self._shapes.label
-        self._culprits = CulpritsPage(self._runs, self._viewer, self._host) if run else None
+        self._culprits = CulpritsPage(self._runs, variables, self._viewer, self._host) if run else None
         pages = self._pages()
         self._tabs = Tabs(pages, self._culprits if layers and self._culprits else pages[0], self._host)
         self._show_first_change()
@@ -205,7 +205,8 @@ class Explorer(Panel):
             self._show(self._runs.result(*self._models, chosen))
         self._caught_up()
         self._tabs.work()
-        self._advise()
+        if self._culprits and self._culprits.culprits is not None:
+            self._advise()
         if self._viewer and self._result and self._shapes.update(self._result):
             self._viewer.repaint()
             self._viewer.map.paint()

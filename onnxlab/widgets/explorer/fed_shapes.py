@@ -36,15 +36,15 @@ class FedShapes:
                     self._wanted = True
 
     def update(self, result: Result) -> bool:
-        """Whether the labels have changed. It takes one run of each model, on the worst sample."""
+        """Whether the labels have changed. It takes one run of each model, on the first sample."""
         if not self._wanted or (comparison := result.comparison) is None:
             return False
         if (sizes := comparison.dims) == self._of:
             return False
         options = self._runs.options(result.chosen)
         try:
-            feed_a = comparison.feed()
-        except OptionError:  # Under other tolerances than the first, the worst sample may be gone.
+            feed_a = comparison.feed(0, inputs=options.get("inputs"))
+        except OptionError:  # The data has changed since.
             return False
         ports = pair_ports(result.a, result.b, options.get("names") or {})[0]
         feeds = {
