@@ -123,7 +123,7 @@ def prepare(a: ModelLike, b: ModelLike, **options: Any) -> Target:
 def _criteria(a: Any, b: Any, given: Mapping[str, Any]) -> Criteria:
     required = requirements.parse(given["require"])
     chosen = chosen_metrics(given["metrics"], required, has_labels=given["labels"] is not None)
-    if clashes := [name for name in chosen if name in tables.SAMPLES]:
+    if clashes := [name for name, metric in chosen.items() if callable(metric) and name in tables.SAMPLES]:
         raise OptionError(f"The metric {clashes[0]!r} has the name of a column. Call it something else.")
     feeds_itself = given["inputs"] is None and given["samples"] is None and given["fill"] == "random"
     settled = {

@@ -52,7 +52,7 @@ def outputs(findings: Sequence[Finding]) -> pd.DataFrame:
 def samples(findings: Sequence[Finding], metrics: Collection[str]) -> pd.DataFrame:
     def row(finding: Finding) -> dict[str, object]:
         tallies = zip(metrics, finding.reading.tallies, strict=False)
-        means = {name: tally.mean for name, tally in tallies if tally}
+        means = {name: tally.mean for name, tally in tallies if tally and name not in SAMPLES}
         return _finding(finding) | means
 
     return frame(map(row, findings), SAMPLES | dict.fromkeys(metrics, "float64"))

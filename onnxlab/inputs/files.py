@@ -17,6 +17,7 @@ from onnxlab.errors import OptionError
 
 SUFFIXES = (".npy", ".npz")
 UNNAMED = "arr_0"  # what NumPy calls an array that was saved without a name
+_CHUNK_BYTES = 1 << 20
 _DAMAGE = (OSError, ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
@@ -41,6 +42,10 @@ class StoredArray:
             yield from (whole[start : start + size] for start in range(0, len(self), size))
             return
         with self._opened() as file:
+            # An archive's checksum is tested at the end of a member, which is too late for the first batches.
+            while self._member and file.read(_CHUNK_BYTES):
+                pass
+            file.seek(0)
             _header(file)
             for start in range(0, len(self), size):
                 shape = (min(size, len(self) - start), *self.shape[1:])

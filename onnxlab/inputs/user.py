@@ -20,6 +20,8 @@ def conform(name: str, value: Any, type_: TypeProto) -> Any:
     """A copy of a value in the type that an input takes, or an error that says what it takes."""
     try:
         return _conform(value, type_)
+    except OptionError:  # A file could not be read, and says so itself.
+        raise
     except (TypeError, ValueError, OverflowError) as error:
         raise OptionError(
             f"The input {name!r} expects {ports.describe(type_)}, but {str(error).rstrip('.')}."
@@ -46,6 +48,8 @@ def _as_array(value: Any) -> np.ndarray:
     try:
         return elements.as_array(value)
     except ValueError as error:
+        if not isinstance(value, list | tuple):
+            raise
         raise ValueError("got rows of unequal length. Pad them, or feed one row at a time") from error
 
 

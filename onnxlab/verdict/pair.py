@@ -128,7 +128,7 @@ def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner
         warnings.warn(
             "The module is in training mode. It is run in evaluation mode here, as exports usually are, "
             "and left as it was. Call its eval() before you export and compare it.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return FunctionRunner(source, model, own_names)
 
