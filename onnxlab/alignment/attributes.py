@@ -1,4 +1,4 @@
-"""A node's attributes as they take effect, and how two sets of them differ in words."""
+"""Attributes, shapes and weights in words, and how the attributes of two nodes differ."""
 
 import math
 from typing import Any
@@ -9,44 +9,10 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto
 from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Node
 from onnxlab.graph.ops import types
+from onnxlab.graph.ops.attributes import effective
 from onnxlab.graph.storage import weights
 from onnxlab.graph.storage.weights import Weight
 from onnxlab.wording import shorten
-
-CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "ConvInteger", "FusedConv"})
-_WINDOWED = CONVOLUTIONS | {"QLinearConv", "MaxPool", "AveragePool", "LpPool"}
-_GRAPHS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
-
-
-def effective(node: Node) -> dict[str, Any]:
-    """With defaults applied. Bodies are left out, since their nodes are compared one by one."""
-    found = node.attributes
-    for attribute in node.proto.attribute:
-        if attribute.type in _GRAPHS and not attribute.ref_attr_name:
-            found.pop(attribute.name, None)
-    return _window_defaults(node, found) | found if node.op in _WINDOWED else found
-
-
-def kernel(node: Node) -> tuple[int, ...]:
-    """The window that a convolution's stored weight implies."""
-    if node.op in CONVOLUTIONS and len(node.inputs) > 1 and (home := node.scope.home(node.inputs[1])):
-        weight = home.weights.get(node.inputs[1])
-        return () if weight is None else tuple(weight.dims[2:])
-    return ()
-
-
-def _window_defaults(node: Node, given: dict[str, Any]) -> dict[str, Any]:
-    """The schemas state these only in prose, because their length depends on the rank."""
-    window = given.get("kernel_shape") or list(kernel(node))
-    if not window or not isinstance(window, list) or node.domain not in ("", "com.microsoft"):
-        return {}
-    rank = len(window)
-    found = {"kernel_shape": window, "strides": [1] * rank, "dilations": [1] * rank}
-    if given.get("auto_pad") == "NOTSET":
-        found["pads"] = [0] * 2 * rank
-    if node.op == "ConvTranspose":
-        found["output_padding"] = [0] * rank
-    return found
 
 
 def differences(a: Node, b: Node, values: Values) -> list[str]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 
-from onnxlab.alignment import attributes
 from onnxlab.alignment.nameless_graph import DOWN, UP, Flow, Tensor, Vertex
 from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Node
-from onnxlab.graph.ops import operators
+from onnxlab.graph.ops import attributes, operators
 
 _TELLING_SIZE = 8  # elements; smaller weights recur all over a model
 

@@ -14,7 +14,7 @@ from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.model import Model, Origin
 from onnxlab.graph.names import listed, rename_in_node
 from onnxlab.graph.ops import checks, constants
-from onnxlab.patterns import Pattern, search
+from onnxlab.patterns import Pattern, parser, search
 from onnxlab.wording import plain
 
 __all__ = [
@@ -38,7 +38,11 @@ class Matcher:
     def match(self, model: ModelProto) -> list[list[NodeProto]]:
         """The model's own nodes for each match in its main graph."""
         index = _index(model)
-        found = [f.nodes for f in search.find(index, self._pattern._rules) if f.nodes[0].scope is index.main]
+        found = [
+            f.nodes
+            for f in search.find(index, parser.parse(self._pattern.text))
+            if f.nodes[0].scope is index.main
+        ]
         # Scripts number their matches, so keep onnx_matcher's order: later branches first.
         found.sort(key=lambda nodes: (nodes[0].index, [-node.index for node in nodes]))
         return [[node.proto for node in nodes] for nodes in found]

@@ -56,6 +56,13 @@ class Node:
         """Every tensor that the node needs, once each."""
         return tuple(dict.fromkeys(filter(None, self.inputs + self.captures)))
 
+    @property
+    def is_commutative(self) -> bool:
+        """Whether the inputs may be swapped. Before opset 7, `broadcast=1` made these operators one-sided."""
+        if self.op not in schemas.COMMUTATIVE or self.domain:
+            return False
+        return (self.version or 7) >= 7 or not self.attributes.get("broadcast")
+
     def input(self, position: int | None) -> str:
         """The tensor read at a position; empty if that input is omitted."""
         return self.inputs[position] if position is not None and position < len(self.inputs) else ""

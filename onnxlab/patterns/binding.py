@@ -1,26 +1,32 @@
 """Whether one node fits one line, and what the pattern's names then stand for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from onnxlab.errors import PatternError
 from onnxlab.graph import Model, Node
-from onnxlab.graph.ops import constants, schemas
-from onnxlab.patterns import spelling
-from onnxlab.patterns.plan import Step
+from onnxlab.graph.ops import constants
+from onnxlab.patterns import opsets, spelling
+from onnxlab.patterns.plan import Input, Step
 from onnxlab.patterns.spelling import Bound
-from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Capture, Line, Literal, Operand
+from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Capture, Line, Literal, Operand, Rule
+from onnxlab.wording import count
 
 BASE_STEPS, STEPS_PER_NODE = 300_000, 30
+_LONGEST_PLAIN = 100  # lines
 _NO_CONSTANT = "is not a constant"
 
 
 class Binder:
-    """Where a node does not fit, the methods give the reason, as text, in place of a binding."""
+    """Fits nodes to lines, and counts the steps that this takes.
 
-    def __init__(self, model: Model, rules: int) -> None:
+    Where a node does not fit, the methods give the reason, as text, in place of a binding.
+    """
+
+    def __init__(self, model: Model, rules: list[Rule]) -> None:
         self.model = model
-        self.limit = BASE_STEPS + STEPS_PER_NODE * rules * sum(len(scope.nodes) for scope in model.scopes)
+        per_node = sum(STEPS_PER_NODE + _plain_cost(rule) for rule in rules)
+        self.limit = BASE_STEPS + per_node * sum(len(scope.nodes) for scope in model.scopes)
         self.spent = 0
 
     def bind(self, step: Step, node: Node, taken: tuple[Node, ...], bound: Bound) -> Iterator[Bound | str]:
@@ -31,12 +37,25 @@ class Binder:
             yield "two lines need two nodes, and another line has this one"
         elif line.chain:
             yield from self._bind_link(step, node, bound)
+        elif node.op in opsets.MOVED and opsets.spelled_otherwise(line, node):
+            yield self._bind_respelled(line, node, bound := bound.copy()) or bound
         elif reason := _bind_outline(line, node, bound := bound.copy()):
             yield reason
-        elif step.order_matters and node.op in schemas.COMMUTATIVE and not node.domain:
+        elif step.order_matters and node.is_commutative:
             yield from self._bind_commutative(step, node, bound)
         else:
             yield self._bind_in_order(step, node, bound) or bound
+
+    def _bind_respelled(self, line: Line, node: Node, bound: Bound) -> str | None:
+        if isinstance(reading := opsets.reconciled(self.model, line, node), str):
+            return reading
+        if line.more_inputs:
+            bound[MORE] = ()
+        return (
+            _bind_outputs(line, node, bound)
+            or _bind_attributes(reading.line, reading.attributes, bound)
+            or self._bind_input(line.inputs[0], node, 0, bound)
+        )
 
     def _bind_in_order(self, step: Step, node: Node, bound: Bound) -> str | None:
         for position, _ in step.operands:
@@ -47,37 +66,49 @@ class Binder:
         return None
 
     def _bind_commutative(self, step: Step, node: Node, bound: Bound) -> Iterator[Bound | str]:
-        line, ways = step.line, [(bound, list(range(len(node.inputs))))]
-        for index, free in step.operands:
+        """Operand by operand, try each input that no earlier operand has taken."""
+        line, inputs = step.line, node.inputs
+        ways: list[tuple[Bound, tuple[int, ...]]] = [(bound, ())]  # each with the positions that it has taken
+        for operand in step.operands:
+            wanted = line.inputs[operand.position]
             earlier, ways, reasons = ways, [], []
-            for bound, unused in earlier:
-                tensors = {node.inputs[i]: i for i in ([index, *unused] if index in unused else unused)}
-                for position in list(tensors.values())[: 1 if free else None]:
+            for bound, taken in earlier:
+                known = bound.get(wanted) if isinstance(wanted, str) else None
+                for position in _positions(inputs, taken, operand, known):
                     self._spend(line, bound)
-                    if reason := self._bind_input(line.inputs[index], node, position, way := bound.copy()):
+                    if reason := self._bind_input(wanted, node, position, way := bound.copy()):
                         reasons.append(reason)
                     else:
-                        ways.append((way, [i for i in unused if i != position]))
+                        ways.append((way, (*taken, position)))
             if not ways:
+                # A constant of the wrong value says more than an input that is no constant.
                 yield min(reasons, key=lambda reason: _NO_CONSTANT in reason)
                 return
-        for bound, unused in ways:
+        for bound, taken in ways:
             if line.more_inputs:
-                bound[MORE] = tuple(node.inputs[i] for i in unused)
+                bound[MORE] = tuple(name for position, name in enumerate(inputs) if position not in taken)
             yield bound
 
     def _bind_input(self, operand: Operand, node: Node, position: int, bound: Bound) -> str | None:
-        name, subject = node.inputs[position] if position < len(node.inputs) else "", f"input {position + 1}"
+        name = node.input(position)
+        if not isinstance(operand, str):
+            return self._bind_constant(operand, node, position, bound)
         if operand == ANY or (operand == ABSENT and not name):
             return None
         if operand == ABSENT or not name:
-            return f"{subject} is {name}, not absent" if name else f"{subject} is absent"
-        if isinstance(operand, str):
-            known = bound.setdefault(operand, name)
-            return None if known == name else f"{subject} is {name}, not {operand} ({known})"
+            return f"input {position + 1} is {f'{name}, not ' if name else ''}absent"
+        known = bound.setdefault(operand, name)
+        return None if known == name else f"input {position + 1} is {name}, not {operand} ({known})"
+
+    def _bind_constant(
+        self, operand: Literal | Capture, node: Node, position: int, bound: Bound
+    ) -> str | None:
+        name, subject = node.input(position), f"input {position + 1}"
+        if not name:
+            return f"{subject} is absent"
         if (array := constants.small_value(self.model, name, node.scope)) is None:
-            large = constants.is_constant(self.model, name, node.scope)
-            return f"{subject} ({name}) {_NO_CONSTANT}{' that is small and readable' * large}"
+            is_large = constants.is_constant(self.model, name, node.scope)
+            return f"{subject} ({name}) {_NO_CONSTANT}{' that is small and readable' if is_large else ''}"
         if reason := _bind_value(operand, subject, array, bound):
             return reason
         number = isinstance(operand, Literal) and not isinstance(operand.value, list)
@@ -88,7 +119,7 @@ class Binder:
     def _bind_link(self, step: Step, node: Node, bound: Bound) -> Iterator[Bound | str]:
         """A line of the chain form. A name that an earlier line defined may be defined again."""
         line, ways = step.line, [bound]
-        free = {line.inputs[index] for index, any_will_do in step.operands if any_will_do}
+        free = {line.inputs[operand.position] for operand in step.operands if operand.free}
         for name in dict.fromkeys(line.reads):
             if name in bound and bound[name] not in node.inputs:
                 yield f"{name} ({bound[name]}) is not among its inputs"
@@ -114,7 +145,7 @@ class Binder:
         return sorted(tensors, key=named.__contains__)
 
     def _spend(self, line: Line, bound: Bound) -> None:
-        self.spent += 1 + len(bound) // 16  # a long pattern's steps take more time and memory
+        self.spent += 1 + len(bound) // 16  # A long pattern's steps take more time and memory.
         if self.spent > self.limit:
             raise PatternError(
                 f"line {line.number}: matching stopped at the limit of {self.limit:,} steps, because the "
@@ -124,13 +155,34 @@ class Binder:
             )
 
 
+def _plain_cost(rule: Rule) -> int:
+    """The steps that a long pattern takes where it fits in only one way. Past a length, it gets no more."""
+    lines = min(len(rule.lines), _LONGEST_PLAIN)
+    return 2 * lines * (1 + lines // 16)
+
+
+def _positions(
+    inputs: tuple[str, ...], taken: tuple[int, ...], operand: Input, known: str | None
+) -> list[int]:
+    """Where a commutative node may have an operand: each tensor once, and the operand's own place first."""
+    if known in inputs and (position := inputs.index(known)) not in taken:
+        return [position]
+    places = (operand.position, *range(len(inputs)))
+    by_tensor = {inputs[place]: place for place in places if place not in taken and place < len(inputs)}
+    return list(by_tensor.values())[:1] if operand.free else list(by_tensor.values())
+
+
 def _bind_outline(line: Line, node: Node, bound: Bound) -> str | None:
     """Everything but what the inputs are."""
-    if reason := _bind_outputs(line, node, bound) or _bind_attributes(line, node, bound):
+    if reason := _bind_outputs(line, node, bound):
         return reason
-    count = len(node.inputs)
-    if count < line.fewest_inputs or (count > len(line.inputs) and not line.more_inputs):
-        return _miscount(count, "input", line.fewest_inputs, line.more_inputs)
+    if line.attributes and (
+        reason := _bind_attributes(line, opsets.attributes(node, line.attributes), bound)
+    ):
+        return reason
+    given = len(node.inputs)
+    if given < line.fewest_inputs or (given > len(line.inputs) and not line.more_inputs):
+        return _miscount(given, "input", line.fewest_inputs, line.more_inputs)
     return None
 
 
@@ -145,10 +197,7 @@ def _bind_outputs(line: Line, node: Node, bound: Bound) -> str | None:
     return None
 
 
-def _bind_attributes(line: Line, node: Node, bound: Bound) -> str | None:
-    if not line.attributes:
-        return None
-    attributes = node.attributes
+def _bind_attributes(line: Line, attributes: Mapping[str, Any], bound: Bound) -> str | None:
     reasons = (
         _bind_value(wanted, name, attributes.get(name), bound) for name, wanted in line.attributes.items()
     )
@@ -170,5 +219,5 @@ def _bind_value(wanted: Operand, subject: str, value: Any, bound: Bound) -> str 
     return f"{subject} is {spelling.brief(subject, value)}, not {expected}"
 
 
-def _miscount(count: int, what: str, expected: int, at_least: bool) -> str:
-    return f"it has {count} {what}{'s' * (count != 1)}, not {expected}{' or more' * at_least}"
+def _miscount(found: int, what: str, expected: int, at_least: bool) -> str:
+    return f"it has {count(found, what)}, not {expected}{' or more' if at_least else ''}"

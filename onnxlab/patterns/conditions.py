@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from onnxlab.graph import Model, Scope
-from onnxlab.graph.ops import constants, types
-from onnxlab.patterns import spelling
+from onnxlab.graph.ops import types
+from onnxlab.patterns import functions, spelling
 from onnxlab.patterns.spelling import Bound
 from onnxlab.patterns.syntax import Call, Capture, Condition, Literal, Term
 
@@ -26,28 +26,13 @@ def unmet(condition: Condition, bound: Bound, model: Model, scope: Scope) -> str
     return f"{condition.text} does not hold: {', and '.join(filter(None, facts))}"
 
 
-def _evaluate(term: Term, bound: Bound, model: Model, scope: Scope) -> Any:
-    if not isinstance(term, Call):
-        return bound[term.name] if isinstance(term, Capture) else term.value
-    name = bound[term.variable]
-    if term.function == "const":
-        return constants.is_constant(model, name, scope)
-    if term.function == "single_use":
-        home = scope.home(name) or scope
-        return _readers(home, name) == 1 and name not in home.outputs
-    type_ = model.type_of(name, scope)
-    if term.function == "dtype":
-        return types.element_type(type_) or None
-    shape = types.shape(type_)
-    return len(shape) if term.function == "rank" and shape is not None else shape
-
-
-def _readers(scope: Scope, name: str) -> int:
-    """How many nodes read a tensor, here and in the bodies."""
-    nodes = scope.consumers.get(name, [])
-    inner = [body for node in nodes for body in node.bodies.values() if name in body.captures]
-    direct = sum(name in node.inputs for node in nodes)
-    return direct + sum(_readers(body, name) + (name in body.outputs) for body in inner)
+def _evaluate(term: Term | str, bound: Bound, model: Model, scope: Scope) -> Any:
+    if isinstance(term, str):
+        return functions.Tensor(model, scope, bound[term])
+    if isinstance(term, Call):
+        arguments = (_evaluate(argument, bound, model, scope) for argument in term.arguments)
+        return functions.FUNCTIONS[term.function].evaluate(*arguments)
+    return bound[term.name] if isinstance(term, Capture) else term.value
 
 
 def _holds(condition: Condition, sides: list[Any]) -> bool | None:
@@ -63,31 +48,34 @@ def _holds(condition: Condition, sides: list[Any]) -> bool | None:
     a, b = map(_number, sides)
     if a is None or b is None:
         return None
+    # Equality was judged in the value's own type, so it goes before the order.
     return "=" in condition.comparison if equal else _ORDERINGS[condition.comparison](a, b)
 
 
 def _equal(terms: tuple[Term, ...], sides: list[Any]) -> bool | None:
-    a, b = sides
+    (left, right), (a, b) = terms, sides
     if isinstance(a, tuple) or isinstance(b, tuple):
         return _equal_shapes(a, b) if isinstance(a, tuple) else _equal_shapes(b, a)
-    if any(isinstance(term, Capture) for term in terms):
-        if isinstance(terms[0], Literal):
-            return spelling.equals(a, b)
-        return spelling.equals(b, a) if isinstance(terms[1], Literal) else spelling.same(a, b)
-    return a == b
+    if not (isinstance(left, Capture) or isinstance(right, Capture)):
+        return a == b
+    if isinstance(left, Literal):
+        return spelling.equals(a, b)
+    return spelling.equals(b, a) if isinstance(right, Literal) else spelling.same(a, b)
 
 
 def _equal_shapes(shape: types.Shape, other: Any) -> bool | None:
-    """`other` may be a pattern's list, in which None is any size. In a shape, it is an unknown one."""
-    spelled = not isinstance(other, tuple)
+    """`other` is a shape too, or else a pattern's list or a captured vector."""
+    none_is_any_size = not isinstance(other, tuple)  # In a shape, None is an unknown size.
     other = other.tolist() if isinstance(other, np.ndarray) else other
     if not isinstance(other, list | tuple) or len(shape) != len(other):
         return False
-    pairs = zip(shape, other, strict=True)
-    unlike = [pair for pair in pairs if (not spelled if pair[1] is None else pair[0] != pair[1])]
-    if any(not any(map(types.is_nameless, pair)) for pair in unlike):
-        return False
-    return None if unlike else True
+    certain = True
+    for size, wanted in zip(shape, other, strict=True):
+        fits = none_is_any_size if wanted is None else size == wanted
+        if not fits and not (types.is_nameless(size) or types.is_nameless(wanted)):
+            return False
+        certain &= fits
+    return True if certain else None
 
 
 def _number(value: Any) -> float | None:
@@ -100,15 +88,14 @@ def _number(value: Any) -> float | None:
 
 
 def _fact(term: Term, value: Any, bound: Bound) -> str:
+    """What a term turned out to be, in words."""
     if isinstance(term, Literal):
         return ""
     if isinstance(term, Capture):
         return f"{term.name} is {spelling.brief(term.name, value)}"
-    name = bound[term.variable]
-    if term.function == "const":
-        return f"{name} is {'' if value else 'not '}constant"
-    if term.function == "single_use":
-        return f"{name} has {'no other use' if value else 'other uses, or is an output'}"
+    name, function = bound[term.variable], functions.FUNCTIONS[term.function]
+    if function.verdicts:
+        return f"{name} {'is not known well enough' if value is None else function.verdicts[bool(value)]}"
     if value is None:
         return f"the {term.function} of {name} is unknown"
     spell = types.dtype_name if term.function == "dtype" else spelling.spell

@@ -1,11 +1,17 @@
 """Which replacements would make a tensor depend on itself."""
 
 from collections import deque
+from typing import NamedTuple
 
 from onnxlab.graph import Node, Scope
 from onnxlab.graph.editing.splice import Splice
 
-Tensor = tuple[Scope, str]
+
+class Tensor(NamedTuple):
+    """A name in a scope."""
+
+    scope: Scope
+    name: str
 
 
 class Cycles:
@@ -15,13 +21,15 @@ class Cycles:
         import networkx as nx  # slow to import
 
         self._needs: dict[Tensor, tuple[str, ...]] = {
-            (scope, name): node.reads
+            Tensor(scope, name): node.reads
             for scope in {change.scope for change in candidates}
             for name, node in scope.producers.items()
         }
         graph: nx.DiGraph = nx.DiGraph()
         for needs in (self._needs, *map(_needs, candidates)):
-            graph.add_edges_from((key, (key[0], name)) for key, reads in needs.items() for name in reads)
+            graph.add_edges_from(
+                (key, Tensor(key.scope, name)) for key, reads in needs.items() for name in reads
+            )
         self._loop = {tensor: loop for loop in nx.strongly_connected_components(graph) for tensor in loop}
 
     def accept(self, change: Splice) -> None:
@@ -31,9 +39,9 @@ class Cycles:
         """A redefined tensor that would be computed from itself, if there is one."""
         scope, new = change.scope, _needs(change)
         for start in change.redefined:
-            pending, seen, loop = deque([start]), set[str](), self._loop.get((scope, start), ())
+            pending, seen, loop = deque([start]), set[str](), self._loop.get(Tensor(scope, start), ())
             while pending:
-                key = scope, pending.popleft()
+                key = Tensor(scope, pending.popleft())
                 reads = new.get(key, self._needs.get(key, ()))
                 if start in reads:
                     return start
@@ -43,5 +51,6 @@ class Cycles:
 
 
 def _needs(change: Splice) -> dict[Tensor, tuple[str, ...]]:
+    """What each tensor of a splice is computed from."""
     nodes = (Node(proto, change.scope, -1) for proto in change.nodes)
-    return {(change.scope, name): node.reads for node in nodes for name in node.outputs}
+    return {Tensor(change.scope, name): node.reads for node in nodes for name in node.outputs}

@@ -7,11 +7,13 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
 from onnxlab.graph.ops import types
+from onnxlab.patterns.functions import FUNCTIONS
 from onnxlab.patterns.syntax import ABSENT, ANY, MORE, Call, Capture, Condition, Line, Literal, is_variable
 from onnxlab.wording import suggest
 
 ARROW, SEPARATOR = "=>", "---"
-TESTS, MEASURES = ("const", "single_use"), ("rank", "dtype", "shape")
+TESTS = tuple(name for name, function in FUNCTIONS.items() if function.verdicts)
+MEASURES = tuple(name for name in FUNCTIONS if name not in TESTS)
 
 _GRAMMAR = r"""
 start: [link | node | bypass | where | ARROW | SEPARATOR]
@@ -21,17 +23,17 @@ slots: SLOT | "[" (SLOT ("," SLOT)*)? "]"
 
 node: outputs "=" operators [ANY] [attributes] "(" operands ")" [attributes]
 bypass: outputs "=" (NAME | literal | capture)
-outputs: (NAME | ANY) ("," (NAME | ANY | MORE))*
+outputs: CAPTURE | (NAME | ANY) ("," (NAME | ANY | MORE))*
 operators: (NAME | ANY | STRING) ("/" (NAME | ANY | STRING))*
 operands: operand ("," operand)*
 operand: [NAME | ANY | MORE | literal | capture]
-attributes: "<" (attribute ("," attribute)*)? ">"
+attributes: "<" ((attribute | MORE) ("," (attribute | MORE))*)? ">"
 attribute: NAME "=" (ANY | literal | capture | dtype)
 
 where: "where" condition ("," condition)*
 condition: [NOT] term [comparison term]
 ?term: call | literal | capture | dtype
-call: NAME "(" NAME ")"
+call: NAME "(" NAME ("," (NAME | literal | capture))* ")"
 !comparison: "==" | "!=" | "<" | "<=" | ">" | ">="
 
 literal: NUMBER | STRING | items
@@ -59,6 +61,8 @@ Statement = Line | list[Condition] | str | None
 
 
 class LineError(Exception):
+    """What is wrong in one line, and where. The parser adds which line it is."""
+
     def __init__(self, message: str, column: int | None) -> None:
         super().__init__(message)
         self.column = column or 1
@@ -102,7 +106,7 @@ class _Builder(Transformer):
     def transform(self, tree: Any) -> Any:
         try:
             return super().transform(tree)
-        except Exception as error:
+        except Exception as error:  # Lark wraps whatever a rule's method raises.
             raise getattr(error, "orig_exc", error) from None
 
     def start(self, statement: Any) -> Statement:
@@ -120,15 +124,27 @@ class _Builder(Transformer):
         (outputs, more_outputs), (inputs, more_inputs) = outputs, inputs
         if optional and not (inputs and is_variable(inputs[0]) and is_variable(outputs[0])):
             raise LineError("an optional node needs a name for its first input and output.", optional.column)
-        attributes = {}
-        for name, value in (*(before or ()), *(after or ())):
+        # ONNX's text format allows the attributes before or after the inputs.
+        listed, attributes = [*(before or ()), *(after or ())], {}
+        for name, value in (item for item in listed if item != MORE):
             if str(name) in attributes:
                 raise LineError(f"the attribute {name} is given twice.", name.column)
             attributes[str(name)] = value
-        return Line(self._number, ops, inputs, outputs, attributes, more_inputs, more_outputs, bool(optional))
+        return Line(
+            self._number,
+            ops,
+            inputs,
+            outputs,
+            attributes,
+            more_inputs=more_inputs,
+            more_outputs=more_outputs,
+            more_attributes=MORE in listed,
+            optional=bool(optional),
+        )
 
     def bypass(self, outputs: Any, source: Any) -> Line:
-        return Line(self._number, (), (_plain(source),), outputs[0], more_outputs=outputs[1])
+        names, more = outputs
+        return Line(self._number, (), (_plain(source),), names, more_outputs=more)
 
     def outputs(self, *items: Any) -> tuple[tuple[Any, ...], bool]:
         """The items, and whether `...` ends them."""
@@ -167,10 +183,17 @@ class _Builder(Transformer):
         text = self._text[meta.start_pos : meta.end_pos]
         return Condition(self._number, text, terms, comparison or "", bool(negated))
 
-    def call(self, function: Token, variable: Token) -> Call:
-        if function not in (known := TESTS + MEASURES):
-            raise LineError(f"expected one of {', '.join(known)}, found {str(function)!r}.", function.column)
-        return Call(str(function), str(variable))
+    def call(self, function: Token, *arguments: Any) -> Call:
+        if function not in FUNCTIONS:
+            known = ", ".join(FUNCTIONS)
+            raise LineError(f"expected one of {known}, found {str(function)!r}.", function.column)
+        usage = FUNCTIONS[function].usage
+        wants_tensor = [not part.startswith("$") for part in usage.removesuffix(", ...").split(", ")]
+        if usage.endswith(MORE):
+            wants_tensor += [False] * (len(arguments) - len(wants_tensor))
+        if [isinstance(argument, Token) for argument in arguments] != wants_tensor:
+            raise LineError(f"expected {function}({usage}).", function.column)
+        return Call(str(function), tuple(map(_plain, arguments)))
 
     def comparison(self, sign: Token) -> str:
         return str(sign)
@@ -197,8 +220,9 @@ def _plain(item: Any) -> Any:
 
 def _value(token: Token) -> Any:
     if token.type == "NUMBER":
-        whole = token.lstrip("+-").isdigit() and len(token) <= 21 and -(2**63) <= int(token) < 2**64
-        return int(token) if whole else float(token)
+        # The length is tested first, because Python refuses to convert thousands of digits.
+        fits_64_bits = token.lstrip("+-").isdigit() and len(token) <= 21 and -(2**63) <= int(token) < 2**64
+        return int(token) if fits_64_bits else float(token)
     try:
         return token[1:-1] if token[0] == "'" else json.loads(token, strict=False)
     except ValueError:

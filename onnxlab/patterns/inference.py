@@ -3,19 +3,25 @@
 import math
 import re
 
-from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, defs, helper
 
 from onnxlab.graph import Model, walk
 from onnxlab.graph.editing.splice import Splice
-from onnxlab.graph.ops import constants, schemas, types
+from onnxlab.graph.ops import checks, constants, schemas, types
 from onnxlab.graph.storage import weights
 
 
 class Unfit(Exception):
     """Why one match cannot be replaced."""
 
+    def __init__(self, reason: str, needs_opset: int = 0) -> None:
+        super().__init__(reason)
+        self.needs_opset = needs_opset
+
 
 class Inference:
+    """The types of a replacement's tensors, as far as its nodes have been added."""
+
     def __init__(self, model: Model, change: Splice) -> None:
         self.model, self.change, self.scope = model, change, change.scope
         self.types: dict[str, TypeProto | None] = {}
@@ -48,10 +54,14 @@ class Inference:
         if op in standard:
             first = next(v for v in range(version, newest + 1) if schemas.schema(domain, op, v))
             raise Unfit(
-                f"{op} needs opset {first}, and the model has {version}; call Graph.upgrade_opset first"
+                f"{op} needs opset {first}, and the model has {version}; pass upgrade=True, "
+                "or call Graph.upgrade_opset first",
+                needs_opset=0 if domain else first,
             )
-        if domain in self.scope.opsets and any(old.domain == domain for old in self.scope.by_op.get(op, ())):
-            return None  # runtimes add operators of their own to the default domain
+        # Runtimes add operators of their own to the default domain.
+        is_in_use = any(old.domain == domain for old in self.scope.by_op.get(op, ()))
+        if (is_in_use and domain in self.scope.opsets) or (op in schemas.RUNTIME_OPERATORS and not domain):
+            return None
         raise Unfit(f"ONNX has no operator {op}; write a custom operator with its domain")
 
     def add_tensor(self, tensor: TensorProto) -> None:
@@ -60,17 +70,13 @@ class Inference:
             self.data[tensor.name] = tensor
 
     def add_node(self, node: NodeProto) -> None:
+        """Raises `Unfit` if the node is invalid."""
         inputs = {name: self.type_of(name) for name in node.input if name}
         schema, inferred = self.schema(node), {}
-        if schema and not any(walk.subgraphs(node)):  # bodies are left to the check of the whole model
+        if schema and not any(walk.subgraphs(node)):  # Bodies are left to the check of the whole model.
             try:
                 inferred = self._infer(schema, node, inputs)
-            except (
-                checker.ValidationError,
-                shape_inference.InferenceError,
-                ValueError,
-                RuntimeError,
-            ) as error:
+            except checks.REFUSALS as error:
                 raise Unfit(f"{node.op_type} would be invalid: {_brief(error)}") from error
         for name in filter(None, node.output):
             self.types[name] = new = inferred.get(name)
@@ -80,16 +86,9 @@ class Inference:
     def _infer(
         self, schema: defs.OpSchema, node: NodeProto, inputs: dict[str, TypeProto | None]
     ) -> dict[str, TypeProto]:
-        known = {name: type_ for name, type_ in inputs.items() if type_ is not None}
-        if len(known) < len(inputs) or any(attribute.ref_attr_name for attribute in node.attribute):
-            context = checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = schemas.DEFAULT_IR_VERSION, self.change.opsets
-            checker.check_node(node, context)
-            return {}
         stored = {name: self.data.get(name) or self.model.constant(name, self.scope) for name in inputs}
         data = {n: t for n, t in stored.items() if isinstance(t, TensorProto) and not weights.is_external(t)}
-        opsets = [helper.make_opsetid(*entry) for entry in self.change.opsets.items()]
-        return shape_inference.infer_node_outputs(schema, node, known, data, opset_imports=opsets)
+        return checks.infer_node(schema, node, inputs, data, self.change.opsets)
 
 
 def _brief(error: Exception) -> str:
@@ -100,10 +99,6 @@ def _brief(error: Exception) -> str:
 def _differ(old: TypeProto | None, new: TypeProto | None) -> bool:
     if old is None or new is None or old == new:
         return False
-    before, after = types.shape(old), types.shape(new)
-    if types.type_name(old) != types.type_name(new) or before is None or after is None:
-        return types.type_name(old) != types.type_name(new)
-    sizes = zip(before, after, strict=False)
-    return len(before) != len(after) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes
+    return types.type_name(old) != types.type_name(new) or types.shapes_clash(
+        types.shape(old), types.shape(new)
     )

@@ -30,17 +30,17 @@ class Ties:
         self._groups: dict[str, list[list[str]]] = {}
 
     def add(self, node: NodeProto, schema: defs.OpSchema | None) -> None:
-        groups: dict[str, list[str]] = {}
-        for names, parameters in (
-            ((node.input, schema.inputs), (node.output, schema.outputs)) if schema else ()
-        ):
-            for position, name in enumerate(names if parameters else ()):
-                if name and (formal := _formal(parameters, position)).is_homogeneous:
+        if schema is None:
+            return
+        groups: dict[str, list[str]] = {}  # by the schema's type variable
+        for names, parameters in ((node.input, schema.inputs), (node.output, schema.outputs)):
+            for position, name in enumerate(names):
+                if name and parameters and (formal := _formal(parameters, position)).is_homogeneous:
                     groups.setdefault(formal.type_str, []).append(name)
                     self._groups.setdefault(name, []).append(groups[formal.type_str])
 
     def of(self, name: str) -> Iterator[str]:
-        """The nearest first."""
+        """The tensors that must have this one's type, the nearest first."""
         found, seen = [name], {name}
         for current in found:
             for other in (other for group in self._groups.get(current, ()) for other in group):
@@ -89,6 +89,7 @@ def natural_type(array: np.ndarray, allowed: list[int], beside: list[int]) -> in
 
 
 def converted(array: np.ndarray, element_type: int) -> np.ndarray:
+    """Raises `Unfit` where the values would change by more than rounding."""
     try:
         return types.converted(array, element_type)
     except ValueError as error:
@@ -101,6 +102,8 @@ def attribute_kind(model: Model, node: NodeProto, name: str, schema: defs.OpSche
     if schema:
         declared: Any = schema.attributes.get(name)
         return int(declared.type) if declared else None
+    if node.op_type in schemas.RUNTIME_OPERATORS and name == "epsilon":
+        return AttributeProto.FLOAT
     if function := model.functions.get((schemas.domain(node.domain), node.op_type, "")):
         inside = (a for scope in function.walk() for inner in scope.nodes for a in inner.proto.attribute)
         return next((a.type for a in inside if a.ref_attr_name == name), None)

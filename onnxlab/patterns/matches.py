@@ -40,19 +40,31 @@ class Match:
     @property
     def values(self) -> dict[str, str]:
         """The tensor that each variable stands for."""
-        return {name: tensor for name, tensor in self._found.bound.items() if name[0] != "$" and name != MORE}
+        bound = self._found.bound
+        return {name: tensor for name, tensor in bound.items() if not name.startswith(("$", MORE))}
 
     @property
     def captures(self) -> dict[str, Any]:
         """The value of each `$capture`, by its name without the `$`."""
-        return {name[1:]: deepcopy(value) for name, value in self._found.bound.items() if name[0] == "$"}
+        bound = self._found.bound
+        return {name[1:]: deepcopy(value) for name, value in bound.items() if name.startswith("$")}
 
     @property
     def scope(self) -> str:
+        """The subgraph or function that the match is in; empty for the main graph."""
         return self._found.nodes[0].scope.path
 
     def constant(self, variable: str) -> Any:
-        """The value of the constant that a variable stands for, as an array."""
+        """The value of the constant that `variable` stands for, as an array.
+
+        Raises:
+            OptionError: The pattern has no such variable.
+            ModelError: Its tensor is not constant.
+
+        Example:
+            >>> match.constant("w").shape
+            (64, 3, 7, 7)
+        """
         if variable not in (known := self.values):
             raise OptionError(f"The match has no variable {variable!r}.{suggest(variable, known)}")
         return deepcopy(constants.value(self._model, known[variable], self._found.nodes[0].scope))
@@ -94,16 +106,28 @@ class Matches(Sequence[Match]):
         return frame(rows, COLUMNS)
 
     def to_networkx(self, i: int = 0) -> "nx.DiGraph":
-        """Match `i`, with its neighbours as context."""
+        """Match `i`, with its neighbours as context. Raises `OptionError` if there is no such match."""
         return picture.neighbourhood(self._model, self._found[checked_index(i, len(self))].nodes)
 
     def draw(self, i: int = 0) -> "Figure":
+        """Draw match `i` and its neighbours. Raises `OptionError` if there is no such match.
+
+        Example:
+            >>> silu.find(model).draw(0).savefig("match.png")
+        """
         from onnxlab.views.drawing.graph_figure import draw
 
         return draw(self.to_networkx(i), f"Match {i} in {self._model.name}")
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page with every match, also written to `path` if that is given."""
+        """One self-contained page with every match, also written to `path` if that is given.
+
+        Raises:
+            OptionError: The file cannot be written, or holds something other than a page.
+
+        Example:
+            >>> silu.find(model).to_html("matches.html")
+        """
         return html.page(f"Matches in {self._model.name}", self._html(len(self)), path)
 
     def __repr__(self) -> str:

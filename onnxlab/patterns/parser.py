@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
 from onnxlab.errors import PatternError
@@ -14,7 +15,9 @@ from onnxlab.wording import suggest
 MAX_CHARACTERS, MAX_NODES, MAX_OPTIONAL = 100_000, 1000, 8
 
 
+@lru_cache(maxsize=64)
 def parse(text: str) -> list[Rule]:
+    """The rules of a text, which are shared and must not be changed. Raises `PatternError`."""
     if len(text) > MAX_CHARACTERS:
         raise PatternError(
             f"A pattern has at most {MAX_CHARACTERS:,} characters, not {len(text):,}. Split it."
@@ -25,7 +28,7 @@ def parse(text: str) -> list[Rule]:
 def unknown_operators(rules: list[Rule]) -> Iterator[str]:
     """A warning for each. Operators of other people's domains cannot be checked."""
     known = schemas.operators()
-    everywhere = frozenset().union(*known.values())
+    everywhere = schemas.RUNTIME_OPERATORS.union(*known.values())
     for line in (line for rule in rules for line in (*rule.lines, *rule.right)):
         for text in line.ops:
             domain, dot, op = text.rpartition(".")
@@ -35,6 +38,8 @@ def unknown_operators(rules: list[Rule]) -> Iterator[str]:
 
 
 class _Parser:
+    """Groups a text's lines into rules, and checks what the grammar of a single line cannot."""
+
     def __init__(self, text: str) -> None:
         self.texts = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
 
@@ -61,7 +66,7 @@ class _Parser:
         left: list[Line] = []
         right: list[Line] = []
         conditions: list[Condition] = []
-        arrow = 0
+        arrow = 0  # the number of the line with '=>', once it has been seen
         for number, statement in statements:
             if isinstance(statement, Line):
                 (right if arrow else left).append(statement)
@@ -101,11 +106,16 @@ class _Parser:
         for line in rule.lines:
             if not line.ops:
                 raise self.error(line.number, "", "expected Op(inputs) after '='; y = x belongs after '=>'.")
+            if not line.chain and line.outputs[0].startswith("$"):
+                raise self.error(
+                    line.number, "", "expected a tensor's name; a $value is computed after '=>'."
+                )
             if line.chain != first.chain:
                 message = f"a pattern uses one form; expected the {form}, as on line {first.number}."
                 raise self.error(line.number, "", message)
 
     def check_shape(self, rule: Rule) -> None:
+        """A pattern has no cycle, and is connected with and without its optional nodes."""
         definers = self.definers(rule.lines)
         feeds = {line.number: [definers[x] for x in line.reads if x in definers] for line in rule.lines}
         try:
@@ -120,6 +130,7 @@ class _Parser:
                 raise self.error(apart[0].number, "", f"{message}; expected a name that they share.")
 
     def definers(self, lines: tuple[Line, ...]) -> dict[str, int]:
+        """The number of the line that defines each name."""
         found: dict[str, int] = {}
         for line in lines:
             for name in line.defines:
@@ -141,12 +152,17 @@ class _Parser:
             raise self.error(line.number, "/", "after '=>' expected one operator.")
         if line.more_outputs or (not line.ops and len(line.outputs) > 1):
             raise self.error(line.number, ",", "expected a name for each output that this line gives.")
+        sources = (left for left in rule.lines if left.more_attributes or {ANY, *line.ops} & {*left.ops})
+        if line.more_attributes and not any(sources):
+            message = "expected <...> on the line above '=>' whose attributes this node takes."
+            raise self.error(line.number, "...", message)
         if line.more_inputs and sum(left.more_inputs for left in rule.lines) != 1:
             raise self.error(
                 line.number, "...", "'...' stands for inputs only if one line above '=>' has it."
             )
 
     def check_names(self, rule: Rule) -> None:
+        """Each name that is used is defined, and the right side redefines outputs and nothing else."""
         made = {name for line in rule.lines for name in line.defines}
         known = {name for line in rule.lines for name in line.names}
         new = self.definers(rule.right)

@@ -17,7 +17,18 @@ if TYPE_CHECKING:
 
 
 class Pattern:
-    """A pattern in the chain form or the graph form. Given rules, it matches their left sides."""
+    """A subgraph to look for. Given rules, it matches their left sides.
+
+    Args:
+        text: A line for each node, such as `y = Mul(x, s)`, or onnx_matcher's chain form.
+
+    Raises:
+        PatternError: The text is malformed. The error has the `line` and `column`.
+
+    Example:
+        >>> silu = Pattern("s = Sigmoid(x)\\ny = Mul(x, s)")
+        >>> silu.find("model.onnx").to_frame()
+    """
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
@@ -31,12 +42,25 @@ class Pattern:
     def from_nodes(
         cls, model: ModelLike, nodes: NodeLike | Iterable[NodeLike], *, scope: str | None = None
     ) -> "Pattern":
-        """The pattern for connected nodes, given as `NodeProto`s, by name, or by an output's name."""
+        """Write the pattern for some connected nodes.
+
+        Args:
+            model: The model that has the nodes.
+            nodes: Each as a `NodeProto`, by its name, or by an output's name.
+            scope: The subgraph or function to look in.
+
+        Raises:
+            OptionError: A node is unknown, or the nodes are not connected.
+
+        Example:
+            >>> print(Pattern.from_nodes(model, ["/act/Sigmoid", "/act/Mul"]))
+        """
         loaded = as_model(model)
         return cls(writer.write(loaded, find_nodes(loaded, nodes, scope)))
 
     @property
     def text(self) -> str:
+        """The text, as it was given."""
         return self._text
 
     @property
@@ -50,7 +74,17 @@ class Pattern:
         return self._warnings
 
     def find(self, model: ModelLike) -> Matches:
-        """Every match, in the main graph, subgraphs and functions."""
+        """Every match in `model`: in its main graph, its subgraphs and its functions.
+
+        Pass a `Graph` to search one model many times, so that it is loaded once.
+
+        Raises:
+            ModelError: The model cannot be read.
+            PatternError: The pattern fits in so many ways that the search runs out of steps.
+
+        Example:
+            >>> [match.values["y"] for match in silu.find(model)]
+        """
         loaded = as_model(model)
         return Matches(loaded, search.find(loaded, self._rules), textwrap.dedent(self._text).strip())
 
@@ -59,11 +93,24 @@ class Pattern:
     ) -> "pd.DataFrame":
         """The near misses, closest first, then how many candidates survive each line.
 
-        With `node`, only why that node is not part of a match.
+        Args:
+            model: The model to search.
+            node: Say only why this node is not part of a match.
+            scope: The subgraph or function that `node` is in.
+
+        Raises:
+            OptionError: There is no such node.
+
+        Example:
+            >>> silu.explain(model).reason[0]
+            'expected Mul, found Add at /act/Add'
         """
         loaded = as_model(model)
         target = None if node is None else find_nodes(loaded, [node], scope)[0]
         return frame(explain.explain(loaded, self._rules, target), explain.COLUMNS)
+
+    def __reduce__(self) -> tuple[type["Pattern"], tuple[str]]:
+        return Pattern, (self._text,)
 
     def __str__(self) -> str:
         return self._text

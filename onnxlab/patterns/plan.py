@@ -5,8 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from onnxlab.patterns.syntax import ABSENT, ANY, Line, Variant
+
+
+class Input(NamedTuple):
+    """One operand of a line. It is `free` if nothing else mentions it, so that any tensor will do."""
+
+    position: int
+    free: bool
 
 
 @dataclass(frozen=True)
@@ -16,14 +24,14 @@ class Step:
     line: Line
     made: str | None  # a bound output: the only candidate is its producer
     read: tuple[str, ...]  # otherwise bound inputs: the candidates are among their consumers
-    operands: tuple[tuple[int, bool], ...]  # input positions, narrowest first, and whether any input will do
+    operands: tuple[Input, ...]  # those that rule out most come first
     last: bool
     needed: tuple[str, ...]  # the names bound by now that later lines or conditions use
 
     @cached_property
     def order_matters(self) -> bool:
-        """Whether swapping a commutative node's inputs could change what else matches. None is omitted."""
-        return ABSENT not in self.line.inputs and not all(free for _, free in self.operands)
+        """Whether each order of a commutative node's inputs must be tried."""
+        return ABSENT not in self.line.inputs and not all(operand.free for operand in self.operands)
 
 
 def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:
@@ -34,7 +42,8 @@ def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:
             touching[name].append((name not in line.defines, index))
     pending, seen = [(False, lines.index(first))], set()
     while pending:
-        if (index := heapq.heappop(pending)[1]) not in seen:
+        _only_reads, index = heapq.heappop(pending)
+        if index not in seen:
             seen.add(index)
             yield (line := lines[index])
             for name in (*line.reads, *line.defines):
@@ -52,7 +61,7 @@ def plan(variant: Variant, first: Line) -> list[Step]:
         made = next((name for name in line.defines if name in bound), None)
         read = tuple(name for name in line.reads if name in bound)
         ranks = sorted((_rank(x, bound, mentions), index) for index, x in enumerate(line.inputs))
-        operands = tuple((index, rank == _FREE) for rank, index in ranks)
+        operands = tuple(Input(index, rank == _FREE) for rank, index in ranks)
         bound.update(line.names)
         later.subtract(line.names)
         needed = tuple(name for name in bound if later[name])
@@ -60,6 +69,7 @@ def plan(variant: Variant, first: Line) -> list[Step]:
     return steps
 
 
+# Kinds of operand, from the one that rules out most to the one that rules out nothing.
 _BOUND, _VALUE, _SHARED, _FREE = range(4)
 
 

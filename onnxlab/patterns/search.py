@@ -10,15 +10,19 @@ from onnxlab.patterns.plan import Step, plan
 from onnxlab.patterns.spelling import Bound
 from onnxlab.patterns.syntax import ANY, Line, Rule, Variant
 
-_BUSY = 8  # candidates
+_BUSY = 8  # With this many candidates, it pays to remember which have the right operator.
 
 
 class Partial(NamedTuple):
+    """A match of the first few steps."""
+
     nodes: tuple[Node, ...]  # in the order of the steps
     bound: Bound
 
 
 class Found(NamedTuple):
+    """A whole match. An optional line whose node is not there is not among its `lines`."""
+
     rule: Rule
     lines: tuple[Line, ...]
     nodes: tuple[Node, ...]  # one for each of `lines`
@@ -38,25 +42,33 @@ def find(model: Model, rules: list[Rule]) -> list[Found]:
 
 
 class Search:
+    """One search of a model. Its rules share a limit on the steps."""
+
     def __init__(self, model: Model, rules: list[Rule]) -> None:
-        self.model, self.binder = model, Binder(model, len(rules))
+        self.model, self.binder = model, Binder(model, rules)
 
     def matches(self, rule: Rule) -> Iterator[Found]:
         """The same nodes are one match, and an optional node that is there belongs to it."""
         seen: set[frozenset[Node]] = set()
-        holders: dict[Node, list[frozenset[Node]]] = {}
+        holders: dict[Node, list[frozenset[Node]]] = {}  # the matches that each node is in
+        has_optional_nodes = len(rule.variants) > 1
         for variant in rule.variants:
             for found in self._variant_matches(rule, variant):
-                key = frozenset(found.nodes)
-                if key in seen or (variant.aliases and any(key < k for k in _fewest(holders, found.nodes))):
+                nodes = frozenset(found.nodes)
+                if nodes in seen:
                     continue
-                seen.add(key)
-                for node in key if len(rule.variants) > 1 else ():
-                    holders.setdefault(node, []).append(key)
+                if has_optional_nodes:
+                    if any(nodes < larger for larger in _fewest(holders, nodes)):
+                        continue
+                    for node in nodes:
+                        holders.setdefault(node, []).append(nodes)
+                seen.add(nodes)
                 yield found
 
     def _variant_matches(self, rule: Rule, variant: Variant) -> Iterator[Found]:
         first = variant.lines[0] if variant.lines[0].chain else min(variant.lines, key=self._count)
+        if not self._count(first):
+            return
         steps = plan(variant, first)
         partials = [Partial((), {})]
         for step in steps:
@@ -76,6 +88,7 @@ class Search:
                 yield Found(rule, variant.lines, tuple(nodes[index] for index in order), bound)
 
     def _count(self, line: Line) -> int:
+        """How many nodes have the line's operator. Matching starts at the rarest."""
         return sum(map(len, self._indexed(line)))
 
     def _indexed(self, line: Line) -> Iterable[list[Node]]:
@@ -119,6 +132,7 @@ def distinct(step: Step, partials: list[Partial]) -> list[Partial]:
 
 
 def with_aliases(variant: Variant, bound: Bound) -> Bound:
+    """Also bind the outputs of the optional nodes that are not there."""
     return bound | {name: bound[source] for name, source in variant.aliases.items() if source in bound}
 
 

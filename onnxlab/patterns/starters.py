@@ -1,4 +1,13 @@
-"""Patterns to start from."""
+"""Patterns and rules to start from."""
+
+from contextlib import suppress
+
+from onnxlab import rules
+from onnxlab.errors import PatternError
+from onnxlab.graph import Model
+from onnxlab.patterns import parser, search
+
+LIBRARY: dict[str, str] = {name: getattr(rules, name) for name in rules.__all__}
 
 STARTERS: dict[str, str] = {
     "SiLU": """\
@@ -28,9 +37,18 @@ where const(w), single_use(c)""",
 q = QuantizeLinear(x, ...)
 y = DequantizeLinear(q, ...)""",
     "Attention": """\
-scores = MatMul(q, k)
+scores = MatMul/com.microsoft.FusedMatMul(q, k)
 scaled = Div/Mul?(scores, ?)
 masked = Add?(scaled, mask)
 weights = Softmax(masked)
-y = MatMul(weights, v)""",
+y = MatMul/com.microsoft.FusedMatMul(weights, v)""",
 }
+
+
+def applicable(model: Model) -> dict[str, int]:
+    """How often each rule of the `LIBRARY` matches, for those that do."""
+    counts = {}
+    for name, text in LIBRARY.items():
+        with suppress(PatternError):  # A search that runs out of steps offers nothing.
+            counts[name] = len(search.find(model, parser.parse(text)))
+    return {name: count for name, count in counts.items() if count}

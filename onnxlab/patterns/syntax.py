@@ -14,11 +14,15 @@ ANY, ABSENT, MORE = "?", "", "..."
 
 @dataclass(frozen=True)
 class Literal:
+    """A value that is written out."""
+
     value: Any  # a number, a string, or a list of those in which None stands for any item
 
 
 @dataclass(frozen=True)
 class Capture:
+    """A name for the value of an attribute or a constant."""
+
     name: str  # with its `$`
 
 
@@ -38,10 +42,11 @@ class Line:
     inputs: tuple[Operand, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Operand] = field(default_factory=dict)
-    more_inputs: bool = False
+    more_inputs: bool = False  # each `more` says whether `...` ends that list
     more_outputs: bool = False
     optional: bool = False
-    chain: bool = False
+    chain: bool = False  # whether it is in the chain form
+    more_attributes: bool = False
 
     @cached_property
     def reads(self) -> list[str]:
@@ -85,8 +90,15 @@ class Line:
 
 @dataclass(frozen=True)
 class Call:
+    """Such as `rank(x)` or `last_axis(x, $axes)`, in a condition."""
+
     function: str
-    variable: str
+    arguments: tuple[Operand, ...]
+
+    @property
+    def variable(self) -> str:
+        """The tensor that it asks about, which is the first argument."""
+        return str(self.arguments[0])
 
 
 Term = Call | Literal | Capture
@@ -94,6 +106,8 @@ Term = Call | Literal | Capture
 
 @dataclass(frozen=True)
 class Condition:
+    """One of the conditions on a `where` line."""
+
     number: int
     text: str
     terms: tuple[Term, ...]  # one that is true or false, or two to compare
@@ -102,8 +116,8 @@ class Condition:
 
     @cached_property
     def names(self) -> list[str]:
-        named = (term for term in self.terms if not isinstance(term, Literal))
-        return [term.variable if isinstance(term, Call) else term.name for term in named]
+        items = (x for term in self.terms for x in (term.arguments if isinstance(term, Call) else [term]))
+        return [x if isinstance(x, str) else x.name for x in items if not isinstance(x, Literal)]
 
 
 @dataclass(frozen=True)
@@ -133,7 +147,7 @@ class Rule:
         for count in range(len(optional) + 1):
             for gone in itertools.combinations(optional, count):
                 aliases = {line.outputs[0]: line.reads[0] for line in gone}
-                for _ in gone:  # an optional node may follow another
+                for _ in gone:  # An optional node may follow another, so follow the aliases to their end.
                     aliases = {name: aliases.get(source, source) for name, source in aliases.items()}
                 lines = tuple(_substituted(line, aliases) for line in self.lines if line not in gone)
                 yield Variant(lines, self.conditions, aliases)

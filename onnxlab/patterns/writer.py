@@ -28,6 +28,8 @@ def write(model: Model, nodes: list[Node]) -> str:
 
 
 class _Writer:
+    """Writes a line for each node, and gives their tensors short variables."""
+
     def __init__(self, model: Model, nodes: list[Node]) -> None:
         self.model, self.nodes = model, nodes
         self.counts: Counter[str] = Counter()
@@ -38,15 +40,17 @@ class _Writer:
 
     def _links(self) -> set[str]:
         """The shared constants that must keep a name, because only they connect the selection."""
-        group = {node: {node} for node in self.nodes}
+        group = {node: {node} for node in self.nodes}  # the nodes that each is connected with so far
         touching: dict[str, list[Node]] = {}
         for node in self.nodes:
             for name in filter(None, node.inputs + node.outputs):
                 touching.setdefault(name, []).append(node)
         links, scope = set(), self.nodes[0].scope
-        for name in sorted(
-            touching, key=lambda n: n not in self.made and constants.is_constant(self.model, n, scope)
-        ):
+
+        def is_outer_constant(name: str) -> bool:
+            return name not in self.made and constants.is_constant(self.model, name, scope)
+
+        for name in sorted(touching, key=is_outer_constant):  # Constants link only what nothing else does.
             first, *others = touching[name]
             for other in others:
                 if group[other] is not group[first]:

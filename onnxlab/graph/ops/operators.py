@@ -100,7 +100,7 @@ def is_nchw(node: Node) -> bool:
 def ports(node: Node) -> Sequence[Hashable]:
     """The role of each input. Inputs that may be swapped share one, and variants use the plain operator's."""
     count = len(node.inputs)
-    if node.op in schemas.COMMUTATIVE and not node.domain and not node.proto.attribute:
+    if node.is_commutative:
         return ["either"] * count
     if not (slots := quantized_operands(node)):
         return range(count)
