@@ -7,11 +7,10 @@ import pytest
 from browser.driver import PATIENCE, server
 from selenium import webdriver
 from selenium.common.exceptions import (
-    ElementClickInterceptedException,
     StaleElementReferenceException,
     TimeoutException,
 )
-from selenium.webdriver import Keys
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 from support import unavailable
@@ -43,7 +42,7 @@ def firefox(tmp_path):
 
 
 def test_the_explorer_and_the_lab(firefox):
-    passing = [ElementClickInterceptedException, StaleElementReferenceException]
+    passing = [StaleElementReferenceException]
     wait = WebDriverWait(firefox, PATIENCE / 1000, 0.1, ignored_exceptions=passing).until
 
     def find(selector, text=""):
@@ -59,7 +58,14 @@ def test_the_explorer_and_the_lab(firefox):
             pytest.fail(f"no {selector} with {text!r} in:\n{firefox.find_element(By.TAG_NAME, 'body').text}")
 
     def click(selector, text=""):
-        wait(lambda _: find(selector, text).click() or True)
+        """With the pointer, since WebDriver's own click cannot find its way to a part of an SVG."""
+        firefox.execute_script("arguments[0].scrollIntoView({block: 'nearest'})", find(selector, text))
+        wait(lambda _: ActionChains(firefox).click(find(selector, text)).perform() or True)
+
+    def type_over(*keys):
+        ActionChains(firefox).key_down(Keys.CONTROL).send_keys("a").key_up(Keys.CONTROL).send_keys(
+            *keys
+        ).perform()
 
     state = "return window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
     wait(lambda _: firefox.execute_script(state) == "idle")
@@ -70,7 +76,7 @@ def test_the_explorer_and_the_lab(firefox):
     assert not firefox.find_element(By.CSS_SELECTOR, ".onnxlab-snapshot").is_displayed()
 
     click(".onnxlab-control-5 .widget-readout")
-    firefox.switch_to.active_element.send_keys(Keys.CONTROL, "a", Keys.NULL, "0.9", Keys.ENTER)
+    type_over("0.9", Keys.ENTER)
     find(".onnxlab-result", "✓ Match")
     click(".onnxlab-map .node", "layer ×2")
     find(".onnxlab-map .onnxlab-caption button", "model")
@@ -80,7 +86,8 @@ def test_the_explorer_and_the_lab(firefox):
     click("button", "Open as pattern")
     find(".onnxlab .onnxlab", "matches")
     box = find(".onnxlab textarea")
-    box.send_keys(Keys.CONTROL, "a", Keys.NULL, "y = Er")
+    click(".onnxlab textarea")
+    type_over("y = Er")
     find("li[role=option]", "Erf")
     box.send_keys(Keys.TAB, "(x)\n=>\ny = Tanh(x)")
     find(".onnxlab .onnxlab", "2 matches would be replaced")

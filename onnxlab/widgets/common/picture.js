@@ -75,7 +75,7 @@ function render({ model, el }) {
 
   function label() {
     const links = model.get("crumbs").map((text, crumb) => {
-      const link = Object.assign(document.createElement("button"), { textContent: text });
+      const link = Object.assign(document.createElement("button"), { textContent: text, ariaLabel: text });
       link.onclick = () => send({ crumb });
       return link;
     });

@@ -116,6 +116,8 @@ function assist(model, el, area, signal) {
 
   function press(event) {
     const command = event.ctrlKey || event.metaKey;
+    // Jupyter may save, but gets no other shortcut: Shift+Enter would run the cell again, and lose the text.
+    area.toggleAttribute("data-lm-suppress-shortcuts", !(command && event.key === "s"));
     const [mine, theirs] = model.get("replaced");
     const step = { ArrowDown: 1, ArrowUp: offers.length - 1 }[event.key];
     if (event.ctrlKey && event.key === " ") offer(true);
@@ -129,7 +131,6 @@ function assist(model, el, area, signal) {
     event.stopPropagation();
   }
 
-  area.dataset.lmSuppressShortcuts = "true";
   area.addEventListener("keydown", press, { signal, capture: true });
   area.addEventListener("input", (event) => (paint(), event.inputType === "insertText" ? offer(false) : dismiss()), { signal });
   area.addEventListener("scroll", paint, { signal });

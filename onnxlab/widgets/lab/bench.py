@@ -8,7 +8,7 @@ import pandas as pd
 from onnxlab.errors import PatternError
 from onnxlab.graph import Model, collector, picture
 from onnxlab.patterns import Pattern, Rewrite
-from onnxlab.patterns.starters import STARTERS
+from onnxlab.patterns.starters import LIBRARY, STARTERS, applicable
 from onnxlab.views import html
 from onnxlab.views.block_map import BlockMap, Figures
 from onnxlab.widgets.common.elements import Text, box, mark, show
@@ -105,7 +105,7 @@ class Bench:
             if model is not self._mapped:
                 self._mapped = model
                 self._map.reset(BlockMap(picture.for_map(model), "model"))
-        self.editor.suit(model, STARTERS)
+        self.editor.suit(model, _starters(model))
 
     def _find(
         self, model: Model, text: str, applied: Rewrite | None
@@ -173,3 +173,12 @@ class Bench:
         self.show_match(nodes, scope, text)
         self._picker.selection, self._picker.search.value = [], ""
         self.editor.offer(text)
+
+
+def _starters(model: Model) -> dict[str, str]:
+    """By label: the library's rules that match, with their counts; the patterns; and the other rules."""
+    counts = applicable(model)
+    fitting = {f"rules.{name} ({count(n, 'match', 'matches')})": LIBRARY[name] for name, n in counts.items()}
+    return (
+        fitting | STARTERS | {f"rules.{name}": text for name, text in LIBRARY.items() if name not in counts}
+    )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from onnxlab.errors import RewriteError
 from onnxlab.graph import Graph, Model, as_model
 from onnxlab.patterns import Rewrite
+from onnxlab.wording import count
 
 _LARGEST_COPY = 2**30  # bytes; a larger model is not copied to save it from being overwritten
 
@@ -16,7 +17,7 @@ class Step(NamedTuple):
     """One change to the model."""
 
     rule: str | None  # None for an upgrade of the opset
-    code: str  # an expression that makes the model after it from `graph`
+    code: str  # Python that takes `graph` past this step, and leaves the old one in `before`
     before: Model
     result: Rewrite | None
 
@@ -37,8 +38,28 @@ class History:
     def apply(self, rule: str, result: Rewrite) -> None:
         if not result.count:
             raise RewriteError("The rule replaces nothing, so there is nothing to apply.")
-        step = Step(rule, f"onnxlab.rewrite(graph, {rule!r}).graph", self.model, result)
+        step = Step(
+            rule, f"before, graph = graph, onnxlab.rewrite(graph, {rule!r}).graph", self.model, result
+        )
         self.steps, self.model = [*self.steps, step], as_model(result.graph)
+
+    def upgrade(self, opset: int) -> None:
+        graph = Graph(self.model)
+        graph.upgrade_opset(opset)
+        step = Step(
+            None,
+            f"before, graph = graph, onnxlab.Graph(graph)\ngraph.upgrade_opset({opset})",
+            self.model,
+            None,
+        )
+        self.steps, self.model = [*self.steps, step], as_model(graph)
+
+    @property
+    def done(self) -> str:
+        """Such as "2 rules applied"."""
+        rules = sum(step.rule is not None for step in self.steps)
+        upgraded = f" and the opset raised to {self.model.opsets['']}" if rules < len(self.steps) else ""
+        return f"{count(rules, 'rule')} applied{upgraded}"
 
     def undo(self) -> None:
         if not self.can_undo:

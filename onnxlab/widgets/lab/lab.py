@@ -80,9 +80,13 @@ class PatternLab(Panel):
         )
         self._apply.button_style = "primary"
         self._undo = self._host.button("Undo", self.undo, "Take back the last rule", news)
+        self._upgrade = self._host.button(
+            "Upgrade", self._upgrade_offered, "The rule needs a later opset", news
+        )
+        self._upgradable: tuple[Model, int] | None = None  # the model and the opset that the button offers
         self._rule_box = box("onnxlab-stack", self._outlook, self._rule.banner, self._rule.outputs)
         self._checking = box("onnxlab-stack", self._controls)
-        self._actions = box("onnxlab-actions", self._apply, self._undo, self._saver.widget)
+        self._actions = box("onnxlab-actions", self._upgrade, self._apply, self._undo, self._saver.widget)
         overall = self._overall_label, self._overall.banner, self._overall.outputs
         self._start(self._bench.widget, self._rule_box, *overall, self._checking, self._actions, news)
 
@@ -169,6 +173,12 @@ class PatternLab(Panel):
         if self._offered == (self._history.model, self.text):
             self.apply()
 
+    def _upgrade_offered(self) -> None:
+        if self._upgradable and self._upgradable[0] is self._history.model:
+            _, opset = self._upgradable
+            self._history.upgrade(opset)
+            self._moved(f"Upgraded to opset {opset}.")
+
     def _to_save(self) -> Model:
         if not self._history.steps:
             raise OptionError(
@@ -183,14 +193,14 @@ class PatternLab(Panel):
         history.save(target)
         if history.model is not model:
             self._restart(True)
-        news = f"Saved as {naming.discreet(target)}, with {count(len(history.steps), 'rule')} applied."
+        news = f"Saved as {naming.discreet(target)}, with {history.done}."
         return news + " The rule in the box is not among them." * waiting
 
     def _refresh(self) -> None:
         history = self._history
         model, steps, text, chosen = history.model, history.steps, self.text, self._controls.chosen
         nodes = count(sum(len(scope.nodes) for scope in model.scopes), "node")
-        remark = f"{nodes}, {count(len(steps), 'rule')} applied" if steps else nodes
+        remark = f"{nodes}, {history.done}" if steps else nodes
         self._title.value = html.heading([("Pattern lab", self._source.name, remark)])
         self._bench.update(model, text, steps[-1].result if steps and steps[-1].rule == text else None)
 
@@ -217,6 +227,12 @@ class PatternLab(Panel):
         self._outlook.value = outlook
         self._offered = (model, text) if preview and not mistaken else None
         self._apply.disabled, self._undo.disabled = self._offered is None, not self._history.can_undo
+        opset = search.needs_opset if search and not mistaken else None
+        self._upgradable, self._upgrade.description = (
+            (model, opset) if opset else None,
+            f"Upgrade to opset {opset}",
+        )
+        show(self._upgrade, opset is not None)
         show(self._actions, bool(outlook or steps or self._saver.news.value))
         show(self._checking, bool(pair or steps))
         mark(self._rule_box, "onnxlab-faded", bool(search and mistaken))
@@ -254,7 +270,7 @@ class PatternLab(Panel):
         search, steps, row = self._bench.search, self._history.steps, self._bench.row
         lines = ["# This file was since replaced by the result."] if self._history.source_replaced else []
         lines.append(f"opened = graph = onnxlab.Graph({self._variables.get('model', self._source.code)})")
-        lines += [f"before, graph = graph, {step.code}" for step in steps]
+        lines += [step.code for step in steps]
         shown = []
         if search:
             lines.append(f"pattern = onnxlab.Pattern({search.pattern.text!r})")

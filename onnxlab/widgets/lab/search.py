@@ -95,6 +95,11 @@ class Search:
         return result if isinstance(result, Rewrite) and result.count else None
 
     @property
+    def needs_opset(self) -> int | None:
+        """The later opset without which some matches are skipped."""
+        return self._rewritten.needs_opset if isinstance(self._rewritten, Rewrite) else None
+
+    @property
     def outlook(self) -> html.Html:
         """What applying the rule would do."""
         if (result := self._rewritten) is None:
@@ -104,7 +109,8 @@ class Search:
         skipped, found = result.skipped, count(result.count, "match", "matches")
         text = f"{found} would be replaced, and {len(skipped):,} skipped."
         banner = html.verdict("Preview", text, "warn" if len(skipped) else "neutral")
-        return html.join(banner, html.table(without_blanks(skipped), 5) if len(skipped) else "")
+        losses = (html.verdict("Warning", warning, "warn") for warning in result.warnings)
+        return html.join(banner, *losses, html.table(without_blanks(skipped), 5) if len(skipped) else "")
 
     @cached_property
     def _rewritten(self) -> Rewrite | OnnxLabError | None:
@@ -113,7 +119,8 @@ class Search:
         if self.applied or not (self.pattern.is_rule and self.matches):
             return None
         try:
-            return rewrite(self.model, self.pattern)
+            with warnings.catch_warnings(action="ignore"):  # they are shown in place
+                return rewrite(self.model, self.pattern)
         except OnnxLabError as error:
             return error.with_traceback(None)
 

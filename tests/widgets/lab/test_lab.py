@@ -278,3 +278,24 @@ def test_the_map_marks_the_matches():
     assert [label for label in boxes(the_map(lab)).values() if "match" in label] == [
         "✓ encoder/layer ×2 2 matches"
     ]
+
+
+def test_the_library_is_offered_with_counts_and_its_opset_with_a_button():
+    model = parse(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) '
+        "<float r = {1.4142135}, float one = {1}, float half = {0.5}> "
+        "{ d = Div(x, r) e = Erf(d) a = Add(e, one) m = Mul(x, a) y = Mul(m, half) }"
+    )
+    lab = PatternLab(model)
+    control(lab, "starter").label = "rules.gelu (1 match)"
+    assert lab.text == onnxlab.rules.gelu and control(lab, "Apply").disabled
+    upgrade = control(lab, "Upgrade to opset 20")
+    upgrade.click()
+    upgrade.click()
+    control(lab, "Apply").click()
+    assert ops(lab) == ["Gelu"] and lab.overall and "1 rule applied and the opset raised to 20" in text(lab)
+    assert "graph.upgrade_opset(20)" in lab.snapshot()
+    assert "rules.gelu" in dict(control(lab, "starter").options)
+    lab.undo()
+    lab.undo()
+    assert lab.graph.opsets == {"": 17} and lab.overall is None
