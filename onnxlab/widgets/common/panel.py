@@ -50,7 +50,7 @@ class Panel(w.VBox):
 
     def __init__(self, synchronous: bool | None) -> None:
         super().__init__(_dom_classes=["onnxlab"])
-        synchronous = _lacks_threads() if synchronous is None else synchronous
+        synchronous = self._synchronous = _lacks_threads() if synchronous is None else synchronous
         self._jobs, self._host = (
             Jobs(self._work, self._progress, synchronous),
             Host(self._request, self._cancel),

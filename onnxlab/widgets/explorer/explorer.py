@@ -11,17 +11,18 @@ from onnxlab.diffing import report as structure_report
 from onnxlab.diffing.places import Places
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model, as_model
-from onnxlab.patterns import Pattern
 from onnxlab.views import html, naming
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, box, show
 from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.common.runs import Result, Runs
-from onnxlab.widgets.common.variables import Variable, unpack
+from onnxlab.widgets.common.variables import unpack
 from onnxlab.widgets.common.verdict import Verdict
+from onnxlab.widgets.explorer.advice import next_step
 from onnxlab.widgets.explorer.culprits_page import CulpritsPage
 from onnxlab.widgets.explorer.fed_shapes import FedShapes
+from onnxlab.widgets.explorer.labs import Labs
 from onnxlab.widgets.explorer.page import Page
 from onnxlab.widgets.explorer.run_pages import InputsPage, OutputsPage
 from onnxlab.widgets.explorer.structure_pages import ChangesPage, NodesPage, WeightsPage
@@ -29,20 +30,6 @@ from onnxlab.widgets.explorer.tabs import Tabs
 from onnxlab.widgets.explorer.viewer import Viewer
 from onnxlab.widgets.lab.lab import PatternLab
 from onnxlab.wording import plain
-
-# The options that it took to run A, which a rewrite of A will need too.
-_FEEDING = (
-    "inputs",
-    "seed",
-    "samples",
-    "dims",
-    "ranges",
-    "fill",
-    "timeout",
-    "runtime_a",
-    "batch_size",
-    "labels",
-)
 
 
 def explore(
@@ -122,7 +109,7 @@ class Explorer(Panel):
         self._verdict, self._advice = Verdict(), Text("onnxlab-result")
         self._structure, self._summary = Text(), Text("onnxlab-summary")
         self._controls = Controls(options, self._restart) if run else None
-        self._annex = box("onnxlab-stack")  # holds the pattern labs, newest first
+        self._labs = Labs(variables, self._synchronous, self._request)
         self._viewer: Viewer | None = None
         self._shapes = FedShapes(self._runs)
         if self._diff is not None:
@@ -134,7 +121,7 @@ class Explorer(Panel):
         pages = self._pages()
         self._tabs = Tabs(pages, self._culprits if layers and self._culprits else pages[0], self._host)
         self._show_first_change()
-        self._start(*self._layout(), below=self._annex)
+        self._start(*self._layout(), below=self._labs.widget)
 
     @property
     def diff(self) -> Diff:
@@ -152,10 +139,10 @@ class Explorer(Panel):
     @property
     def lab(self) -> PatternLab | None:
         """The pattern lab that "Open as pattern" opened last, if any."""
-        return next(iter(self._annex.children), None)
+        return next(iter(self._labs.all), None)
 
     def retire(self) -> None:
-        for lab in self._annex.children:
+        for lab in self._labs.all:
             lab.retire()
         super().retire()
 
@@ -221,24 +208,10 @@ class Explorer(Panel):
             self._advise()
 
     def _advise(self) -> None:
-        """The next step, in a sentence."""
-        if self._result is None or (comparison := self._result.comparison) is None:
-            self._advice.value = ""
-            return
+        comparison = self._result.comparison if self._result else None
         culprits = self._culprits.culprits if self._culprits else None
-        if comparison.verdict == "match":
-            advice = "Inputs says what was tried" + ", and Speed whether B is faster" * bool(self._viewer)
-        elif comparison.verdict == "inconclusive":
-            advice = "Inputs says what was fed; give real inputs, or other sizes"
-        elif culprits is None and comparison.edges.status.eq("differs").any():
-            advice = "Inputs has the input that the search found, and Culprits the node at fault"
-        elif culprits is None:
-            advice = "open Culprits to find the node at fault"
-        elif len(culprits) and self._viewer:
-            advice = "click a culprit to see it, or open Repair to put as little of A back as it takes"
-        else:
-            advice = "Outputs says which samples differ, and by how much"
-        self._advice.value = html.muted(f"Next: {advice}.")
+        advice = "" if comparison is None else next_step(comparison, culprits, self._viewer is not None)
+        self._advice.value = html.muted(advice) if advice else ""
 
     def _blame_sample(self, sample: int) -> None:
         assert self._culprits
@@ -252,32 +225,10 @@ class Explorer(Panel):
             page.release()
 
     def _open_lab(self) -> None:
-        """An earlier lab stays open if it holds work of the user's."""
-        assert self._viewer and self._jobs
+        assert self._viewer
         piece = self._viewer.piece()
-        model = self._models["ab".index(piece.side)]
-        text = Pattern.from_nodes(model, piece.nodes, scope=piece.scope).text
-        options = self._feeding() if piece.side == "a" else {}
-        source = self._sources[piece.side.upper()]
-        lab = PatternLab(Variable(source.code, model), text, synchronous=self._jobs.synchronous, **options)
-        lab.show_match(piece.nodes, piece.scope)
-        lab.on_settled(self._request)
-        earlier = self._annex.children
-        self._annex.children = [lab, *(each for each in earlier if each.has_work)]
-        for each in earlier:
-            if not each.has_work:
-                each.close()
-
-    def _feeding(self) -> dict[str, Any]:
-        if self._controls is None:
-            return {}
-        given = self._runs.options(self._controls.chosen)
-        options = {name: value for name, value in given.items() if name in _FEEDING}
-        if "runtime_a" in options:
-            options["runtime_b"] = options["runtime_a"]
-        if "inputs" in self._variables:
-            options["inputs"] = Variable(self._variables["inputs"], options["inputs"])
-        return options
+        options = self._runs.options(self._controls.chosen) if self._controls else {}
+        self._labs.open(self._sources[piece.side.upper()], piece, options)
 
     def _heading(self) -> str:
         return self._subject.title
@@ -293,7 +244,7 @@ class Explorer(Panel):
             self._viewer.snapshot() if self._viewer else html.Html(),
             self._culprits.values.html if self._culprits else html.Html(),
             *pages.values(),
-            *(lab.snapshot() for lab in self._annex.children),
+            *(lab.snapshot() for lab in self._labs.all),
         ]
         return parts, subject.reproduction(self._code(), self._identities)
 

@@ -16,17 +16,15 @@ from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, box, mark, show
 from onnxlab.widgets.common.panel import Panel
-from onnxlab.widgets.common.runs import Result, Runs
+from onnxlab.widgets.common.runs import Runs
 from onnxlab.widgets.common.saving import Saver
 from onnxlab.widgets.common.variables import unpack
-from onnxlab.widgets.common.verdict import Verdict
 from onnxlab.widgets.lab.bench import Bench
+from onnxlab.widgets.lab.checks import Check, Pair
 from onnxlab.widgets.lab.editor import PLACEHOLDER
 from onnxlab.widgets.lab.history import History
 from onnxlab.widgets.lab.search import Search
 from onnxlab.wording import count
-
-Pair = tuple[Model, Model]
 
 
 class PatternLab(Panel):
@@ -64,12 +62,10 @@ class PatternLab(Panel):
         search = self._first_search(loaded, text)
 
         super().__init__(synchronous)
-        self._rule_result: Result | None = None
-        self._overall_result: Result | None = None
         self._offered: tuple[Model, str] | None = None  # the state for which Apply is on offer
         self._bench = Bench(loaded, text, search, self._host, self._edited)
         self._controls = Controls(options, self._restart)
-        self._rule, self._overall = Verdict(), Verdict()
+        self._rule, self._overall = Check(self._runs), Check(self._runs)
         self._outlook, self._overall_label = Text(), Text()
         self._saver = Saver(
             self._host, f"{Path(loaded.name).stem}_rewritten.onnx", self._to_save, self._write
@@ -114,13 +110,13 @@ class PatternLab(Panel):
     def comparison(self) -> Comparison | None:
         """The check of the rule in the box or, failing that, of the last one applied."""
         self._wait()
-        return self._rule_result.comparison if self._rule_result else None
+        return self._rule.comparison
 
     @property
     def overall(self) -> Comparison | None:
         """The model that was opened against `graph`, which Save writes. None before any rule is applied."""
         self._wait()
-        return self._overall_result.comparison if self._overall_result else None
+        return self._overall.comparison
 
     @property
     def has_work(self) -> bool:
@@ -207,13 +203,13 @@ class PatternLab(Panel):
         rule_pair = self._offer(model, text)
         overall_pair = (history.opened, model) if steps else None
         self._runs.keep(*filter(None, (rule_pair, overall_pair)))
-        self._rule_result = self._overall_result = None
-        self._rule_result = self._check(rule_pair, chosen, self._rule)
-        self._overall_result = self._check(overall_pair, chosen, self._overall)
+        self._rule.result = self._overall.result = None
+        self._rule.update(rule_pair, chosen)
+        self._overall.update(overall_pair, chosen)
         label = f"Overall: the model that Save writes, against {self._source.name} as it was opened."
         self._overall_label.value = html.muted(label) if steps else ""
         show(self._overall.outputs, overall_pair != rule_pair)
-        if result := self._rule_result or self._overall_result:
+        if result := self._rule.result or self._overall.result:
             self._controls.follow(result)
         self._caught_up()
 
@@ -238,18 +234,8 @@ class PatternLab(Panel):
         mark(self._rule_box, "onnxlab-faded", bool(search and mistaken))
         return pair
 
-    def _check(self, pair: Pair | None, chosen: dict[str, Any], verdict: Verdict) -> Result | None:
-        if pair is None:
-            verdict.clear()
-            return None
-        if self._runs.known(*pair) is None:
-            verdict.clear()  # Even faded, another rule's verdict would stand under this one's preview.
-        result = self._runs.result(*pair, chosen)
-        verdict.show(result)
-        return result
-
     def _release(self) -> None:
-        self._rule_result = self._overall_result = None
+        self._rule.result = self._overall.result = None
         self._runs.close()
 
     def _heading(self) -> str:
@@ -279,25 +265,21 @@ class PatternLab(Panel):
                 shown += ["matches", f"matches.draw({row})"]
             elif not search.applied:
                 shown.append("pattern.explain(graph)")
-        rewritten = {"a": "graph", "b": "onnxlab.rewrite(graph, pattern).graph"}
-        checks = (
-            (
-                "comparison",
-                self._rule,
-                rewritten if search and search.preview else {"a": "before", "b": "graph"},
-            ),
-            ("overall", self._overall, {"a": "opened", "b": "graph"}),
-        )
-        for name, verdict, models in checks:
-            if verdict.subject:
-                lines.append(f"{name} = {verdict.subject.with_variables(self._variables | models).call()}")
+        previewed = search is not None and search.preview is not None
+        rule = ("graph", "onnxlab.rewrite(graph, pattern).graph") if previewed else ("before", "graph")
+        for name, check, models in (
+            ("comparison", self._rule, rule),
+            ("overall", self._overall, ("opened", "graph")),
+        ):
+            if call := check.code(self._variables, *models):
+                lines.append(f"{name} = {call}")
                 shown.append(name)
         return snapshot.displaying(lines, shown or ["graph"])
 
     def _as_text(self) -> str:
-        search, checks = self._bench.search, (self._rule_result, self._overall_result)
+        search = self._bench.search
         results = [search.matches] if search else []
-        comparisons = dict.fromkeys(check.comparison for check in checks if check)
+        comparisons = dict.fromkeys(check.comparison for check in (self._rule, self._overall))
         return (
             "\n\n".join(repr(each) for each in (*results, *comparisons) if each is not None) or "<PatternLab>"
         )

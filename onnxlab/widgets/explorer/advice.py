@@ -1,0 +1,20 @@
+"""The next step, in a sentence."""
+
+import pandas as pd
+
+from onnxlab.comparing import Comparison
+
+
+def next_step(comparison: Comparison, culprits: pd.DataFrame | None, has_graphs: bool) -> str:
+    """`culprits` is None while blame has not run."""
+    if comparison.verdict == "match":
+        return f"Next: Inputs says what was tried{', and Speed whether B is faster' if has_graphs else ''}."
+    if comparison.verdict == "inconclusive":
+        return "Next: Inputs says what was fed. Give real inputs, or other sizes."
+    if culprits is None and "differs" in list(comparison.edges.status):
+        return "Next: Inputs has the input that the search found, and Culprits the node at fault."
+    if culprits is None:
+        return "Next: open Culprits to find the node at fault."
+    if len(culprits) and has_graphs:
+        return "Next: click a culprit to see it, or open Repair to put back as little of A as it takes."
+    return "Next: Outputs says which samples differ, and by how much."
