@@ -28,6 +28,24 @@ def differ(
     """Print how two models differ, and return whether every output's cosine is at least `1 - max_diff`.
 
     Cosine is blind to scale, so prefer `onnxlab.compare`. With `ort=0` the answer is `diff(...).same_graph`.
+
+    Args:
+        onnx_a: The first model, as a path or in any other form.
+        onnx_b: The second model.
+        struct: Whether to print the structural diff.
+        ort: Whether to run the models.
+        detial: Whether to print each output's shape and largest error. This is the original's spelling.
+        random_seed: For the inputs.
+        detail: The same as `detial`, which it overrides.
+        input_mode: How inputs are filled, as `fill` in `compare`.
+        max_diff: How far below 1 a cosine may be. onnxdiffer 0.1.2 passes at 0.99, which is `max_diff=0.01`.
+
+    Raises:
+        ModelError: A model cannot be read.
+        RunError: ONNX Runtime cannot run a model.
+
+    Example:
+        >>> assert differ("a.onnx", "b.onnx", max_diff=0.01)
     """
     a, b = Graph(onnx_a), Graph(onnx_b)
     if struct:

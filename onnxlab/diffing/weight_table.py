@@ -1,19 +1,16 @@
-"""How the values of paired weights differ, across number formats too."""
+"""How the values of paired weights differ, across number formats and layouts too."""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-from onnx import helper
 
-from onnxlab.alignment.alignment import Alignment
-from onnxlab.alignment.nameless_graph import Tensor
+from onnxlab.alignment import Alignment
+from onnxlab.alignment.nameless_graph import Tensor, Vertex
 from onnxlab.alignment.tensors.weight_pairs import EQUAL, WeightPair
-from onnxlab.graph import Model
+from onnxlab.diffing.weight_numbers import Numbers
 from onnxlab.graph.ops import types
-from onnxlab.graph.ops.quantization import quantization
 from onnxlab.graph.storage import weights
 from onnxlab.metrics import CHUNK, Distance
 
@@ -24,7 +21,14 @@ COLUMNS = {
     "detail": "string",
 }
 
-_CONVERTER_RANGE = 1e-7, 1e4  # to which the usual float16 converters clamp magnitudes
+_UNRELATED = 0.5  # Weights of one shape that are further apart than this may be in another order.
+
+
+class _Measured(NamedTuple):
+    """How far apart two weights are, in figures and in words."""
+
+    distance: Distance
+    words: str
 
 
 def rows(alignment: Alignment) -> list[dict[str, Any]]:
@@ -32,15 +36,15 @@ def rows(alignment: Alignment) -> list[dict[str, Any]]:
 
 
 def _row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
+    a, b = both.a, both.b
     found: dict[str, Any] = {"status": both.status}
     notes = []
-    for side, tensor in zip("ab", both, strict=True):
+    for side, tensor in (("a", a), ("b", b)):
         if tensor and tensor.weight is not None:
             dtype = types.dtype_name(weights.element_type(tensor.weight))
             found |= {f"name_{side}": tensor.name, f"dtype_{side}": dtype, f"shape_{side}": tensor.shape}
             if both.status not in EQUAL and (why := weights.unread(tensor.weight)):
                 notes.append(f"unread in {side.upper()}: {why}")
-    a, b = both
     if not (a and b) or notes:
         return found | {"detail": "; ".join(notes)}
     if bool(a.handle) != bool(b.handle):
@@ -53,99 +57,80 @@ def _row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
         found |= {"max_abs": 0.0, "rel_l2": 0.0, "cosine": 1.0}
     elif "string" in (found["dtype_a"], found["dtype_b"]):
         notes.append("values differ")
-    elif _squeezed(a) == _squeezed(b):
-        distance, words = _measure(_Numbers(alignment.a, a), _Numbers(alignment.b, b))
+    elif measured := _compare(alignment, a, b):
+        distance = measured.distance
         found |= {"max_abs": distance.max_abs, "rel_l2": distance.rel_l2, "cosine": distance.cosine}
-        notes.append(words)
+        notes.append(measured.words)
     return found | {"detail": "; ".join(notes)}
 
 
-def _squeezed(tensor: Tensor) -> list[int]:
-    return [size for size in tensor.shape or () if size != 1]
+def _compare(alignment: Alignment, a: Tensor, b: Tensor) -> _Measured | None:
+    """As the elements are stored, or in the other order that fits much better."""
+    x, y = Numbers.of(alignment.a, a), Numbers.of(alignment.b, b)
+    straight = _measure(x, y) if x.squeezed == y.squeezed else None
+    if straight and not straight.distance.rel_l2 > _UNRELATED:
+        return straight
+    turned = _measure_rearranged(x, y)
+    if not (straight and turned):
+        return straight or turned
+    if not turned.distance.rel_l2 < _UNRELATED / 2:
+        return straight
+    if _read_alike(a):  # Nothing makes up for the other order, so the plain figures tell the harm.
+        return _Measured(straight.distance, f"{turned.words}, but read in the same way")
+    return turned
 
 
-class _Numbers:
-    """A weight as the real numbers that it stands for, and what its format can hold."""
-
-    def __init__(self, model: Model, tensor: Tensor) -> None:
-        assert tensor.weight is not None
-        self.weight, self.shape = tensor.weight, tensor.shape or ()
-        self.dtype = helper.tensor_dtype_to_np_dtype(weights.element_type(tensor.weight))
-        self.is_float = "float" in self.dtype.name
-        coding = quantization(model, tensor.name, tensor.readers[0].scope if tensor.readers else tensor.scope)
-        narrow = self.dtype.itemsize == 1 or "int" in self.dtype.name
-        self.coding = coding if coding and narrow and coding.fits(self.shape) else None
-
-    @property
-    def precision(self) -> tuple[bool, float]:
-        """Lower for the coarser of two formats."""
-        if self.is_float:
-            return not self.coding, ml_dtypes.finfo(self.dtype).nmant
-        return False, ml_dtypes.iinfo(self.dtype).max
-
-    def real(self, stored: np.ndarray, start: int) -> np.ndarray:
-        return self.coding.dequantize(stored, self.shape, start) if self.coding else stored
-
-    def faults(self, stored: np.ndarray, start: int, exact: np.ndarray) -> Counter[str]:
-        """How many elements are not merely `exact` rounded to this format, and why."""
-        stored, exact = stored.astype(np.float64), exact.astype(np.float64)
-        real = self.real(stored, start)
-        step = np.abs(self.real(stored + self._spacing(stored), start) - real)
-        off = ~((np.abs(real - exact) <= step) | (real == exact) | (np.isnan(real) & np.isnan(exact)))
-        flushed = 0 if self.coding else np.count_nonzero((real == 0) & (exact != 0) & ~off)
-        stored, real, exact = stored[off], real[off], exact[off]
-        broken = np.isfinite(exact) & ~np.isfinite(real)
-        clamped = ~broken & (real * exact > 0) & self._at_limit(stored, np.abs(exact) > np.abs(real))
-        return Counter(
-            {
-                "made non-finite": int(broken.sum()),
-                "flushed to zero": int(flushed),
-                "clamped": int(clamped.sum()),
-                "differ by more than rounding": int((~broken & ~clamped).sum()),
-            }
-        )
-
-    def _spacing(self, stored: np.ndarray) -> np.ndarray | int:
-        if not self.is_float:
-            return 1
-        info = ml_dtypes.finfo(self.dtype)
-        return np.maximum(np.abs(stored) * float(info.eps), float(info.smallest_subnormal))
-
-    def _at_limit(self, stored: np.ndarray, shrunk: np.ndarray) -> np.ndarray:
-        if not self.is_float:
-            limits = ml_dtypes.iinfo(self.dtype)
-            return shrunk & ((stored <= limits.min + (limits.min < 0)) | (stored >= limits.max))
-        top = np.isin(np.abs(stored), [float(ml_dtypes.finfo(self.dtype).max), _CONVERTER_RANGE[1]])
-        return np.where(shrunk, top, np.abs(stored) < 2 * _CONVERTER_RANGE[0])
+def _measure_rearranged(a: Numbers, b: Numbers) -> _Measured | None:
+    """The side that is not quantised is moved, so that the other can still tell rounding from faults."""
+    if a.is_blocked or (b.coding and not a.coding):
+        moved = a.arranged_like(b)
+        return _measure(moved, b) if moved else None
+    moved = b.arranged_like(a)
+    return _measure(a, moved) if moved else None
 
 
-def _measure(a: _Numbers, b: _Numbers) -> tuple[Distance, str]:
+def _read_alike(weight: Tensor) -> bool:
+    """Whether the layers that read one of A's weights have the same operator and attributes in B."""
+    return all(
+        reader.partner
+        and reader.setting == reader.partner.setting
+        and not _computes_its_weight(reader.partner)
+        for reader in weight.readers
+    )
+
+
+def _computes_its_weight(reader: Vertex) -> bool:
+    return any(operand.maker and operand.fixed and not operand.maker.adapter for operand in reader.operands)
+
+
+def _measure(a: Numbers, b: Numbers) -> _Measured:
     distance, faults, differing = Distance(), Counter[str](), 0
     converted = a.dtype != b.dtype and all(side.is_float or side.coding for side in (a, b))
     for start, x, y in _pieces(a, b):
         with np.errstate(all="ignore"):
             real_x, real_y = a.real(x, start), b.real(y, start)
             distance.add(real_x, real_y)
-            if converted:
-                faults += (
-                    a.faults(x, start, real_y) if a.precision < b.precision else b.faults(y, start, real_x)
-                )
-            else:
+            if not converted:
                 both_nan = (real_x != real_x) & (real_y != real_y)
                 differing += int(np.count_nonzero((real_x != real_y) & ~both_nan))
+            elif a.precision < b.precision:
+                faults += a.faults(x, start, real_y)
+            else:
+                faults += b.faults(y, start, real_x)
+    steps = [*filter(None, (a.how, b.how)), *(["dequantised"] if a.coding or b.coding else [])]
     if faults:
         words = ", ".join(f"{count:,} {why}" for why, count in faults.items())
     elif differing:
         words = f"{differing:,} of {distance.size:,} values differ"
-    elif a.dtype == b.dtype and a.shape == b.shape and not (a.coding or b.coding):
+    elif a.dtype == b.dtype and a.shape == b.shape and not steps:
         words = "only signs of zeros or NaN payloads differ"
     else:
         words = "rounding only" if distance.max_abs else "equal values"
-    return distance, f"dequantised, {words}" if a.coding or b.coding else words
+    return _Measured(distance, ", ".join([*steps, words]))
 
 
-def _pieces(a: _Numbers, b: _Numbers) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def _pieces(a: Numbers, b: Numbers) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Both weights in step, with the position of each piece."""
-    for index, (x, y) in enumerate(zip(weights.chunks(a.weight), weights.chunks(b.weight), strict=True)):
+    for index, (x, y) in enumerate(zip(a.chunks(), b.chunks(), strict=True)):
         for at in range(0, x.size, CHUNK):
             yield index * weights.CHUNK + at, x[at : at + CHUNK], y[at : at + CHUNK]

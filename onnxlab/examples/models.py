@@ -11,7 +11,13 @@ _VOCABULARY, _POSITIONS, _HIDDEN, _HEADS = 100, 512, 32, 4
 
 
 def yolo(seed: int = 0) -> ModelProto:
-    """A YOLOv5-like detector: `images` (batch×3×64×64) to `output0` (batch×240×8)."""
+    """A YOLOv5-like detector: `images` (batch×3×64×64) to `output0` (batch×240×8).
+
+    `seed` decides its random weights.
+
+    Example:
+        >>> diff(yolo(), yolo(seed=1)).weights
+    """
     net = _Exporter(seed)
     x = _conv_silu(net, "/model.0", "images", 3, 8, kernel=3, stride=2)
     x = _conv_silu(net, "/model.1", x, 8, 16, kernel=3, stride=2)
@@ -35,7 +41,13 @@ def yolo(seed: int = 0) -> ModelProto:
 
 
 def transformer(seed: int = 0, layers: int = 2) -> ModelProto:
-    """A BERT-like encoder: `input_ids` (below 100) and `attention_mask` to `last_hidden_state`."""
+    """A BERT-like encoder: `input_ids` (below 100) and `attention_mask` to `last_hidden_state`.
+
+    It has that many `layers`, and `seed` decides its random weights.
+
+    Example:
+        >>> Graph(transformer(layers=6)).op_counts
+    """
     net = _Exporter(seed)
     mask = net.op("", "Unsqueeze", "attention_mask", net.constant("", [1, 2]))
     mask = net.op("", "Cast", mask, to=TensorProto.FLOAT)

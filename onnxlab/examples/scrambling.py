@@ -7,14 +7,20 @@ from copy import deepcopy
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
-_COMMUTATIVE = {"Add", "Mul", "And", "Or", "Xor", "Equal", "Max", "Min", "Sum", "Mean"}
-_COMMUTATIVE |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor"}
+from onnxlab.graph.ops.schemas import COMMUTATIVE
 
 _Names = ChainMap[str, str]
 
 
 def scrambled(model: ModelProto, seed: int = 0) -> ModelProto:
-    """The same graph with new inner names, in another order, and with commutative operands shuffled."""
+    """The same graph with new inner names, in another order, and with commutative operands shuffled.
+
+    `seed` decides the names and the order. `model` is left as it is.
+
+    Example:
+        >>> diff(model, scrambled(model)).same_graph
+        True
+    """
     result = deepcopy(model)
     scrambler = _Scrambler(seed, _public_names(model))
     scrambler.graph(result.graph, ChainMap(), keep_public=True)
@@ -131,4 +137,4 @@ def _commutes(node: NodeProto) -> bool:
     # Before opset 7 a `broadcast` attribute made these one-sided. A name that is not UTF-8 reads
     # as bytes, and protobuf refuses to store it again.
     plain = node.domain in ("", "ai.onnx") and not node.attribute
-    return plain and node.op_type in _COMMUTATIVE and [type(name) for name in node.input] == [str, str]
+    return plain and node.op_type in COMMUTATIVE and [type(name) for name in node.input] == [str, str]

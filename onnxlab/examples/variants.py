@@ -13,7 +13,11 @@ _LOOKALIKES = {"Sigmoid": "HardSigmoid", "Erf": "Tanh", "Relu": "Softplus"}
 
 
 def quantized(model: ModelProto) -> ModelProto:
-    """A copy with int8 weights: MatMuls are quantised dynamically, and Convs dequantise theirs."""
+    """A copy with int8 weights: MatMuls are quantised dynamically, and Convs dequantise theirs.
+
+    Example:
+        >>> diff(model, quantized(model)).changes
+    """
     result = deepcopy(model)
     graph = result.graph
     weights = _float_weights(model.graph)
@@ -34,7 +38,11 @@ def quantized(model: ModelProto) -> ModelProto:
 
 
 def float16(model: ModelProto) -> ModelProto:
-    """A copy that computes in float16, with Casts that keep its inputs and outputs float32."""
+    """A copy that computes in float16, with Casts that keep its inputs and outputs float32.
+
+    Example:
+        >>> compare(model, float16(model)).verdict
+    """
     result = deepcopy(model)
     graph = result.graph
     scales = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
@@ -52,7 +60,16 @@ def float16(model: ModelProto) -> ModelProto:
 
 
 def faulty(model: ModelProto, seed: int = 0) -> ModelProto:
-    """A copy with one subtle bug: a layer's weights are 10% too large, or an activation is its lookalike."""
+    """A copy with one subtle bug: a layer's weights are 10% too large, or an activation is its lookalike.
+
+    `seed` chooses the node.
+
+    Raises:
+        ModelError: The model has no Conv, Gemm, MatMul, Sigmoid, Erf or Relu to spoil.
+
+    Example:
+        >>> compare(model, faulty(model)).culprits
+    """
     result = deepcopy(model)
     weights = _float_weights(result.graph)
     sites = [

@@ -20,7 +20,21 @@ _QUANTIZED = ("uint8", "int8", "uint16", "int16", "uint4", "int4")
 class ModelBuilder:
     """Each method adds to the model and returns the new tensor's name. `feeds` holds the inputs' data.
 
-    Random data is uniform from `low` up to, but without, `high`. Python floats become float32.
+    Random data is uniform from `low` up to, but without, `high`. Python floats become float32. In a shape, a
+    name, None or -1 is a dynamic size.
+
+    Args:
+        opset: The version of the default domain.
+        seed: For the random data.
+
+    Raises:
+        OptionError: A method's arguments do not fit together.
+        ModelError: `build` finds the model invalid. The message names the line that added the faulty node.
+
+    Example:
+        >>> builder = ModelBuilder()
+        >>> builder.output(builder.node("Relu", builder.input([-1, 4])))
+        >>> model = builder.build()
     """
 
     def __init__(self, opset: int = schemas.DEFAULT_OPSET, seed: int = 0) -> None:
@@ -29,6 +43,7 @@ class ModelBuilder:
 
     @property
     def opset(self) -> int:
+        """The version of the default domain."""
         return self._draft.opset
 
     def input(
@@ -42,7 +57,7 @@ class ModelBuilder:
         name: str | None = None,
     ) -> str:
         """An input with given or random data. A symbolic or unknown shape without `data` gets no feed."""
-        name = self._draft.name("input", name)
+        name, shape = self._draft.name("input", name), _with_dynamic_sizes(shape)
         if data is not None or (shape is not None and all(isinstance(size, int) for size in shape)):
             array = self.feeds[name] = self._array(data, shape, dtype, low, high)
             shape, dtype = array.shape if shape is None else shape, array.dtype
@@ -118,6 +133,7 @@ class ModelBuilder:
         return names[0] if isinstance(outputs, str | None) else tuple(names)
 
     def conv(self, x: str, weight: str, bias: str | None = None, **attributes: Any) -> str:
+        """A Conv of the tensor `x` with a `weight`, and perhaps a `bias`."""
         return self.node("Conv", x, weight, bias, **attributes)
 
     def quantize_linear(
@@ -151,6 +167,7 @@ class ModelBuilder:
         bias: str | None = None,
         **attributes: Any,
     ) -> str:  # fmt: skip
+        """QLinearConv. Scales and zero points are numbers, and the result has the type of `x`."""
         op = "QLinearConv"
         operands = [
             *self._operand(op, x, x_scale, x_zero_point),
@@ -261,6 +278,10 @@ class ModelBuilder:
             return array.reshape(shape) if fixed else array
         if shape is None:
             raise OptionError("Give data, or a shape to fill with random values.")
+        if not all(isinstance(size, int) for size in _with_dynamic_sizes(shape) or ()):
+            raise OptionError(
+                f"Random values need a fixed shape, not {list(shape)}. Give each size, or data."
+            )
         dtype = np.dtype(dtype or np.float32)
         if elements.kind(dtype) == "float":
             return np.asarray(
@@ -274,4 +295,17 @@ class ModelBuilder:
 
 
 def _type(dtype: DTypeLike, shape: Shape | None) -> TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), _with_dynamic_sizes(shape)
+    )
+
+
+def _with_dynamic_sizes(shape: Shape | None) -> Shape | None:
+    if shape is None:
+        return None
+    sizes = [int(size) if isinstance(size, np.integer) else size for size in shape]
+    if any(isinstance(size, int) and size < -1 for size in sizes):
+        raise OptionError(
+            f"The shape {sizes} has a negative size. Write -1, None or a name for a dynamic one."
+        )
+    return [None if size == -1 else size for size in sizes]

@@ -11,9 +11,10 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, ValueInfoProto
 from onnxlab.graph import ModelLike, Node, Scope, as_model
 from onnxlab.graph.ops import types
 from onnxlab.graph.storage import weights
-from onnxlab.views.text import plain
+from onnxlab.wording import plain
 
-# What is compared, then its value in the model and in the reference.
+# What is compared, then its value in the model and in the reference. The facts come lazily and the first
+# difference ends them, so each may rely on all earlier ones being equal.
 _Facts = Iterator[tuple[str, object, object]]
 
 
@@ -33,7 +34,18 @@ def compare_strict(
 ) -> StrictResult:
     """Compare inputs, outputs, initializers and nodes in order and by name.
 
-    `attributes` adds the nodes' attributes, and with them subgraphs; `values` adds the weights' values.
+    Args:
+        model: The model to check.
+        reference: The model as it should be.
+        attributes: Also compare the nodes' attributes, and with them subgraphs.
+        values: Also compare the weights' values.
+
+    Raises:
+        ModelError: A model cannot be read.
+
+    Example:
+        >>> result = compare_strict(optimized, "golden.onnx", attributes=True)
+        >>> assert result, result.message
     """
     for what, found, expected in _graph(as_model(model).main, as_model(reference).main, attributes, values):
         if found != expected:
@@ -75,15 +87,19 @@ def _shape(a: Sequence[object] | None, b: Sequence[object] | None) -> _Facts:
 
 
 def _initializer(a: tuple[str, weights.Weight], b: tuple[str, weights.Weight], values: bool) -> _Facts:
-    yield "name", a[0], b[0]
-    yield from _within(f"({a[0]})", _weight(a[1], b[1], values))
+    (name_a, weight_a), (name_b, weight_b) = a, b
+    yield "name", name_a, name_b
+    yield from _within(f"({name_a})", _weight(weight_a, weight_b, values))
 
 
 def _weight(a: weights.Weight, b: weights.Weight, values: bool) -> _Facts:
     yield "element type", types.dtype_name(weights.element_type(a)), types.dtype_name(weights.element_type(b))
     yield from _shape(list(a.dims), list(b.dims))
-    for number, (x, y) in enumerate(zip(weights.chunks(a), weights.chunks(b), strict=True) if values else ()):
-        for index in np.flatnonzero((x != y) & ((x == x) | (y == y)))[:1]:  # NaN equals NaN here
+    if not values:
+        return
+    for number, (x, y) in enumerate(zip(weights.chunks(a), weights.chunks(b), strict=True)):
+        both_nan = (x != x) & (y != y)
+        for index in np.flatnonzero((x != y) & ~both_nan)[:1]:
             yield f"element {number * weights.CHUNK + index}", x.item(index), y.item(index)
 
 

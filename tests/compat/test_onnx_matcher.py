@@ -184,3 +184,18 @@ def test_a_node_that_stays_may_get_a_new_weight_of_the_same_name():
 def test_a_wrong_result_is_named(yolo, result):
     with pytest.raises(RewriteError, match="must return"):
         Matcher(SILU).replace(yolo, lambda i, nodes: result)
+
+
+def test_the_originals_keywords_and_lexer(yolo, capsys):
+    matcher = Matcher(pattern="Conv/Gemm(?, c0)\n  Sigmoid(c0, s0)\nMul([s0, c0], ?)")
+    assert matcher.lexer.lines[1] == "Sigmoid(c0,s0)"
+    assert matcher.lexer.patterns[::2] == [[["Conv", "Gemm"], ["?"], ["c0"]], [["Mul"], ["s0", "c0"], ["?"]]]
+    conv = onnx_matcher.find_node_by_input(yolo, input="images")
+    assert onnx_matcher.find_nodes_by_output(yolo, output=conv.output[0]) == [conv]
+    assert not onnx_matcher.remove_costnode_by_tensor(yolo, tensor_name="images")
+    assert matcher.replace(yolo, new_graph_fn=to_relu) == 11
+    first, weights = list(yolo.graph.node[1:3]), len(yolo.graph.initializer)
+    onnx_matcher.remove_node_and_init_by_indexs(yolo, [0, 3, 0], [1])
+    assert (list(yolo.graph.node[:2]), len(yolo.graph.initializer)) == (first, weights - 1)
+    onnx_matcher.log("done")
+    assert capsys.readouterr().out.endswith("]: done\n")

@@ -115,3 +115,14 @@ def test_an_error_points_at_the_line_that_added_the_node(mistake):
 def test_a_model_needs_an_output():
     with pytest.raises(ModelError, match="no output"):
         ModelBuilder().build()
+
+
+def test_minus_one_is_a_dynamic_size():
+    builder = ModelBuilder()
+    x = builder.input([-1, 4], data=np.ones((3, 4), np.float32))
+    builder.output(builder.node("Add", x, builder.input([-1, 4])), shape=[-1, 4])
+    graph = builder.build().graph
+    assert not any(value.type.tensor_type.shape.dim[0].HasField("dim_value") for value in graph.input)
+    assert builder.feeds[x].shape == (3, 4)
+    with pytest.raises(OptionError, match="fixed shape"):
+        builder.initializer(shape=[-1, 4])

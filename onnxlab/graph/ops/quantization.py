@@ -22,6 +22,7 @@ class Quantization(NamedTuple):
     block_size: int
 
     def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether the scales are as many as a tensor of this shape needs."""
         if self.axis is None:
             return True
         if not -len(shape) <= self.axis < len(shape):
@@ -34,7 +35,7 @@ class Quantization(NamedTuple):
 
     def dequantize(self, stored: np.ndarray, shape: tuple[int, ...], start: int = 0) -> np.ndarray:
         """The real values of flattened elements from `start` on, in a tensor of a `shape` that fits."""
-        which: np.ndarray | int = 0
+        which: np.ndarray | int = 0  # the index of each element's scale
         if self.axis is not None:
             inner, size = math.prod(shape[self.axis :][1:]), shape[self.axis]
             rows, offsets = np.divmod(np.arange(start, start + stored.size), inner)
@@ -42,24 +43,22 @@ class Quantization(NamedTuple):
             if self.block_size:
                 blocks = rows // size * self.scale.shape[self.axis] + which // self.block_size
                 which = blocks * inner + offsets
-        return (stored.astype(np.float64) - self.zero_point.reshape(-1)[which]) * self.scale.reshape(-1)[
-            which
-        ]
+        scale, zero_point = self.scale.reshape(-1)[which], self.zero_point.reshape(-1)[which]
+        return (stored.astype(np.float64) - zero_point) * scale
 
 
 def quantization(model: Model, name: str, scope: Scope | None = None) -> Quantization | None:
     """How an integer tensor or weight stands for real numbers; None when no constants say so."""
     scope = scope or model.main
     names = [name]
-    for each in names:  # grows: nodes that only select values keep their scale
+    for each in names:  # The list grows, since nodes that only select values keep their scale.
         for found in _stated(scope, each):
             if found and (each == name or found.axis is None):
                 return found
         maker = scope.producers.get(each)
-        nearby = [
-            *_selected(scope, each),
-            *(maker.inputs[:1] if maker and maker.op in operators.SELECTING else ()),
-        ]
+        nearby = _selected(scope, each)
+        if maker and maker.op in operators.SELECTING:
+            nearby += maker.inputs[:1]
         names += [other for other in nearby if other not in names][: _FURTHEST - len(names)]
     return None
 
@@ -70,26 +69,24 @@ def _selected(scope: Scope, name: str) -> list[str]:
 
 
 def _stated(scope: Scope, name: str) -> Iterator[Quantization | None]:
+    """What the node that makes a tensor says about it, and then what its readers say."""
     maker = scope.producers.get(name)
     if maker and (index := operators.result_scale(maker)) is not None:
-        yield _read(maker, _input(maker, index), _input(maker, index + 1), maker.attributes.get("axis", 1))
+        yield _read(maker, maker.input(index), maker.input(index + 1), maker.attributes.get("axis", 1))
     for node in scope.consumers.get(name, ()):
         for place, (data, scale, zero) in enumerate(operators.quantized_operands(node)):
-            if _input(node, data) != name:
+            if node.input(data) != name:
                 continue
             if scale is not None:
-                yield _read(node, _input(node, scale), _input(node, zero), _axis(node, place))
+                yield _read(node, node.input(scale), node.input(zero), _axis(node, place))
             elif zero is not None and place == 1:
-                yield _read(node, _rescaling(node), _input(node, zero), _axis(node, place))
+                yield _read(node, _rescaling(node), node.input(zero), _axis(node, place))
             elif node.op in ("QLinearConv", "QGemm"):
                 yield _of_bias(node)
 
 
-def _input(node: Node, index: int | None) -> str:
-    return node.inputs[index] if index is not None and index < len(node.inputs) else ""
-
-
 def _axis(node: Node, place: int) -> int:
+    """The axis along which an operand may have several scales. `place` is 0 for data and 1 for a weight."""
     if node.op == "DequantizeLinear":
         return node.attributes.get("axis", 1)
     if operators.family(node.op) == "Conv" or node.attributes.get("transB"):
@@ -114,7 +111,8 @@ def _rescaling(node: Node) -> str:
 
 
 def _of_bias(node: Node) -> Quantization | None:
-    data, weight = (_read(node, _input(node, index), "", 0) for index in (1, 4))
+    """An integer bias has the product of the data's and the weight's scale."""
+    data, weight = (_read(node, node.input(index), "", 0) for index in (1, 4))
     return weight._replace(scale=weight.scale * data.scale) if data and weight and data.axis is None else None
 
 
@@ -130,10 +128,13 @@ def _read(node: Node, scale_name: str, zero_name: str, axis: int) -> Quantizatio
     return Quantization(scale, zero, axis if scale.size > 1 else None, block_size)
 
 
-def _array(node: Node, name: str) -> np.ndarray | None:
+def stored_array(node: Node, name: str) -> np.ndarray | None:
+    """The stored value of a tensor that a node can see, if it has one that can be read."""
     home = node.scope.home(name)
     weight = home.weights.get(name) if home else None
-    if weight is None or weights.unread(weight):
-        return None
-    values = weights.to_array(weight)
-    return None if values.dtype.kind in "Oc" else values.astype(np.float64)
+    return None if weight is None or weights.unread(weight) else weights.to_array(weight)
+
+
+def _array(node: Node, name: str) -> np.ndarray | None:
+    values = stored_array(node, name)
+    return None if values is None or values.dtype.kind in "Oc" else values.astype(np.float64)

@@ -1,0 +1,120 @@
+"""Each rule of the library fuses what real exporters write, and the result computes the same."""
+# ruff: noqa: E501 (a case reads best on one line)
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+from support import parse
+
+from onnxlab import Graph, Pattern, compare, rewrite, rules
+from onnxlab.graph import as_model
+from onnxlab.patterns import starters
+
+NUMBERS = """float half = {0.5}, float one = {1}, float two = {2}, float three = {3}, float six = {6}, float zero = {0},
+    float root2 = {1.4142135}, float by_root2 = {0.70710677}, float small = {0.044715}, float pi = {0.7978846},
+    float pi_low = {0.7978845}, float sixth = {0.16666667}, float eps = {1e-5}, float[1] ones = {1},
+    int64[4] rows = {1,-1,8,1}, int64[3] across = {0,2,3}, int64[1] eight = {8}"""
+WEIGHTS = {"g": [8], "b": [8], "m": [8, 8], "k": [8, 8, 3, 3], "image": [1, 8, 1, 1], "image2": [1, 8, 1, 1]}
+SEQUENCE, IMAGE, ROWS = "2,4,8", "2,8,5,5", "3,8"
+ERF = "d = Div(x, root2) e = Erf(d) a = Add(e, one)"
+TANH = "c = Mul(small, cube) s = Add(x, c) i = Mul({}, s) t = Tanh(i) a = Add(one, t)"
+ROOT = "p = Add(v, eps) r = Sqrt(p)"
+NORM = "y = BatchNormalization(c, g, b, b, g)"
+RELU6 = "a = Add(x, three) c = Clip(a, zero, six)"
+
+# The rule, who spells it so, the input's shape, the nodes in opset 11, and the operators that are left.
+CASES = [
+    ("gelu", "torch, paddle", SEQUENCE, f"{ERF} p = Mul(x, a) y = Mul(p, half)", "Gelu"),
+    ("gelu", "dynamo", SEQUENCE, f"{ERF} h = Mul(half, a) y = Mul(x, h)", "Gelu"),
+    ("gelu", "tf", SEQUENCE, "h = Mul(half, x) d = Mul(x, by_root2) e = Erf(d) a = Add(one, e) y = Mul(h, a)", "Gelu"),
+    ("gelu", "torch tanh", SEQUENCE, f"q = Mul(x, x) cube = Mul(x, q) {TANH.format('pi')} p = Mul(x, a) y = Mul(half, p)", "Gelu"),
+    ("gelu", "tf tanh", SEQUENCE, f"cube = Pow(x, three) {TANH.format('pi_low')} h = Mul(half, a) y = Mul(x, h)", "Gelu"),
+    ("silu", "torch", IMAGE, "s = Sigmoid(x) y = Mul(x, s)", "QuickGelu"),
+    ("silu", "paddle, tf", IMAGE, "p = Mul(x, ones) s = Sigmoid(p) y = Mul(x, s)", "QuickGelu"),
+    ("hard_swish", "torch", IMAGE, "s = HardSigmoid<alpha=0.16666667>(x) y = Mul(x, s)", "HardSwish"),
+    ("hard_swish", "paddle", IMAGE, f"{RELU6} p = Mul(x, c) y = Div(p, six)", "HardSwish"),
+    ("hard_swish", "tf", IMAGE, f"{RELU6} p = Mul(sixth, c) y = Mul(x, p)", "HardSwish"),
+    ("layer_norm", "torch, paddle", SEQUENCE, f"""u = ReduceMean<axes=[-1]>(x) d = Sub(x, u) q = Pow(d, two)
+        v = ReduceMean<axes=[-1]>(q) {ROOT} n = Div(d, r) s = Mul(n, g) y = Add(s, b)""", "LayerNormalization"),
+    ("layer_norm", "no bias", SEQUENCE, f"""u = ReduceMean<axes=[2]>(x) d = Sub(x, u) q = Pow(d, two)
+        v = ReduceMean<axes=[2]>(q) {ROOT} n = Div(d, r) s = Mul(n, g) y = Add(s, x)""", "LayerNormalization Add"),
+    ("layer_norm", "tf", SEQUENCE, f"""u = GlobalAveragePool(x) d = Sub(x, u) q = Mul(d, d) v = GlobalAveragePool(q)
+        {ROOT} i = Reciprocal(r) f = Mul(i, g) o = Mul(u, f) s = Mul(x, f) t = Sub(b, o) y = Add(s, t)""", "LayerNormalization"),
+    ("layer_norm", "keras", SEQUENCE, """h = Shape(x) h32 = Cast<to=6>(h) h64 = Cast<to=7>(h32) r = Reshape(x, rows)
+        zs = Expand(zero, eight) os = Expand(one, eight) rs = Shape(r) u = ReduceMean<axes=[0,2,3]>(r) d = Sub(r, u)
+        q = ReduceSumSquare<axes=[0,2,3], keepdims=0>(d) us = Squeeze<axes=[0,2,3]>(u) ga = Gather(rs, across)
+        n = ReduceProd<keepdims=0>(ga) nf = Cast<to=1>(n) v = Div(q, nf) o = BatchNormalization(r, os, zs, us, v)
+        back = Reshape(o, h64) s = Mul(back, g) y = Add(s, b)""", "LayerNormalization"),
+    ("rms_norm", "torch", SEQUENCE, f"""w = Cast<to=1>(x) q = Pow(w, two) v = ReduceMean<axes=[-1]>(q) {ROOT}
+        i = Div(one, r) n = Mul(w, i) c = Cast<to=1>(n) y = Mul(g, c)""", "SimplifiedLayerNormalization"),
+    ("rms_norm", "dynamo", SEQUENCE, f"""q = Pow(x, two) v = ReduceMean<axes=[2]>(q) {ROOT}
+        i = Reciprocal(r) n = Mul(x, i) y = Mul(n, g)""", "SimplifiedLayerNormalization"),
+    ("rms_norm", "tf", SEQUENCE, f"""q = Mul(x, x) v = GlobalAveragePool(q) {ROOT}
+        i = Reciprocal(r) f = Mul(i, g) y = Mul(x, f)""", "SimplifiedLayerNormalization"),
+    ("fold_batch_norm", "torch", IMAGE, f"c = Conv<strides=[2,1], pads=[1,1,0,0]>(x, k) {NORM}", "Conv"),
+    ("fold_batch_norm", "with bias", IMAGE, f"c = Conv<dilations=[2,1]>(x, k, b) {NORM}", "Conv"),
+    ("fold_batch_norm", "paddle", IMAGE, f"t = ConvTranspose<strides=[2,2]>(x, k) c = Add(t, image) {NORM}", "ConvTranspose"),
+    ("fold_batch_norm", "linear", ROWS, f"c = Gemm<transB=1, alpha=2.0>(x, m, b) {NORM}", "Gemm"),
+    ("fold_batch_norm", "paddle linear", ROWS, f"p = MatMul(x, m) c = Add(p, b) {NORM}", "Gemm"),
+    ("fold_batch_norm", "tf linear", ROWS, "p = MatMul(x, m) c = Add(p, b) s = Mul(c, g) y = Add(s, b)", "Gemm"),
+    ("fold_batch_norm", "tf", IMAGE, "c = Conv(x, k) s = Mul(c, image) y = Add(s, image2)", "Conv"),
+    ("gemm", "tf, paddle", ROWS, "p = MatMul(x, m) y = Add(b, p)", "Gemm"),
+    ("redundant_casts", "same type", ROWS, "c = Cast<to=1>(x) y = Neg(c)", "Neg"),
+    ("redundant_casts", "round trip", ROWS, "c = Cast<to=11>(x) d = Cast<to=1>(c) y = Neg(d)", "Neg"),
+    ("redundant_casts", "detour", ROWS, "p = Less(x, zero) c = Cast<to=7>(p) y = Cast<to=1>(c)", "Less Cast"),
+    ("redundant_transposes", "inverse", IMAGE, "t = Transpose<perm=[0,2,3,1]>(x) u = Transpose<perm=[0,3,1,2]>(t) y = Neg(u)", "Neg"),
+    ("redundant_transposes", "merged", IMAGE, "t = Transpose<perm=[0,2,3,1]>(x) y = Transpose<perm=[1,0,3,2]>(t)", "Transpose"),
+    ("redundant_transposes", "reversed twice", IMAGE, "t = Transpose(x) u = Transpose(t) y = Neg(u)", "Neg"),
+]  # fmt: skip
+LOOKALIKES = [
+    ("layer_norm", "8,8,8", f"""u = ReduceMean<axes=[1]>(x) d = Sub(x, u) q = Pow(d, two)
+        v = ReduceMean<axes=[1]>(q) {ROOT} n = Div(d, r) s = Mul(n, g) y = Add(s, b)"""),
+    ("rms_norm", IMAGE.replace("5,5", "8,8"), f"q = Mul(x, x) v = GlobalAveragePool(q) {ROOT} i = Reciprocal(r) f = Mul(i, g) y = Mul(x, f)"),
+    ("hard_swish", IMAGE, "s = HardSigmoid(x) y = Mul(x, s)"),
+    ("fold_batch_norm", IMAGE, "c = Conv(x, k) y, mean, var, a, d = BatchNormalization(c, g, b, b, g)"),
+    ("fold_batch_norm", "2,8,8", f"c = MatMul(x, m) {NORM}"),
+    ("gemm", SEQUENCE, "p = MatMul(x, m) y = Add(p, b)"),
+    ("redundant_casts", ROWS, "c = Cast<to=10>(x) y = Cast<to=1>(c)"),
+    ("redundant_casts", ROWS, "n = Cast<to=7>(x) c = Cast<to=11>(n) i = Cast<to=7>(c) y = Neg(i)"),
+]  # fmt: skip
+
+
+def build(shape, nodes):
+    model = parse(f"""<ir_version: 7, opset_import: ["": 11]>
+        g (float[{shape}] x) => (float y) <{NUMBERS}> {{ {nodes} }}""")
+    model.graph.output[0].ClearField("type")
+    random = np.random.default_rng(0)
+    for name, dims in WEIGHTS.items():
+        weight = random.uniform(0.5, 1.5, dims).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(weight, name))
+    return Graph(model)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "_", "shape", "nodes", "left"), CASES, ids=[" ".join(c[:2]) for c in CASES])
+def test_a_spelling_is_fused_in_an_early_and_a_late_opset(name, _, shape, nodes, left):
+    early, late = build(shape, nodes), build(shape, nodes)
+    late.upgrade_opset(21)
+    for model in (late, early):
+        result = rewrite(model, getattr(rules, name), upgrade=True)
+        assert (result.count, len(result.skipped)) == (1, 0)
+        assert [node.op_type for node in result.graph.nodes if node.op_type != "Constant"] == left.split()
+    assert compare(early, result.graph, samples=2)
+
+
+@pytest.mark.parametrize(("name", "shape", "nodes"), LOOKALIKES)
+def test_a_lookalike_is_left_alone(name, shape, nodes):
+    assert not Pattern(getattr(rules, name)).find(build(shape, nodes))
+
+
+def test_minilm_lists_and_takes_its_rules(minilm):
+    assert starters.applicable(as_model(minilm())) == {"gelu": 6, "layer_norm": 13}
+    assert rewrite(minilm(), rules.gelu).needs_opset == 20
+    result = rewrite(minilm(), f"{rules.gelu}---\n{rules.layer_norm}", upgrade=True)
+    assert (result.graph.op_counts["Gelu"], result.graph.op_counts["LayerNormalization"]) == (6, 13)
+    assert compare(minilm(), result.graph)
+
+
+def test_ranks_and_attention_are_found_in_minilm(minilm):
+    assert len(Pattern(f"{starters.STARTERS['GELU']}\nwhere rank(x) == 3").find(minilm())) == 6
+    assert len(Pattern(starters.STARTERS["Attention"]).find(minilm("optimized"))) == 6
