@@ -185,7 +185,7 @@ class Viewer:
         elif self.colouring == "changes":
             self.map.colour(None)
         else:  # Until its run is done, the map is blank and does not show the last colouring.
-            self.map.colour(self._figures.get(self.colouring) or Figures([], max, str))
+            self.map.colour(self._figures.get(self.colouring) or Figures([{}], max, str))
 
     def _find(self, query: str) -> None:
         if query and not self._findable:

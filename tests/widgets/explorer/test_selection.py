@@ -157,6 +157,7 @@ def test_the_search_box_finds_blocks_and_nodes(pair):
 def test_the_map_keeps_the_layer_at_fault_apart(colouring, pair):
     view = explore(pair[0], examples.faulty(pair[0]))
     control(view, "colour").value = colouring
+    assert "Error" not in text(view)
     control(view, "Overview").click()
     shaded = [box for box in view._viewer.map.graph.nodes.values() if "heat" in box]
     assert len(shaded) == 1 and shaded[0]["name"] in view.comparison.culprits.name_a[0]
