@@ -11,6 +11,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import onnx
 import search_trials
 from harness import ROOT, Row, best_of, peer_python, run_script
 from support import parse, real_models
@@ -132,20 +133,18 @@ def edge_cases(log):
 
 
 def cost(log):
+    """The yardstick is a model against itself, which takes the same loads and runs, and nothing else."""
     model = real_models.minilm()
     with tempfile.TemporaryDirectory() as folder:
-        import onnx
-
         onnx.save(examples.scrambled(onnx.load(model)), renamed := Path(folder, "renamed.onnx"))
+        plain = best_of(5, lambda: compare(model, model))
         for work, other, limit in (
             ("onnxslim form", real_models.minilm("slim"), 2),
-            ("same graph", renamed, 1.05),
+            ("renamed copy", renamed, 1.1),
         ):
-            off, on = (
-                best_of(5, lambda s=search, b=other: compare(model, b, search=s)) for search in (False, None)
-            )
-            measured = f"{on:.2f} s, {on / off:.2f}× the time without the search"
-            yield Row(f"MiniLM against its {work}", measured, f"{round(limit)}×", on <= limit * off)
+            seconds = best_of(5, lambda other=other: compare(model, other))
+            measured = f"{seconds:.2f} s, {seconds / plain:.2f}× the loads and three samples alone"
+            yield Row(f"MiniLM against its {work}", measured, f"{limit}×", seconds <= limit * plain)
 
 
 PARTS = (edge_cases, false_alarms, planted_faults, cost)

@@ -235,11 +235,9 @@ class Comparison(LayerMembers):
 
     @property
     def _has_coverage(self) -> bool:
-        """Whether reading `coverage` costs neither a run nor the alignment of the graphs."""
+        """Whether reading `coverage` costs no run. After a match, the graphs have been aligned already."""
         evidence = self._evidence
-        return evidence.pair.has_two_graphs and (
-            self.has_layers or (bool(self) and evidence.search is not None)
-        )
+        return evidence.pair.has_two_graphs and (self.has_layers or bool(self))
 
     def _differing_regions(self) -> set[int]:
         changes, visited = self._evidence.changes, self._evidence.visited

@@ -59,7 +59,8 @@ def spreads(model: Model) -> dict[str, dict[int, Spread]]:
     """For each input, the spread of its columns, as a scaler or the splits of trees reveal it."""
     rows, found = follow(model), dict[str, dict[int, Spread]]()
     for node in model.main.order:
-        row = rows.get(node.inputs[0], []) if node.domain == "ai.onnx.ml" and node.inputs else []
+        if node.domain != "ai.onnx.ml" or not node.inputs or not (row := rows.get(node.inputs[0])):
+            continue
         for number, spread in _expected(node, len(row)):
             if 0 <= number < len(row) and (column := row[number]):
                 at_input = Spread(column.source_of(spread.centre), spread.width / abs(column.scale))

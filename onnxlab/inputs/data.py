@@ -192,7 +192,7 @@ class Data:
         return [name for name in sized if not is_setting(name)]
 
     def _declared(self, name: str) -> types.Shape | None:
-        return types.shape(self._feeds.specs[self._feeds.port(name, "inputs")].types[0])
+        return self._feeds.specs[self._feeds.port(name, "inputs")].shape
 
 
 def _pieces(value: Any, size: int) -> Iterator[Any]:

@@ -84,7 +84,7 @@ class Feeds:
         made = {}
         for name, value in supplied.items():
             spec = self.specs[self.port(name, "inputs")]
-            made[spec.port] = user.conform(spec.port.name, value, spec.types[0])
+            made[spec.port] = spec.conformed(value)
         why = dict.fromkeys(made, "given")
         shapes = {port: value.shape for port, value in made.items() if isinstance(value, np.ndarray)}
         sizes = self.dimensions.sizes(choice, sample, shapes, wished)

@@ -13,7 +13,7 @@ from onnxlab.graph import Model
 from onnxlab.graph.ops.types import Shape, tensor_type
 from onnxlab.graph.ops.types import shape as shape_of
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import constraints, ports
+from onnxlab.inputs import constraints, ports, user
 from onnxlab.inputs.columns import Spread
 from onnxlab.metrics import elements
 
@@ -39,6 +39,18 @@ class InputSpec:
     @cached_property
     def dtypes(self) -> list[np.dtype]:
         return [ports.dtype_of(type_) for type_ in self.types]
+
+    @cached_property
+    def shape(self) -> Shape | None:
+        """As A declares it, for a tensor."""
+        return shape_of(self.types[0])
+
+    def conformed(self, value: Any) -> Any:
+        """A copy of the user's value in A's type, or an error that says what A takes."""
+        is_right = type(value) is np.ndarray and value.dtype == self.dtypes[0] and self.kind != "string"
+        if is_right and self.shape is not None and user.fits(value.shape, self.shape):
+            return value.copy()  # This spares each sample of a data set the slow reading of the protobuf.
+        return user.conform(self.port.name, value, self.types[0])
 
     @cached_property
     def kind(self) -> str:

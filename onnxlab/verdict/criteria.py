@@ -55,18 +55,19 @@ class Criteria:
         if unknown := [each.metric for each in required if each.metric not in self._metrics]:
             raise OptionError(f"The metric {unknown[0]!r} was not measured. Call compare again with require.")
         self._scales: dict[Port, float] = {}
+        self._given = {
+            port: [tolerances.of(option, (port.a, port.b)) for option in Limits._fields]
+            for port in pair.outputs
+        }
 
     def is_default(self, port: Port) -> bool:
         """Whether the user has said nothing of how close this output must be."""
-        given = (self.tolerances.of(option, (port.a, port.b)) for option in Limits._fields)
-        return not self.required and all(limit is None for limit in given)
+        return not self.required and all(limit is None for limit in self._given[port])
 
     def limits(self, port: Port, reading: Reading) -> Limits:
         if not (bits := reading.gap.bits):
             return Limits(0.0, 0.0, None, None)
-        atol, rtol, max_rel_l2, min_cosine = (
-            self.tolerances.of(option, (port.a, port.b)) for option in Limits._fields
-        )
+        atol, rtol, max_rel_l2, min_cosine = self._given[port]
         precision = self.pair.precisions[port]
         growth, floor = 1.0, 0.0
         if rtol is None:
@@ -82,6 +83,8 @@ class Criteria:
 
     def requirements(self, tallies: Sequence[Tally | None]) -> list[tuple[Requirement, Tally]]:
         """The requirements whose metrics suit an output, each with its figures."""
+        if not self.required:
+            return []
         by_metric = dict(zip(self._metrics, tallies, strict=False))
         return [(each, tally) for each in self.required if (tally := by_metric.get(each.metric))]
 

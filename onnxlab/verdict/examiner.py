@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from onnx import ModelProto
 
 from onnxlab.errors import RunError
@@ -89,7 +90,7 @@ class LocalExaminer:
             reading.read(self._criteria, a, spoilt or b, task.context),
             errors,
             timed_out,
-            fed=tuple(reading.fed(task.feed)),
+            fed=tuple(reading.fed(task.feed)) if task.purpose == "ordinary" else (),
             rows=task.context.rows,
             overflow=overflow,
             visited=self._visited(task, errors),
@@ -102,7 +103,9 @@ class LocalExaminer:
         feed = _feed(side, task)
         if side.stand_in is not None:
             try:
-                return side.stand_in.run(feed)
+                # NumPy's warnings about the search's NaNs and overflows would only puzzle the user.
+                with np.errstate(all=None if task.purpose == "ordinary" else "ignore"):
+                    return side.stand_in.run(feed)
             except Exception as error:  # the user's own code
                 if task.purpose == "ordinary":
                     raise
@@ -111,7 +114,7 @@ class LocalExaminer:
         is_deployed = task.purpose == "deployed"
         runtime = replace(side.runtime, optimization="all") if is_deployed else side.runtime
         runner = self._runner(side, runtime.optimization, task.draw, lambda model: model.proto, runtime)
-        if not is_deployed:
+        if not is_deployed:  # If only the optimisers keep B from loading, that is a finding and no error.
             _twice(lambda: runner.load(f"{side.letter} ({side.model.name})"))
         try:
             return _twice(lambda: runner.run(feed))

@@ -62,22 +62,16 @@ def gather(
             return replace(evidence, search_is_due=bool(options.search))
         # Aligning the graphs takes this process about as long as loading B takes the worker.
         with ThreadPoolExecutor(1) as pool:
-            has_more_to_show = pool.submit(lambda: bool(options.search) and _may_differ(pair, changes))
+            may_differ = pool.submit(_may_differ, pair, changes)
             evidence = replace(evidence, deployed=list(_deployed(evidence, examiner)))
-        if not has_more_to_show.result():
-            return evidence
-        result = Search(judge, feeds, sampler.choice, first, examiner).run()
-    if result.found is None:
-        return replace(evidence, search=result, notes=[*evidence.notes, *_unfelt(changes)])
-    keeper.offer(found := with_sizes(result.found, feeds))
+        if may_differ.result() and options.search:
+            evidence = replace(evidence, search=Search(judge, feeds, sampler.choice, first, examiner).run())
+    if evidence.search is None or evidence.search.found is None:
+        return replace(evidence, notes=[*evidence.notes, *_unfelt(changes)])
+    keeper.offer(found := with_sizes(evidence.search.found, feeds))
     samples = [*samples, found.sample]
     return replace(
-        evidence,
-        search=result,
-        search_is_due=True,
-        samples=samples,
-        trials=keeper.trials,
-        outputs=keeper.outputs,
+        evidence, search_is_due=True, samples=samples, trials=keeper.trials, outputs=keeper.outputs
     )
 
 

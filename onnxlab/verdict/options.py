@@ -49,7 +49,7 @@ class Tolerances:
     def of(self, option: str, names: Sequence[str | None]) -> float | None:
         """One tolerance for an output, which a dict may call by either side's name."""
         given = getattr(self, option)
-        if isinstance(given, dict | Mapping):
+        if isinstance(given, Mapping):
             return next((given[name] for name in names if name in given), None)
         return given
 

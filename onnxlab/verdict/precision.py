@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
@@ -33,7 +34,16 @@ class Precision(NamedTuple):
         return Precision(self.floats | other.floats, max(self.floor, other.floor))
 
 
+_known: WeakKeyDictionary[Model, dict[str, Precision]] = WeakKeyDictionary()
+
+
 def of_outputs(model: Model) -> dict[str, Precision]:
+    if model not in _known:  # A view compares the same models again and again.
+        _known[model] = _of_outputs(model)
+    return _known[model]
+
+
+def _of_outputs(model: Model) -> dict[str, Precision]:
     """A type counts only for the outputs that its values reach: not those that only take a shape from it."""
     known: dict[str, Precision] = {}
     for node in model.main.order:

@@ -19,6 +19,7 @@ from onnxlab.wording import quote
 _MOST_ATTEMPTS = 24  # for one edge
 _MOST_GUESSED_DIMS = 3
 _LARGEST_COUNT = 5000  # for an input that sets a size, or how long a loop runs
+_HUGE = 2048  # From here on, float16 does not even hold every integer.
 _EXTREME = {"large values", "large integers", "small values", "infinity"}
 _CLAUSES = {
     "NaN": "there is NaN in {0}",
@@ -100,7 +101,10 @@ class Aiming:
             and (is_changed or _steers(model, node))
         ):
             attempts += self._guesses(aim)
-        is_extreme = aim.edge in _EXTREME or (aim.edge == "limits" and not is_traced)
+        is_huge = any(
+            source.kind == "input" and (abs(source.wish.values) > _HUGE).any() for source in sources
+        )
+        is_extreme = aim.edge in _EXTREME or (aim.edge == "limits" and (is_huge or not is_traced))
         name = "values past a limit" if is_extreme and aim.edge == "limits" else aim.edge
         return Edge(name, f"{node.op} {quote(node.id)} {aim.why}", attempts, is_extreme=is_extreme)
 
@@ -148,7 +152,9 @@ class Aiming:
         attempts = []
         for value in dict.fromkeys(whole):
             when = _CLAUSES.get(aim.edge, f"{{0}} holds {value:,}".replace("-", "−"))
-            leaves_bounds = (is_changed and spec.role == "index") or (is_habit and value > 0)
+            leaves_bounds = (is_changed and spec.role == "index" and bool(self._changes.regions)) or (
+                is_habit and value > 0
+            )
             change = filled(value) if wish.spread == "all" else sprinkled(value)
             attempts += each([port], when, change, leaves_bounds=leaves_bounds)
         return attempts

@@ -70,9 +70,8 @@ def sprinkled(*values: float, share: float = 0.3) -> Change:
     def change(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
         result = array.astype(np.result_type(array, np.array(values)))
         count = min(array.size, max(len(values), round(share * array.size)))
-        result.flat[random.choice(array.size, count, replace=False)] = np.resize(
-            random.permutation(values), count
-        )
+        # Assigning to `flat` repeats the values as often as it takes.
+        result.flat[random.choice(array.size, count, replace=False)] = random.permutation(values)
         return result
 
     return change

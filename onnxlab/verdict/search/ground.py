@@ -1,7 +1,7 @@
 """The ground that the search works on: an ordinary sample, and the limits within which it may be changed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from onnxlab.wording import quote
 
 _MOST_ELEMENTS = 1 << 22  # in one sample, unless the ordinary ones are nearly that large themselves
 _LONGEST_ATTENDED = 4200  # tokens; the memory that attention takes grows with their square
+_MANY_INPUTS = 200
 _CHEAP_BYTES = 1 << 20
 _CHEAP_ELEMENTS = 20_000
 _IMAGE_AXES = {2: "the height", 3: "the width"}
@@ -44,13 +45,18 @@ class Ground:
         self.pair, self.feeds, self._choice, self._first = pair, feeds, choice, first
         self.models = list({side.model: None for side in pair.sides})
         self._given = {port: first.value(port) for port, why in first.why.items() if why == "given"}
+        self._by_roles: dict[tuple[Role, ...], Collection[Port]] = {}
         dimensions = feeds.dimensions
         following = dimensions.following()
         self.sizes = {name: first.sizes[name] for name in dimensions.free if name not in following}
         self._elements = {port: elements.flatten(first.value(port))[1].size for port in feeds.inputs}
 
-    def ports(self, *roles: Role) -> list[Port]:
-        return [port for port in self.feeds.inputs if self.feeds.specs[port].role in roles]
+    def ports(self, *roles: Role) -> Collection[Port]:
+        """The inputs that have one of these roles, in order."""
+        if roles not in self._by_roles:
+            specs = self.feeds.specs
+            self._by_roles[roles] = dict.fromkeys(p for p in self.feeds.inputs if specs[p].role in roles)
+        return self._by_roles[roles]
 
     def dims(self, *kinds: str) -> list[str]:
         """The dimensions of these kinds that the search may resize."""
@@ -85,7 +91,8 @@ class Ground:
     @cached_property
     def is_cheap(self) -> bool:
         """Whether a run takes next to no time. This is judged by size, so that one seed gives one result."""
-        return self.pair.a.model.size < _CHEAP_BYTES and sum(self._elements.values()) < _CHEAP_ELEMENTS
+        is_small = self.pair.a.model.size < _CHEAP_BYTES and sum(self._elements.values()) < _CHEAP_ELEMENTS
+        return is_small and len(self.feeds.inputs) <= _MANY_INPUTS
 
     def small_batch(self) -> dict[str, int]:
         return dict.fromkeys(self.dims("batch", "rows"), 1)
@@ -123,6 +130,8 @@ class Ground:
         return {self.feeds.dimensions.roles[name].axis for name in self.dims("image")} == _IMAGE_AXES.keys()
 
     def _ordinary(self, number: int, resized: Mapping[str, int]) -> Feed:
+        if not resized and len(self.feeds.inputs) > _MANY_INPUTS:
+            return self._first  # Drawing them all anew would take far longer than running the models.
         wished, given = {**self.sizes, **resized}, self._given
         if resized:
             sizes = self.feeds.dimensions.sizes(self._choice, number, {}, wished)
@@ -200,4 +209,4 @@ def _resized(value: Any, shape: tuple[int, ...] | None) -> Any:
 
 
 def _same(new: Any, old: Any) -> bool:
-    return bool(np.array_equal(elements.flatten(new)[1], elements.flatten(old)[1]))
+    return bool((elements.flatten(new)[1] == elements.flatten(old)[1]).all())

@@ -92,15 +92,13 @@ class Search:
 
     def _attempts(self, edge: Edge) -> Iterator[Attempt]:
         yield from edge.attempts
-        if edge.standing != "doubtful" and len(edge.attempts) <= _DRAWS:
-            for attempt in edge.attempts:
-                ports = attempt.changes or self._ground.feeds.inputs
-                floats = self._ground.ports("float", "integer")
-                if (
-                    any(port in floats and self._ground.elements(port) < _FEW_ELEMENTS for port in ports)
-                    and self._ground.is_cheap
-                ):
-                    yield from [attempt] * (_DRAWS - 1)
+        if edge.standing == "doubtful" or len(edge.attempts) > _DRAWS or not self._ground.is_cheap:
+            return
+        numbers = self._ground.ports("float", "integer")
+        for attempt in edge.attempts:
+            ports = attempt.changes or self._ground.feeds.inputs
+            if any(port in numbers and self._ground.elements(port) < _FEW_ELEMENTS for port in ports):
+                yield from [attempt] * (_DRAWS - 1)
 
     def _attempt(self, edge: Edge, attempt: Attempt) -> tuple[Outcome | None, Find | None]:
         try:

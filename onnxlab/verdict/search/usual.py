@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxlab.graph.ports import Port
 from onnxlab.inputs.generate import integer_range
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edges import Attempt, Edge, each, filled, first_row, literal, scaled, sprinkled
@@ -38,7 +37,7 @@ def doubtful(ground: Ground) -> Iterator[Edge]:
     floats = [port for port in ground.ports("float") if port not in ground.sizing]
     integers = [port for port in ground.ports("integer") if port not in ground.sizing]
     unbounded = [port for port in ground.ports("position") if not ground.feeds.specs[port].bounds]
-    masks = ground.ports("mask")
+    masks, indices = ground.ports("mask"), ground.ports("index")
     attempts = {
         "large values": each(floats, "there are large values in {0}", scaled(100)),
         "small values": each(floats, "there are only tiny values in {0}", scaled(1e-3)),
@@ -48,16 +47,15 @@ def doubtful(ground: Ground) -> Iterator[Edge]:
             integers, "there are large integers in {0}", sprinkled(2**24 + 1, 1_700_000_001)
         ),
         "far positions": each(unbounded, "the positions in {0} pass 1,000", lambda array, _: array + 1000),
-        "index −1": minus_one(ground.ports("index")),
+        "index −1": each(indices, "there is an index of −1 in {0}", sprinkled(-1), leaves_bounds=True),
         "empty mask row": empty_mask_row(ground),
         "mask with holes": each(masks, "there are holes in {0}", _with_holes),
         "empty tensor": empty(ground),
     }
+    if not ground.pair.has_two_graphs:
+        # A function runs in the user's own process, and on a GPU a bad index spoils that for good.
+        del attempts["index −1"], attempts["empty tensor"]
     return (Edge(name, why, tried, "doubtful", is_extreme=True) for name, tried in attempts.items())
-
-
-def minus_one(ports: list[Port]) -> list[Attempt]:
-    return each(ports, "there is an index of −1 in {0}", sprinkled(-1), leaves_bounds=True)
 
 
 def empty_mask_row(ground: Ground) -> list[Attempt]:
