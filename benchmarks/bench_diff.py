@@ -9,7 +9,7 @@ import onnx
 from harness import Row, best_of, peak_memory, peer_python, run_script
 from onnx import TensorProto, helper
 from support.edits import blocks, edit, reported
-from support.real_models import minilm, piper
+from support.real_models import download, minilm, piper
 
 import onnxlab
 from onnxlab.examples import scrambled
@@ -32,9 +32,38 @@ _LAYERS, _WIDTH = 12, 8192  # 256 MiB a layer
 def run():
     yield _against_peer("The two Piper voices", piper("ljspeech"), piper("john"), 100)
     yield _against_peer("MiniLM against its quantised form", minilm(), minilm("quantized"), 15)
+    yield _against_peer("Kokoro against its int8 form", _kokoro("model"), _kokoro("model_quantized"), 100)
+    yield _residual_stack()
     with tempfile.TemporaryDirectory() as folder:
         yield _large_weights(Path(folder))
         yield _many_nodes(Path(folder))
+
+
+def _kokoro(name):
+    return download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{name}.onnx")
+
+
+def _residual_stack():
+    small, large = _time_stack(1000), _time_stack(16_000)
+    work = "1,000 and 16,000 nodes of c + -tanh(c), with every tenth Tanh changed, to `regions`"
+    measured = f"{large / small:.1f}× ({small:.2f} s, {large:.1f} s)"
+    return Row(work, measured, "at most 21× the time", large <= 21 * small)
+
+
+def _time_stack(nodes):
+    a, b = _stack(nodes // 3, "Tanh"), scrambled(_stack(nodes // 3, "Sigmoid"))
+    assert len(onnxlab.diff(a, b).regions) == len(range(0, nodes // 3, 10))
+    return best_of(3, lambda: onnxlab.diff(a, b).regions)
+
+
+def _stack(layers, every_tenth):
+    nodes = []
+    for n in range(layers):
+        nodes.append(helper.make_node("Tanh" if n % 10 else every_tenth, [f"c{n}"], [f"t{n}"]))
+        nodes.append(helper.make_node("Neg", [f"t{n}"], [f"n{n}"]))
+        nodes.append(helper.make_node("Add", [f"c{n}", f"n{n}"], [f"c{n + 1}"]))
+    x, y = (helper.make_tensor_value_info(f"c{n}", TensorProto.FLOAT, [4]) for n in (0, layers))
+    return helper.make_model(helper.make_graph(nodes, "stack", [x], [y]))
 
 
 def _against_peer(pair, a, b, target):

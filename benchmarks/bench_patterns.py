@@ -29,19 +29,21 @@ print(json.dumps([min(times), count]))
 """
 
 
-def matching():
-    path = real_models.piper("ljspeech")
+def matching(name, path):
     graph = Graph(path)
     count = len(Pattern(MUL_INTO_ADD).find(graph))
     ours = best_of(10, lambda: list(Pattern(MUL_INTO_ADD).find(graph)))
-    for orders, words in ((2, "both operand orders"), (1, "the peer in one operand order only")):
+    for orders, words, target in (
+        (2, "both operand orders", 10),
+        (1, "the peer in one operand order only", 3),
+    ):
         theirs, their_count = run_script(peer_python(), ONNXSCRIPT, path, orders)
         yield Row(
-            f"Mul into Add on a loaded Piper graph, {words}",
+            f"Mul into Add on a loaded {name} graph, {words}",
             f"{theirs / ours:.1f}× ({ours * 1000:.1f} ms for {count} matches; "
             f"onnxscript {theirs * 1000:.0f} ms for {their_count})",
-            "3× faster than onnxscript's matcher",
-            theirs >= 3 * ours,
+            f"{target}× onnxscript's matcher",
+            theirs >= target * ours,
         )
 
 
@@ -60,8 +62,45 @@ def replacing(count):
     return best_of(3, lambda: rewrite(model, SILU_TO_RELU))
 
 
+def single_edits():
+    """1,000 of Piper's nodes are each made anew, without their names. Both times include loading."""
+    path = real_models.piper("ljspeech")
+    nodes = [node for node in Graph(path).nodes if node.op_type in ("Mul", "Add", "Concat", "Unsqueeze")][
+        :1000
+    ]
+    remade = {node.output[0]: helper.make_node(node.op_type, node.input, node.output) for node in nodes}
+    for node in nodes:
+        remade[node.output[0]].attribute.extend(node.attribute)
+
+    def one_by_one():
+        graph = Graph(path)
+        for name, node in remade.items():
+            graph.replace(name, node)
+        return graph.op_counts
+
+    def at_once():
+        result = rewrite(
+            path, "y = Mul/Add/Concat/Unsqueeze(...)", lambda match: remade.get(match.values["y"])
+        )
+        assert result.count == 1000
+        return result.graph.op_counts
+
+    edits, whole = best_of(3, one_by_one), best_of(3, at_once)
+    measured = f"{edits / whole:.1f}× ({edits:.2f} s and {whole:.2f} s)"
+    return Row(
+        "1,000 single edits of Piper, against one rewrite",
+        measured,
+        "at most 3× the time",
+        edits <= 3 * whole,
+    )
+
+
 def run():
-    yield from matching()
+    yield from matching("Piper", real_models.piper("ljspeech"))
+    yield from matching(
+        "Kokoro", real_models.download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    )
+    yield single_edits()
     small, large = replacing(1000), replacing(10_000)
     yield Row(
         "1,000 and 10,000 replacements in one model",
