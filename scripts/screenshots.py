@@ -14,7 +14,7 @@ from onnxlab.views.figure import paletted
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "tests"))
 
-from browser.driver import jupyterlab  # noqa: E402
+from browser.driver import jupyterlab, live  # noqa: E402
 from support.real_models import minilm  # noqa: E402
 
 GELU = """\
@@ -32,9 +32,12 @@ UNCLUTTERED = """
 .jp-Cell { outline: none !important; box-shadow: none !important }"""
 
 
-def shoot(lab, name, source, with_source=False):
+def shoot(lab, name, source, with_source=False, colour=None):
     output = lab.run(source)
-    expect(output.locator(".node").first).to_be_visible()
+    view = live(output)
+    if colour:
+        view.get_by_label("colour").select_option(colour)
+        expect(view.locator(".onnxlab-map")).not_to_contain_text("differ")
     expect(output.locator(".onnxlab-snapshot")).to_be_hidden()
     subject = lab.page.locator(".jp-CodeCell").last if with_source else output.locator(".onnxlab")
     image = Image.open(BytesIO(subject.screenshot(animations="disabled", style=UNCLUTTERED)))
@@ -52,4 +55,4 @@ if __name__ == "__main__":
         shoot(lab, "explorer", "%onnxdiff model.onnx model_quantized.onnx", with_source=True)
         shoot(lab, "pattern-lab", f"%%onnxmatch model.onnx\n{GELU}")
         lab.theme("Dark")
-        shoot(lab, "culprits", "%onnxdiff model.onnx model_quantized.onnx --layers")
+        shoot(lab, "culprits", "%onnxdiff model.onnx model_quantized.onnx --layers", colour="own error")

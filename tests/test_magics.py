@@ -1,13 +1,12 @@
 import gc
 
-import ipywidgets as w
 import numpy as np
 import onnx
 import pytest
 from IPython.core.error import UsageError
 from IPython.utils.capture import capture_output
 from support import parse
-from widgets.handling import control, ipython, snapshot, text, words
+from widgets.handling import control, ipython, open_widgets, snapshot, text, words
 
 import onnxlab
 
@@ -176,7 +175,7 @@ def test_running_a_cell_again_piles_nothing_up(shell, cell):
         with capture_output(display=False):
             shell.run_cell(cell, store_history=True, cell_id="one").raise_error()
         gc.collect()
-        return len(w.widget._instances), sum(type(each) is onnxlab.Diff for each in gc.get_objects())
+        return len(open_widgets()), sum(type(each) is onnxlab.Diff for each in gc.get_objects())
 
     counts = [run() for _ in range(6)]  # `_`, `__` and `___` hold the last three
     assert counts[3] == counts[5]

@@ -25,6 +25,11 @@ def ipython():
         InteractiveShell.clear_instance()
 
 
+def open_widgets():
+    """Their ids. ipywidgets 7 keeps them elsewhere than 8."""
+    return set(w.widget._instances if hasattr(w.widget, "_instances") else w.Widget.widgets)
+
+
 def walk(widget):
     """The widgets that are in sight."""
     if widget.layout.display != "none":

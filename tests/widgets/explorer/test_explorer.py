@@ -11,6 +11,7 @@ from widgets.handling import (
     control,
     of_type,
     open_tab,
+    open_widgets,
     picture,
     rows,
     send,
@@ -260,7 +261,7 @@ def test_in_the_background_a_newer_request_wins():
 
 @pytest.mark.parametrize("run", [True, False])
 def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
-    known = set(w.widget._instances)
+    known = open_widgets()
     view = explore(ONE, MORE, synchronous=False, run=run, layers=run)
     control(view, "Open as pattern").click()
     evidence = weakref.ref(view.comparison._evidence) if run else lambda: None
@@ -269,7 +270,7 @@ def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
     gc.collect()
     assert evidence() is None and view.comparison is None
     assert not any(thread.name == "onnxlab" for thread in threading.enumerate())
-    assert set(w.widget._instances) == known
+    assert open_widgets() == known
 
 
 def test_a_culprit_with_a_body_shows_the_change_inside():
