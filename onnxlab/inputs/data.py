@@ -133,7 +133,7 @@ class Data:
         if self._labels is None:
             return Batch(values, None)
         labels = values[self._labels] if self._feeds.takes(self._labels) else values.pop(self._labels)
-        return Batch(values, elements.as_array(labels).copy())
+        return Batch(values, np.array(elements.as_array(labels), ndmin=1))
 
     def _selected(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs and the labels, without the entries that no model takes."""

@@ -40,7 +40,9 @@ def _conform(value: Any, type_: TypeProto) -> Any:
         raise TypeError("got None")
     array, shape = cast(_as_array(value), ports.dtype_of(type_)), types.shape(type_)
     if shape is not None and not fits(array.shape, shape):
-        raise ValueError(f"got the shape {types.shape_text(array.shape)}")
+        has_other_rows = bool(shape) and array.ndim > 0 and fits(array.shape[1:], shape[1:])
+        remedy = f". Give batch_size={shape[0]}, and a multiple of that many rows" if has_other_rows else ""
+        raise ValueError(f"got the shape {types.shape_text(array.shape)}{remedy}")
     return array
 
 

@@ -51,10 +51,11 @@ def fed(feed: Feed) -> Iterator[Fed]:
         yield Fed(port.name, dtype, elements.shape(value), extent, why)
 
 
-def rows_of(feed: Feed) -> int:
-    """How many rows a batch has: the first axis of the first input that has one."""
+def rows_of(feed: Feed, labels: np.ndarray | None = None) -> int:
+    """How many rows a batch has: the first axis of the first input that has one, or that fits the labels."""
     shapes = (elements.shape(feed.value(port)) for port in feed.why)
-    return next((shape[0] for shape in shapes if shape), 1)
+    lengths = [shape[0] for shape in shapes if shape] or [1]
+    return len(labels) if labels is not None and len(labels) in lengths else lengths[0]
 
 
 def _compared(criteria: Criteria, port: Port, x: Any, y: Any, least_typical: float) -> Reading:

@@ -65,11 +65,8 @@ class Sampler:
 
     def _task(self, number: int, batch: Batch) -> Task:
         feed = self._feeds.make(number, self.choice, batch.values)
-        context = Context(reading.rows_of(feed), self._rows, batch.labels)
-        if (
-            batch.labels is not None
-            and len(batch.labels.reshape(-1, *batch.labels.shape[1:])) != context.rows
-        ):
+        context = Context(reading.rows_of(feed, batch.labels), self._rows, batch.labels)
+        if batch.labels is not None and len(batch.labels) != context.rows:
             raise OptionError(
                 f"Sample {number} has {context.rows} rows, but labels of the shape {batch.labels.shape}. "
                 "Give one label for each row."

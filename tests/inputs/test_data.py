@@ -117,6 +117,7 @@ def test_a_damaged_file_gets_our_own_error(tmp_path, save, batch_size):
             compare(ONE, ONE, inputs=path, batch_size=batch_size)
 
 
+FIXED = parse("g (float[1,3] x) => (y) { y = Relu(x) }")
 HALF = parse("g (float16[N,3] x) => (y) { y = Relu(x) }")
 
 
@@ -140,6 +141,7 @@ HALF = parse("g (float16[N,3] x) => (y) { y = Relu(x) }")
             "has 3 rows.*has 10 rows",
         ),
         (ONE, ONE, {"inputs": {"x": [[1, 2, 3], [1]]}}, "unequal length"),
+        (FIXED, FIXED, {"inputs": ROWS}, "got the shape 10×3. Give batch_size=1"),
         (ONE, ONE, {"batch_size": 2}, "there are none"),
         (ONE, ONE, {"inputs": ROWS, "batch_size": 0}, "batch_size is 0"),
         (ONE, ONE, {"inputs": ROWS[:0], "batch_size": 2}, "no sample"),

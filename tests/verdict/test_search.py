@@ -218,3 +218,11 @@ def test_an_encoder_fused_for_right_padding_gets_a_warning(minilm):
 
     result = compare(minilm(), onnx.load(fused_minilm()))
     assert result and "padded on the left" in result.reason
+
+
+@pytest.mark.parametrize(
+    "use", ["y = HannWindow(n)", "m = Mul(n, n) s = Unsqueeze(m, k) y = ConstantOfShape(s)"]
+)
+def test_an_input_that_sets_a_size_gets_no_extreme_value(use):
+    model = parse(f"g (int64 n) => (y) <int64[1] k = {{0}}> {{ {use} }}")
+    assert "large integers" not in set(compare(model, model, runtime_b=Runtime("all")).edges.edge)

@@ -39,7 +39,9 @@ _AVERAGING = {
 }
 _SUMMING = {"ReduceSum", "ReduceL1", "ReduceL2", "CumSum"}
 _SIZING = {"Range": (0, 1, 2), "ConstantOfShape": (0,), "Expand": (1,), "Tile": (1,), "Loop": (0, 1)}
-_SIZING |= {"Resize": (2, 3), "Upsample": (1,), "Pad": (1,), "OneHot": (1,)}
+_SIZING |= {"Resize": (2, 3), "Upsample": (1,), "Pad": (1,), "OneHot": (1,), "DFT": (1,), "STFT": (1, 3)}
+_SIZING |= {"CenterCropPad": (1,), "Col2Im": (1, 2), "AffineGrid": (1,), "MaxUnpool": (2,)}
+_SIZING |= dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"), (0, 1))
 
 
 @dataclass(frozen=True)
