@@ -35,7 +35,7 @@ def test_minilm_from_the_magic_to_a_flipped_verdict(minilm, lab):
     expect(node(view, "MatMulInteger")).to_be_visible()
     expect(saved(output)).to_be_hidden()
 
-    figures = view.locator("tr", has_text="last_hidden_state")
+    figures = view.locator(".onnxlab-outputs tr", has_text="last_hidden_state")
     before = figures.text_content()
     drag(view, "seed", 0.4)
     expect(figures).not_to_have_text(before)
