@@ -97,7 +97,7 @@ class _Line:
         if text == self._text:
             return
         # In a notebook it is a display, which can be emptied. Printed text would stay in the saved file.
-        content = {"text/plain": text} if text else {}
+        content = {"text/plain": text}
         if not self._kernel:
             print(f"\r{text:<{len(self._text)}}", end="" if text else "\r", file=sys.stderr, flush=True)
         elif self._display:
