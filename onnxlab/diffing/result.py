@@ -20,7 +20,7 @@ from onnxlab.diffing import (
 )
 from onnxlab.diffing.outline import Outline, Tally
 from onnxlab.diffing.tallies import Tallies
-from onnxlab.graph import ModelLike, as_model, blocks
+from onnxlab.graph import ModelLike, as_model, blocks, collector
 from onnxlab.views import html, naming
 from onnxlab.views.tables import frame
 
@@ -48,7 +48,8 @@ def diff(a: ModelLike, b: ModelLike) -> "Diff":
         False
         >>> result.blocks.query("changed > 0")
     """
-    return Diff(align(as_model(a), as_model(b)))
+    with collector.paused():
+        return Diff(align(as_model(a), as_model(b)))
 
 
 class Diff:

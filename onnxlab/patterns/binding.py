@@ -1,6 +1,6 @@
 """Whether one node fits one line, and what the pattern's names then stand for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from onnxlab.errors import PatternError
@@ -29,10 +29,18 @@ class Binder:
         self.limit = BASE_STEPS + per_node * sum(len(scope.nodes) for scope in model.scopes)
         self.spent = 0
 
-    def bind(self, step: Step, node: Node, taken: tuple[Node, ...], bound: Bound) -> Iterator[Bound | str]:
+    def bind(self, step: Step, node: Node, taken: tuple[Node, ...], bound: Bound) -> Iterable[Bound | str]:
         """Each way in which a node with the right operator extends a partial match."""
+        self._spend(step.line, bound)
+        # Most lines are plain, and a short cut binds them. Only the long way tells why a node does not fit.
+        if step.plain_names and node not in taken and (ways := _bind_plain(step, node, bound)):
+            return ways
+        return self._bind_any(step, node, taken, bound)
+
+    def _bind_any(
+        self, step: Step, node: Node, taken: tuple[Node, ...], bound: Bound
+    ) -> Iterator[Bound | str]:
         line = step.line
-        self._spend(line, bound)
         if node in taken:
             yield "two lines need two nodes, and another line has this one"
         elif line.chain:
@@ -159,6 +167,22 @@ def _plain_cost(rule: Rule) -> int:
     """The steps that a long pattern takes where it fits in only one way. Past a length, it gets no more."""
     lines = min(len(rule.lines), _LONGEST_PLAIN)
     return 2 * lines * (1 + lines // 16)
+
+
+def _bind_plain(step: Step, node: Node, bound: Bound) -> list[Bound]:
+    names, tensors = step.plain_names, node.outputs[:1] + node.inputs
+    if len(tensors) != len(names) or "" in tensors or not node.outputs or node.op in opsets.MOVED:
+        return []
+    orders = [tensors]
+    if len(tensors) == 3 and step.order_matters and node.is_commutative:
+        output, left, right = tensors
+        orders += [(output, right, left)] if left != right else []
+    ways = []
+    for order in orders:
+        way = bound.copy()
+        if tuple(map(way.setdefault, names, order)) == order:  # It is so unless a name is bound otherwise.
+            ways.append(way)
+    return ways
 
 
 def _positions(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from onnxlab.patterns.syntax import ABSENT, ANY, Line, Variant
+from onnxlab.patterns.syntax import ABSENT, ANY, Line, Variant, is_variable
 
 
 class Input(NamedTuple):
@@ -32,6 +32,16 @@ class Step:
     def order_matters(self) -> bool:
         """Whether each order of a commutative node's inputs must be tried."""
         return ABSENT not in self.line.inputs and not all(operand.free for operand in self.operands)
+
+    @cached_property
+    def plain_names(self) -> tuple[str, ...]:
+        """The line's output and inputs, if it has one or two inputs and says nothing but their names."""
+        line = self.line
+        names = (*line.outputs, *line.inputs)
+        is_open = line.more_inputs or line.more_outputs or line.more_attributes
+        if line.chain or line.attributes or is_open or len(line.outputs) > 1 or len(line.inputs) > 2:
+            return ()
+        return tuple(map(str, names)) if all(map(is_variable, names)) else ()
 
 
 def connected(lines: Sequence[Line], first: Line) -> Iterator[Line]:

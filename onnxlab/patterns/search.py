@@ -77,15 +77,18 @@ class Search:
                 Partial((*partial.nodes, node), bound)
                 for partial in partials
                 for node in self._fitting(step, partial, fitting)
-                for bound in self.binder.bind(step, node, *partial)
+                for bound in self.binder.bind(step, node, partial.nodes, partial.bound)
                 if not isinstance(bound, str)
             ]
             partials = distinct(step, longer) if len(longer) > len(partials) else longer
         order = sorted(range(len(steps)), key=lambda index: steps[index].line.number)
         for nodes, bound in partials:
-            bound = with_aliases(variant, bound)
-            if not any(conditions.unmet(c, bound, self.model, nodes[0].scope) for c in variant.conditions):
-                yield Found(rule, variant.lines, tuple(nodes[index] for index in order), bound)
+            bound = with_aliases(variant, bound) if variant.aliases else bound
+            if not variant.conditions or self._meets(variant, bound, nodes[0].scope):
+                yield Found(rule, variant.lines, tuple(map(nodes.__getitem__, order)), bound)
+
+    def _meets(self, variant: Variant, bound: Bound, scope: Scope) -> bool:
+        return not any(conditions.unmet(each, bound, self.model, scope) for each in variant.conditions)
 
     def _count(self, line: Line) -> int:
         """How many nodes have the line's operator. Matching starts at the rarest."""

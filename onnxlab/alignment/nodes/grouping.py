@@ -20,4 +20,6 @@ def alike(
     for item in right:
         if (shared := key(item)) in lefts:
             rights.setdefault(shared, []).append(item)
+    if not rights:  # This is the usual case, and pairing comes here thousands of times.
+        return []
     return [(items, rights[shared]) for shared, items in lefts.items() if shared in rights]

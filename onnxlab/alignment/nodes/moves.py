@@ -173,6 +173,9 @@ class Moves:
         start = frontier.start
         assert start.partner
         left, right = self.hashes.gap(start, frontier.way), self.hashes.gap(start.partner, frontier.way)
+        # Every key implies the family, so most gaps can be given up at once.
+        if {vertex.keys[FAMILY] for vertex in left}.isdisjoint([vertex.keys[FAMILY] for vertex in right]):
+            return
         landings = []
         for rank, key in enumerate(by):
             for (x, *other_xs), (y, *other_ys) in alike(left, right, key):

@@ -20,8 +20,7 @@ def resembling(left: list[Vertex], right: list[Vertex]) -> Iterator[tuple[Vertex
     if not weight or weight.size < _FEWEST or max(len(left), len(right)) > _MOST_LAYERS:
         return
     size = min(weight.size, _SAMPLE)
-    samples_a, samples_b = (np.array([_sample(vertex, size) for vertex in side]) for side in (left, right))
-    correlations = samples_a @ samples_b.T
+    correlations = _samples(left, size) @ _samples(right, size).T
     for row, column in enumerate(correlations.argmax(axis=1)):
         best = correlations[row, column]
         close_in_b, close_in_a = correlations[row] > best - _LEAD, correlations[:, column] > best - _LEAD
@@ -29,13 +28,15 @@ def resembling(left: list[Vertex], right: list[Vertex]) -> Iterator[tuple[Vertex
             yield left[row], right[column]
 
 
-def _sample(vertex: Vertex, size: int) -> np.ndarray:
-    """The first values, centred and of length 1; zeros where they say nothing."""
-    tensor = vertex.main_weight
-    assert tensor and tensor.weight is not None
-    first = weight_ids.head(tensor.weight, size) if tensor.value > 0 else np.empty(0)
-    if first.size == size and first.dtype.kind not in "Oc":
-        with np.errstate(all="ignore"):
-            centred = first.astype(np.float64) - first.astype(np.float64).mean()
-            return np.nan_to_num(centred / np.linalg.norm(centred), posinf=0, neginf=0)
-    return np.zeros(size)
+def _samples(vertices: list[Vertex], size: int) -> np.ndarray:
+    """The first values of each main weight, centred and of length 1; zeros where they say nothing."""
+    samples = np.zeros((len(vertices), size))
+    with np.errstate(all="ignore"):
+        for sample, vertex in zip(samples, vertices, strict=True):
+            tensor = vertex.main_weight
+            assert tensor and tensor.weight is not None
+            first = weight_ids.head(tensor.weight, size) if tensor.value > 0 else np.empty(0)
+            if first.size == size and first.dtype.kind not in "Oc":
+                sample[:] = first
+        samples -= samples.mean(axis=1, keepdims=True)
+        return np.nan_to_num(samples / np.linalg.norm(samples, axis=1, keepdims=True), posinf=0, neginf=0)
