@@ -158,7 +158,9 @@ class Doubts:
     def _is_suspect(self, piece: Piece) -> bool:
         """Ordinary quantisation error is never cancelled, and there is too much of it to try."""
         measurement = self._measured[piece]
-        if not (measurement.own and measurement.is_wrong) or piece.pair.name_b in self._outputs:
+        if not (measurement.own and measurement.is_wrong and self._readers[piece]):
+            return False
+        if piece.pair.name_b in self._outputs:
             return False
         return not (measurement.is_mild_quantisation or has_infinite_range(piece, measurement.own))
 

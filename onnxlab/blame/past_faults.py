@@ -5,7 +5,7 @@ later tensors, then that is the tensor that it was meant to be.
 """
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 
 from onnxlab.alignment.tensors.pairs import Layout, Shape, TensorPair
@@ -16,18 +16,18 @@ from onnxlab.blame.pieces import Piece, Side
 from onnxlab.graph import Node
 from onnxlab.metrics import Gap, elements
 
-_NEAREST_B, _NEAREST_A = 6, 10  # tensors after the last pair that are tried
+_NEAREST_B, _NEAREST_A = 32, 10  # tensors after the last pair that are tried
 _MOST_GUESSES = 40
-_REACH = 12  # nodes after the guess that are run to test it
+_REACH = 20  # nodes after the guess that are run to test it
 _ALIKE = 0.5  # a cosine
 _FAR = 4  # times
 
 
 def find(
-    bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, refuted: Container[tuple[str, str]]
+    bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, refuted: Container[Hashable]
 ) -> TensorPair | None:
     """The earliest pair within a piece that adds error, after which the piece agrees with A again."""
-    guesses = (pair for pair in _guesses(bench, matcher, piece) if (pair.name_a, pair.name_b) not in refuted)
+    guesses = (pair for pair in _guesses(bench, matcher, piece) if pair.key not in refuted)
     for guess in itertools.islice(guesses, _MOST_GUESSES):
         if _goes_on(bench, matcher, piece, own, guess):
             return guess
@@ -62,7 +62,7 @@ def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> list[TensorPair]:
         )
     ]
     order = {name: place for place, name in enumerate(nearest_b)}
-    unique = {(pair.name_a, pair.name_b, pair.layout): pair for pair in (*alike, *others)}
+    unique = {pair.key: pair for pair in (*alike, *others)}
     return sorted(unique.values(), key=lambda pair: order[pair.name_b])
 
 
@@ -96,12 +96,12 @@ def _goes_on(bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, gues
         gap = bench.compare([piece], sources).get(piece)
         if gap and (gap.rounding or (piece.quantised and own and _FAR * gap.badness < own.badness)):
             return True
-    witnesses = [
-        node.id for node in following[:_REACH] if pieces.is_heavy(node) and node.id != piece.pair.name_b
-    ]
+    # A's values pass through a Relu or a Reshape unchanged whatever tensor they are, so those show nothing.
+    from_weights = itertools.dropwhile(lambda node: not pieces.is_heavy(node), following[:_REACH])
+    witnesses = [node.id for node in from_weights if node.id != piece.pair.name_b]
     later_a = {name for node in _following(piece.a, guess.name_a) for name in node.outputs}
     run = bench.cut(sources)
-    for part in run.parts(witnesses[:2]):
+    for part in run.parts(witnesses):
         if matcher.matches(run, dict.fromkeys(part, piece), dict.fromkeys(part, later_a)):
             return True
     return False

@@ -180,9 +180,10 @@ def _breakdown(
         of_stored = weight.terms * operand.signal * weight.step_square * _ROUNDING
     else:
         of_stored = sum(stored_steps) * _ROUNDING * (max(1, operand.signal) if _multiplies(piece) else 1)
-    is_expected = error <= _BEYOND**2 * (rounding + clipping + of_stored) or not _is_predictable(
-        piece, request
-    )
+    # The result's own rounding was measured, so it needs far less of a margin than the estimates do.
+    measured = result.rounding + result.clipping
+    limit = 2 * measured + _BEYOND**2 * (rounding + clipping - measured + of_stored)
+    is_expected = error <= limit or not _is_predictable(piece, request)
     rest = max(0.0, error - rounding - clipping)
     of_weights, total = rest if weight or stored_steps else 0.0, rounding + clipping + rest
     if not 0 < total < math.inf:

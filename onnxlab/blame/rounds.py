@@ -126,17 +126,11 @@ class _Rounds:
         open_pieces = self._open(self._searched)
         wrong = {piece for piece in open_pieces if self._measured[piece].is_wrong}
         found = self._matcher.split(open_pieces, wrong, self._pairs) if open_pieces else []
-        guessed = {
-            (piece.pair.name_a, piece.pair.name_b)
-            for piece in self._cancelled
-            if piece.pair.found_by == "values"
-        }
-        return [pair for pair in found if (pair.name_a, pair.name_b) not in guessed]
+        refuted = {piece.pair.key for piece in self._cancelled}
+        return [pair for pair in found if pair.key not in refuted]
 
     def _past_faults(self) -> list[TensorPair]:
-        refuted = {
-            (piece.pair.name_a, piece.pair.name_b) for piece in self._cancelled if not piece.pair.layout
-        }
+        refuted = {piece.pair.key for piece in self._cancelled}
         found = []
         for piece in self._open(self._guessed):
             measurement = self._measured[piece]

@@ -81,6 +81,11 @@ class TensorPair:
     quantization_b: Quantization | None = None
     saturates: bool = True  # whether a value that is too large for B's type is fed as the largest that fits
 
+    @property
+    def key(self) -> tuple[str, str, Layout | None]:
+        """What tells one claim about two tensors from another."""
+        return self.name_a, self.name_b, self.layout
+
     def comparable(self, a: Any, b: Any) -> tuple[Any, Any]:
         """Both values as real numbers in A's layout. One with an unexpected shape is left as it is."""
         a, b = dequantized(a, self.quantization_a), dequantized(b, self.quantization_b)

@@ -99,10 +99,3 @@ def _type_of(model: Model, name: str) -> TypeProto:
             f"The type of {name!r} cannot be inferred. Cut at another tensor, or declare its type."
         )
     return type_
-
-
-def fresh(name: str, taken: set[str]) -> str:
-    while (name := f"{name}'") in taken:
-        pass
-    taken.add(name)
-    return name

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -14,7 +13,7 @@ from onnx import ModelProto, TypeProto
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model, walk
-from onnxlab.graph.storage import weights
+from onnxlab.graph.storage import scratch, weights
 from onnxlab.runners.lending import borrow
 from onnxlab.runners.ort import engine, loading, messages
 from onnxlab.runners.process.shelves import Held
@@ -114,7 +113,7 @@ class OrtRunner:
 
 def optimized(model: Model, runtime: Runtime) -> ModelProto:
     """The graph that ONNX Runtime makes of a model."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.folder() as folder:
         target = Path(folder, "optimized.onnx")
         try:
             with borrow(None) as worker:
@@ -174,10 +173,3 @@ def _is_reachable(location: str, first: str) -> bool:
     """
     is_text = not any("\ud800" <= character <= "\udfff" for character in location)
     return is_text and Path(location).drive == Path(first).drive
-
-
-class Session(OrtRunner):
-    """An `OrtRunner` that returns its outputs as a list."""
-
-    def run(self, feed: Mapping[str, Any]) -> Any:
-        return list(super().run(feed).values())

@@ -21,6 +21,7 @@ import psutil
 
 from onnxlab import progress
 from onnxlab.errors import RunError
+from onnxlab.graph.storage import scratch
 from onnxlab.runners.runner import Crash, Timeout
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from onnxlab.runners.process.serve import serve; serve()"
@@ -97,7 +98,8 @@ class Worker:
         return []
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        with scratch.writing():
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(os.getpid()), *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
@@ -163,9 +165,3 @@ def _listen(stream: IO[bytes], replies: "queue.SimpleQueue[Any]") -> None:
         while True:
             replies.put(pickle.load(stream))
     replies.put(_GONE)
-
-
-def borrow(timeout: float | None) -> Any:
-    from onnxlab.runners import lending
-
-    return lending.borrow(timeout)
