@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from onnxlab.diffing import Diff, diff
     from onnxlab.graph import Graph
     from onnxlab.patterns import Matches, Pattern, Rewrite, rewrite
+    from onnxlab.profiling import Profile, profile
+    from onnxlab.repairing import Repair, repair
     from onnxlab.runners import Runtime
     from onnxlab.widgets import PatternLab, explore
 
@@ -29,6 +31,8 @@ __all__ = [
     "Pattern",
     "PatternError",
     "PatternLab",
+    "Profile",
+    "Repair",
     "Rewrite",
     "RewriteError",
     "RunError",
@@ -37,6 +41,8 @@ __all__ = [
     "compare",
     "diff",
     "explore",
+    "profile",
+    "repair",
     "rewrite",
 ]
 
@@ -45,6 +51,8 @@ _HOMES = {
     "graph": ("Graph",),
     "comparing": ("Comparison", "bisect_optimizers", "compare"),
     "patterns": ("Matches", "Pattern", "Rewrite", "rewrite"),
+    "profiling": ("Profile", "profile"),
+    "repairing": ("Repair", "repair"),
     "runners": ("Runtime",),
     "diffing": ("Diff", "diff"),
     "widgets": ("PatternLab", "explore"),

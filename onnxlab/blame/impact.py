@@ -1,6 +1,6 @@
 """How much harm each culprit does: the error of an output when that layer alone is B's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from onnxlab import metrics, progress
 from onnxlab.blame import capture, statistics
 from onnxlab.blame.bench import Bench, share_of
 from onnxlab.blame.capture import Capture
+from onnxlab.blame.case import Case
 from onnxlab.blame.layer import Layer
 from onnxlab.blame.reference import CapturedReference
 from onnxlab.blame.statistics import Conversion
@@ -30,24 +31,38 @@ class Impact(NamedTuple):
 
 def measure(culprits: Sequence[Layer], output: str) -> list[Impact]:
     """The impact of each culprit on one of A's outputs. That of a layer in a loop is the whole loop's."""
-    if not culprits:
-        return []
     hosts = {layer: layer.loop or layer for layer in culprits}
-    case = hosts[culprits[0]].case
-    ordered = sorted(
-        set(hosts.values()), key=lambda layer: case.b.model.main.producers[layer.piece.pair.name_b].index
-    )
-    with borrow(case.timeout) as worker:
-        paired = [pair.name_a for layer in ordered for pair in (layer.piece.pair, *layer.piece.sources)]
-        reference = CapturedReference(worker, case.a, paired, share_of(case.memory_budget))
-        bench = Bench(worker, reference, case.b, case.memory_budget)
-        bench.dtypes_b |= ordered[0].dtypes_b
-        found = dict(zip(ordered, _impacts(bench, ordered, output), strict=True))
+    found = {each.layer: each for each in one_by_one(set(hosts.values()), output)}
     in_loop = "it is in a loop, so this is the impact of that whole loop"
     return [
         Impact(layer, found[host].gap, found[host].detail or ("" if host is layer else in_loop))
         for layer, host in hosts.items()
     ]
+
+
+def one_by_one(layers: Collection[Layer], output: str) -> Generator[Impact, None, None]:
+    """The impacts of some layers of the main graph, in graph order."""
+    ordered = sorted(
+        layers, key=lambda layer: layer.piece.b.model.main.producers[layer.piece.pair.name_b].index
+    )
+    if not ordered:
+        return
+    case = ordered[0].case
+    with borrow(case.timeout) as worker:
+        paired = [pair.name_a for layer in ordered for pair in (layer.piece.pair, *layer.piece.sources)]
+        reference = CapturedReference(worker, case.a, paired, share_of(case.memory_budget))
+        bench = Bench(worker, reference, case.b, case.memory_budget)
+        bench.dtypes_b |= ordered[0].dtypes_b
+        yield from _impacts(bench, ordered, output)
+
+
+def first_differing(case: Case) -> str:
+    """A's name of the first output that differs by more than rounding, or else of the first."""
+    shared = {port.a: port.b for port in case.outputs if port.a and port.b}
+    for name_a, name_b in shared.items():
+        if not metrics.measure(case.a.outputs.get(name_a), case.b.outputs.get(name_b)).rounding:
+            return name_a
+    return next(iter(shared), "")
 
 
 def _impacts(bench: Bench, layers: Sequence[Layer], output: str) -> Iterator[Impact]:

@@ -35,6 +35,8 @@ class Blame:
     layers: list[Layer]
     culprits: list[Layer]
     notes: list[str]
+    case: Case  # with the models as they were measured
+    measured: list[Layer]  # one for every pair that stands, even where `layers` shows a tensor only once
 
     def find(self, name: str) -> Layer:
         """The layer for a tensor of A, or else of B. Of several for one tensor, the most guilty."""
@@ -83,14 +85,21 @@ def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bo
         case.memory_budget,
     )
     outcome = rounds.settle(bench, proposal.pairs, proposal.partners, case.outputs_b)
-    layers = _layers(case, outcome, a, b, as_given)
-    notes = list(_notes(case, layers, {"A": bench.reference.disturbance, "B": outcome.disturbance_b}))
+    measured = as_layers(case, outcome, a, b, as_given)
+    layers = ranking.once_each(measured)
+    notes = list(notes_on(case, layers, {"A": bench.reference.disturbance, "B": outcome.disturbance_b}))
     if enter_bodies:
         layers = list(_with_loop_bodies(bench, layers, propose, (a, b), as_given))
-    return Blame(layers, ranking.culprits(layers), notes)
+    return Blame(
+        layers,
+        ranking.culprits(layers),
+        notes,
+        case,
+        [each for each in measured if each.status.word != "cancelled"],
+    )
 
 
-def _layers(case: Case, outcome: Outcome, a: Unfolded, b: Unfolded, as_given: Proposal) -> list[Layer]:
+def as_layers(case: Case, outcome: Outcome, a: Unfolded, b: Unfolded, as_given: Proposal) -> list[Layer]:
     layers, measured = [], outcome.measured | outcome.cancelled
     for piece, status in ranking.statuses(outcome).items():
         maker_b = piece.b.model.main.producers[piece.pair.name_b]
@@ -195,7 +204,7 @@ def _within(inner: Label, body: Scope) -> Label:
     )
 
 
-def _notes(case: Case, layers: list[Layer], disturbances: Mapping[str, Gap | None]) -> Iterator[str]:
+def notes_on(case: Case, layers: list[Layer], disturbances: Mapping[str, Gap | None]) -> Iterator[str]:
     yield f"Layers compare {count(len(layers), 'paired tensor')} on sample {case.sample}, the least alike."
     alone_a = computed_names(case.a.model) - {layer.piece.pair.name_a for layer in layers}
     alone_b = computed_names(case.b.model) - {layer.piece.pair.name_b for layer in layers}

@@ -103,11 +103,11 @@ def find(
     stops_a = {pair.name_a for pair in cuts.values()}
     found = {}
     for pair in pairs:
-        side_b = _side(b, pair.name_b, cuts)
+        side_b = side(b, pair.name_b, cuts)
         sources = tuple(cuts[name] for name in side_b.needs if name in cuts)
         # Where B only converts a tensor that is already paired, its nodes stand for none of A's.
         inserted = any(source.name_a == pair.name_a for source in sources)
-        side_a = Side(a, pair.name_a, [], [pair.name_a]) if inserted else _side(a, pair.name_a, stops_a)
+        side_a = Side(a, pair.name_a, [], [pair.name_a]) if inserted else side(a, pair.name_a, stops_a)
         old = known.get(pair.name_b)
         same = old and (old.pair, old.sources, old.a.nodes) == (pair, sources, side_a.nodes)
         found[pair.name_b] = old if old and same else Piece(pair, side_a, side_b, sources)
@@ -141,16 +141,17 @@ def quantises(node: Node) -> bool:
     return node.op in _QUANTISING or bool(operators.quantized_operands(node))
 
 
-def depths(side: Side, names: Collection[str]) -> dict[str, int]:
+def depths(within: Side, names: Collection[str]) -> dict[str, int]:
     """For these inner tensors, how many of the piece's nodes lie on the longest way to them."""
     depth: dict[str, int] = {}
-    for node in side.working:
+    for node in within.working:
         own = 1 + max((depth.get(name, 0) for name in node.reads), default=0)
         depth.update(dict.fromkeys(node.outputs, own))
     return {name: depth[name] for name in names if name in depth}
 
 
-def _side(model: Model, name: str, stops: Container[str]) -> Side:
+def side(model: Model, name: str, stops: Container[str]) -> Side:
+    """The nodes that make a tensor from `stops`."""
     part = cutting.upstream(model, [name], stops)
     return Side(model, name, [node for node in part.nodes if node.op != "Constant"], part.needs)
 

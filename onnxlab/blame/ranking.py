@@ -13,23 +13,25 @@ from onnxlab.wording import quote
 
 
 def statuses(outcome: Outcome) -> dict[Piece, Status]:
-    """The status of each piece that gets a row.
-
-    Of several with an error in one tensor of A, only one does.
-    """
     by_pair = {piece.pair: measurement for piece, measurement in outcome.measured.items()}
     found = {piece: _status(piece, by_pair, piece in outcome.harmless) for piece in outcome.measured}
-    blamed: dict[str, Piece] = {}
-    for piece in [piece for piece, status in found.items() if status.is_culprit]:
-        earlier = blamed.setdefault(piece.pair.name_a, piece)
-        if earlier is not piece:
-            keep_earlier = found[earlier].word in BREAKING or _badness(by_pair[earlier.pair]) > 2 * _badness(
-                by_pair[piece.pair]
-            )
-            del found[piece if keep_earlier else earlier]
-            blamed[piece.pair.name_a] = earlier if keep_earlier else piece
     cancelled = Status("cancelled", "B differs here, but makes up for that downstream")
     return found | dict.fromkeys(outcome.cancelled, cancelled)
+
+
+def once_each(layers: Sequence[Layer]) -> list[Layer]:
+    """The layers, with only one of those that have an error in the same tensor of A.
+
+    That is the last, since the layer of a Q/DQ includes its operator, unless an earlier one is far worse.
+    """
+    blamed: dict[str, Layer] = {}
+    for layer in (layer for layer in layers if layer.status.is_culprit):
+        earlier = blamed.get(name := layer.piece.pair.name_a, layer)
+        is_worse = _badness(earlier.measurement) > 2 * _badness(layer.measurement)
+        blamed[name] = earlier if is_worse or earlier.status.word in BREAKING else layer
+    return [
+        layer for layer in layers if not layer.status.is_culprit or blamed[layer.piece.pair.name_a] is layer
+    ]
 
 
 def culprits(layers: Sequence[Layer]) -> list[Layer]:

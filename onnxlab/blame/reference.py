@@ -1,10 +1,11 @@
 """A's inner tensors, which everything in blame is measured against."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from typing import Protocol
 
 import numpy as np
 
+from onnxlab.alignment.tensors.pairs import Shape
 from onnxlab.blame import capture, statistics
 from onnxlab.blame.capture import Capture
 from onnxlab.graph import Model
@@ -13,59 +14,51 @@ from onnxlab.runners import Run
 from onnxlab.runners.process.shelves import Held
 from onnxlab.runners.process.worker import Worker
 
-
-class Reference(Protocol):
-    """The tensors of A on one sample: an ONNX model's, or the outputs of a torch module's submodules."""
-
-    run: Run
-    shapes: Mapping[str, tuple[int, ...]]  # of the tensors that can be had
-    failed: Mapping[str, str]  # the tensors whose own nodes fail, with the error
-    disturbance: Gap | None  # how exposing the tensors changed an output
-
-    def size(self, name: str) -> int:
-        """A tensor's bytes."""
-
-    def dtype(self, name: str) -> np.dtype:
-        """The element type of a tensor that has been held."""
-
-    def hold(self, names: Collection[str]) -> dict[str, Held]:
-        """Have these tensors in the worker, as far as A can compute them. Others may be dropped."""
-
-    def forget(self) -> None:
-        """Take note that something else has used the worker's shelves."""
+SHELF = "a"
 
 
-class CapturedReference:
-    """A `Reference` for an ONNX model. It holds about `budget` bytes, and runs A again for the rest."""
+class Reference(ABC):
+    """The tensors of A on one sample.
 
-    def __init__(self, worker: Worker, run: Run, wanted: Iterable[str], budget: int) -> None:
+    About `budget` bytes of them are held, and A runs again for the rest.
+    """
+
+    def __init__(
+        self, worker: Worker, run: Run, shapes: Mapping[str, Shape], sizes: Mapping[str, int], budget: int
+    ) -> None:
         self.run, self._worker, self._budget = run, worker, budget
-        self._capture = Capture(worker, run, "a")
-        self._order = capture.in_graph_order(run.model, {*capture.computed_from_inputs(run.model), *wanted})
+        self.shapes, self._sizes = shapes, sizes  # of the tensors that can be had, in graph order
+        self.failed: Mapping[str, str] = {}  # the tensors whose own nodes fail, with the error
+        self.disturbance: Gap | None = None  # how exposing the tensors changed an output
+        self._order = list(shapes)
         self._place = {name: place for place, name in enumerate(self._order)}
-        # This run has a capture of its own, since it is no fault of A's when Shape lacks a kernel for a type.
-        self.shapes: Mapping[str, tuple[int, ...]] = Capture(worker, run, "shapes").shapes(self._order)
-        self._sizes = {name: capture.byte_size(run.model, name, shape) for name, shape in self.shapes.items()}
-        self.failed: Mapping[str, str] = self._capture.failed
-        self.disturbance: Gap | None = None
+        self._lost: set[str] = set()
         self._held: set[str] = set()
         self._held_in = worker.lives
 
+    @abstractmethod
+    def dtype(self, name: str) -> np.dtype:
+        """The element type of a tensor that has been held."""
+
+    @abstractmethod
+    def _shelve(self, names: set[str]) -> Collection[str]:
+        """Run A, put as many of these tensors as it makes on its shelf, and say which."""
+
     def size(self, name: str) -> int:
+        """A tensor's bytes."""
         return self._sizes.get(name, 0)
 
-    def dtype(self, name: str) -> np.dtype:
-        return self._capture.found[name].dtype
-
     def hold(self, names: Collection[str]) -> dict[str, Held]:
-        wanted = {name for name in names if name not in self._capture.lost}
+        """Have these tensors in the worker, as far as A can compute them. Others may be dropped."""
+        wanted = set(names) - self._lost
         if wanted and (self._held_in != self._worker.lives or not wanted <= self._held):
-            held = self._capture.together(capture.in_graph_order(self.run.model, self._with_next(wanted)))
-            self._held, self._held_in = set(held), self._worker.lives
-            self.disturbance = self.disturbance or disturbance(self._worker, self.run, self._capture, held)
-        return {name: self._capture.at(name) for name in wanted & self._held}
+            self._held = set(self._shelve(self._with_next(wanted)))
+            self._held_in = self._worker.lives
+            self._lost |= wanted - self._held
+        return {name: Held(SHELF, name) for name in wanted & self._held}
 
     def forget(self) -> None:
+        """Take note that something else has used the worker's shelves."""
         self._held = set()
 
     def _with_next(self, wanted: set[str]) -> set[str]:
@@ -76,9 +69,31 @@ class CapturedReference:
         for name in self._order[max(self._place.get(name, 0) for name in wanted) + 1 :]:
             if (room := room - self.size(name)) < 0:
                 break
-            if name in self._sizes:
-                chosen.add(name)
+            chosen.add(name)
         return chosen
+
+
+class CapturedReference(Reference):
+    """The `Reference` for an ONNX model: the tensors that depend on its inputs, and those `wanted`."""
+
+    def __init__(self, worker: Worker, run: Run, wanted: Iterable[str], budget: int) -> None:
+        names = capture.in_graph_order(
+            run.model, dict.fromkeys([*capture.computed_from_inputs(run.model), *wanted])
+        )
+        # This run has a capture of its own, since it is no fault of A's when Shape lacks a kernel for a type.
+        shapes = Capture(worker, run, "shapes").shapes(names)
+        sizes = {name: capture.byte_size(run.model, name, shape) for name, shape in shapes.items()}
+        super().__init__(worker, run, shapes, sizes, budget)
+        self._capture = Capture(worker, run, SHELF)
+        self.failed = self._capture.failed
+
+    def dtype(self, name: str) -> np.dtype:
+        return self._capture.found[name].dtype
+
+    def _shelve(self, names: set[str]) -> Collection[str]:
+        held = self._capture.together(capture.in_graph_order(self.run.model, sorted(names)))
+        self.disturbance = self.disturbance or disturbance(self._worker, self.run, self._capture, held)
+        return held
 
 
 def disturbance(worker: Worker, run: Run, exposed: Capture, held: Collection[str]) -> Gap | None:

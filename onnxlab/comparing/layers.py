@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from onnxlab import metrics
 from onnxlab.alignment.tensors.proposal import propose
-from onnxlab.blame import impact, repro
+from onnxlab.blame import impact, modules, repro
 from onnxlab.blame.case import Case
 from onnxlab.blame.investigation import Blame, investigate
 from onnxlab.comparing import layer_tables
@@ -45,7 +44,10 @@ class Inquiry:
         return self.found.notes if self.found else []
 
     def blame(self) -> Blame:
-        self.found = self.found or investigate(self.case, propose)
+        if self.found is None:
+            self.found = (
+                modules.investigate(self.case) if self.case.a.function else investigate(self.case, propose)
+            )
         return self.found
 
     def impacts(self, output: str) -> list[impact.Impact]:
@@ -90,6 +92,7 @@ class LayerMembers:
         """
         if top is not None and not (isinstance(top, Integral) and top >= 0):
             raise OptionError(f"top is {top!r}. Give the number of culprits to return, or None for all.")
+        self._need_two_graphs("impact")
         name = _ranked_output(self._inquiry.case, output)
         return layer_tables.impact(self._inquiry.impacts(name), name)[:top]
 
@@ -106,7 +109,8 @@ class LayerMembers:
         Example:
             >>> in_a, in_b = result.tensors(result.culprits.name_a[0])
         """
-        return repro.tensors(self._inquiry.blame().find(name))
+        layer = self._inquiry.blame().find(name)
+        return modules.tensors(layer) if layer.case.a.function else repro.tensors(layer)
 
     def save_repro(self, name: str, folder: str | os.PathLike[str]) -> Path:
         """Write a layer and its real inputs as `a.onnx`, `b.onnx` and `test_data_set_0/`, and return the
@@ -123,6 +127,7 @@ class LayerMembers:
             >>> folder = result.save_repro(result.culprits.name_a[0], "repro")
             >>> compare(folder / "a.onnx", folder / "b.onnx", inputs=folder)
         """
+        self._need_two_graphs("save_repro")
         return repro.save_repro(self._inquiry.blame().find(name), folder)
 
     def plot(self, name: str | None = None) -> "Figure":
@@ -148,16 +153,18 @@ class LayerMembers:
             raise OptionError(f"{name!r} holds strings, which have no distribution. Use tensors({name!r}).")
         return plots.distributions(a, b, name)
 
+    def _need_two_graphs(self, call: str) -> None:
+        if self._inquiry.case.a.function:
+            raise OptionError(
+                f"{call} needs two ONNX graphs, and A is a torch module. Use culprits and tensors."
+            )
+
 
 def _ranked_output(case: Case, wanted: str | None) -> str:
-    """A's name of the output that the user means, or of the first that differs."""
+    """A's name of the output that the user means."""
+    if wanted is None:
+        return impact.first_differing(case)
     shared = {port.a: port.b for port in case.outputs if port.a and port.b}
-    if wanted is not None:
-        if name := next((a for a, b in shared.items() if wanted in (a, b)), None):
-            return wanted if wanted in shared else name
-        raise OptionError(f"output is {wanted!r}, which was not compared. Use {quoted(list(shared))}.")
-    for name_a, name_b in shared.items():
-        made = case.a.outputs.get(name_a), case.b.outputs.get(name_b)
-        if not metrics.measure(*made).rounding:
-            return name_a
-    return next(iter(shared), "")
+    if name := wanted if wanted in shared else next((a for a, b in shared.items() if b == wanted), None):
+        return name
+    raise OptionError(f"output is {wanted!r}, which was not compared. Use {quoted(list(shared))}.")

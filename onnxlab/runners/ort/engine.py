@@ -19,18 +19,11 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Open:
+class Open:
     """One `InferenceSession`, behind an interface that also takes and gives the types that NumPy lacks."""
 
-    def __init__(self, source: loading.Source, runtime: Runtime, lean: bool, size: int) -> None:
-        self.size = size
-        options = loading.options(source, runtime)
-        if lean:
-            # It runs once, so memory goes back at once and weights are not copied into a faster form.
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-            options.add_session_config_entry("session.disable_prepacking", "1")
-            # In this order each Shape runs as soon as it can, which frees its input.
-            options.execution_order = loading.onnxruntime().ExecutionOrder.PRIORITY_BASED
+    def __init__(self, source: loading.Source, runtime: Runtime, options: Any, size: int = 0) -> None:
+        self.size = size  # of a model that is worth keeping; otherwise 0
         self.session = loading.load(source.model, options, runtime)
         takes = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
         self.dtypes = [foreign_types.dtype(arg.type) for arg in self.session.get_outputs()]
@@ -52,12 +45,22 @@ class _Open:
         ]
 
 
-_sessions: dict[Hashable, _Open] = {}  # in the order of their last use
+_sessions: dict[Hashable, Open] = {}  # in the order of their last use
 
 
 def open_session(key: Hashable, source: loading.Source, runtime: Runtime, lean: bool, size: int) -> None:
     """Load a model of `size` bytes, unless a session with this key was kept."""
-    _sessions[key] = _sessions.pop(key) if key in _sessions else _Open(source, runtime, lean, size)
+    if key in _sessions:
+        _sessions[key] = _sessions.pop(key)
+        return
+    options = loading.options(source, runtime)
+    if lean:
+        # It runs once, so memory goes back at once and weights are not copied into a faster form.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        # In this order each Shape runs as soon as it can, which frees its input.
+        options.execution_order = loading.onnxruntime().ExecutionOrder.PRIORITY_BASED
+    _sessions[key] = Open(source, runtime, options, size)
 
 
 def close_session(key: Hashable) -> None:
@@ -87,6 +90,10 @@ def output_types(key: Hashable) -> list[TypeProto | None]:
 
 def run(key: Hashable, feed: Mapping[str, Any]) -> list[Any]:
     return shelves.sendable(_sessions[key].run(feed))
+
+
+def run_for_nothing(key: Hashable, feed: Mapping[str, Any]) -> None:
+    _sessions[key].run(feed)
 
 
 def capture(

@@ -79,10 +79,14 @@ def load(model: bytes, chosen: Any, runtime: Runtime) -> Any:
 
 def write_optimized(source: Source, runtime: Runtime, target: str) -> None:
     """Write the graph that the runtime would run to `target`."""
-    chosen = options(source, runtime)
+    load(source.model, saving_optimized(options(source, runtime), target), runtime)
+
+
+def saving_optimized(chosen: Any, target: str) -> Any:
+    """Set these options to write the optimised graph to `target`, with its weights beside it."""
     chosen.optimized_model_filepath = target
     chosen.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-    load(source.model, chosen, runtime)
+    return chosen
 
 
 def active_optimizers(source: Source, runtime: Runtime) -> list[str]:

@@ -90,6 +90,11 @@ class OrtRunner:
         with self._explained():
             return self._worker.call(engine.capture, self._key, feed, self._taken(overrides), shelf, names)
 
+    def turn(self, feed: Mapping[str, Any]) -> tuple[Hashable, dict[str, Any]]:
+        """What `timing.seconds` needs to run this model in the worker."""
+        self.load()
+        return self._key, self._taken(feed)
+
     def output_types(self) -> list[TypeProto | None]:
         """Each output's type as the runtime infers it; None for what is no tensor."""
         self.load()

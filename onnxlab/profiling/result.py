@@ -1,0 +1,187 @@
+"""`profile`, and its result."""
+
+import os
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from onnxlab import progress
+from onnxlab.alignment import align
+from onnxlab.comparing import is_reference, prepare
+from onnxlab.comparing.subject import Subject
+from onnxlab.errors import OptionError, RunError
+from onnxlab.graph import ModelLike, as_model
+from onnxlab.profiling import measuring, tables
+from onnxlab.profiling.measuring import Spread
+from onnxlab.runners import Run, Runtime
+from onnxlab.runners.lending import borrow
+from onnxlab.views import html, text
+from onnxlab.views.tables import frame
+from onnxlab.wording import plain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SHOWN = 10  # rows
+_NOISE = 0.02  # Two loads of one model differ by about this much, whatever the interval says.
+
+
+def profile(
+    a: ModelLike, b: ModelLike | None = None, *, runs: int | None = None, **options: Any
+) -> "Profile":
+    """Time one model, or two in turns, and say where the time goes.
+
+    Args:
+        a: The model to time, or the reference.
+        b: The model to hold against it.
+        runs: How often to run each. By default, as often as fits into two seconds, and at least 11 times.
+        **options: Those of `compare` that choose the first sample and the runtime, such as `inputs`, `dims`
+            and `runtime_b`. A runtime that is not given is fully optimised, as people deploy it.
+
+    Raises:
+        OptionError: An option does not fit, or one side is no ONNX model.
+        RunError: A model does not run on the sample.
+
+    Example:
+        >>> speed = profile("model.onnx", "int8.onnx", dims={"batch": 1, "sequence": 128})
+        >>> speed.reason, speed.regions.head()
+    """
+    if is_reference(a) or is_reference(b):
+        raise OptionError("profile reads ONNX Runtime's node times, so it needs ONNX models.")
+    if runs is not None and not (isinstance(runs, Integral) and runs > 0):
+        raise OptionError(f"runs is {runs!r}. Give a whole number from 1.")
+    model_a = as_model(a)
+    model_b = model_a if b is None else as_model(b)
+    runtimes = {name: options.get(name) or Runtime("all") for name in ("runtime_a", "runtime_b")}
+    with progress.shown():
+        target = prepare(
+            model_a, model_b, **options | runtimes | {"samples": 1, "search": False, "client": None}
+        )
+        (trial,) = target.trials
+        for letter, error in trial.sample.errors.items():
+            raise RunError(f"{letter} cannot be timed, as it fails: {error}. Set dims, or pass inputs.")
+        sides = [
+            Run(model_a, runtimes["runtime_a"], trial.feed.a, {}),
+            Run(model_b, runtimes["runtime_b"], trial.feed.b, {}),
+        ]
+        sides = sides[:1] if b is None else sides
+        with borrow(target.pair.options.timeout) as worker:
+            rounds = measuring.whole_runs(worker, sides, runs)
+            spreads = [Spread.of(each) for each in rounds]
+            times = [
+                measuring.node_times(worker, side, spread.median)
+                for side, spread in zip(sides, spreads, strict=True)
+            ]
+        alignment = align(model_a, model_b)
+        nodes = tables.nodes(alignment, times, [spread.median for spread in spreads])
+    subject = Subject.of(model_a, model_b, options | {"runs": runs})
+    sources = (subject.a, subject.b)[: len(sides)]
+    summary = [
+        (source.name, *spread, side.model.size)
+        for source, spread, side in zip(sources, spreads, sides, strict=True)
+    ]
+    ratio = None if b is None else Spread.of(np.divide(rounds[0], rounds[1]).tolist())
+    reason = _reason(spreads, ratio, len(rounds[0]), trial.sample.sizes)
+    return Profile(
+        frame(summary, tables.SUMMARY),
+        nodes,
+        tables.regions(nodes, alignment),
+        tables.by_block(nodes),
+        reason,
+        subject,
+    )
+
+
+def _reason(spreads: list[Spread], speed_up: Spread | None, runs: int, sizes: str) -> str:
+    how = f"{runs} runs" + (f" with {sizes}" if sizes else "")
+    if speed_up is None:
+        (time,) = spreads
+        return f"A run takes {time.median:.3g} ms (95% interval {time.low:.3g} to {time.high:.3g}; {how})."
+    times = f"{spreads[1].median:.3g} ms against {spreads[0].median:.3g} ms"
+    if speed_up.low - _NOISE <= 1 <= speed_up.high + _NOISE:
+        interval = f"B runs at {speed_up.low:.2f} to {speed_up.high:.2f} times A's speed"
+        return f"Noise hides any difference: {interval} ({times}; {how})."
+    word, ratio = (
+        ("faster", speed_up)
+        if speed_up.median > 1
+        else ("slower", Spread(1 / speed_up.median, 1 / speed_up.high, 1 / speed_up.low))
+    )
+    interval = f"95% interval {ratio.low:.2f}× to {ratio.high:.2f}×"
+    return f"B is {ratio.median:.2f}× {word}: {times} ({interval}; {how})."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile:
+    """How long each model takes, and where. Made by `profile`.
+
+    Attributes:
+        summary: A row per model, with the median time of a run and its 95% interval.
+        nodes: A row per node, or pair of nodes, that took time.
+        regions: A row per region of the diff, the largest change in time first.
+        blocks: A row per block, parents included.
+        reason: The ratio of the two times with its spread, in one sentence.
+    """
+
+    summary: pd.DataFrame
+    nodes: pd.DataFrame
+    regions: pd.DataFrame
+    blocks: pd.DataFrame
+    reason: str
+    _subject: Subject
+
+    def plot(self) -> "Figure":
+        """Each model's time by operator, the most costly first."""
+        from onnxlab.views.timing import timing_plot
+
+        nodes = self.nodes
+        times = nodes.groupby(nodes.op_a.fillna(nodes.op_b))[["ms_a", "ms_b"]].sum(min_count=1)
+        times = times.loc[times.max(axis=1).nlargest(_SHOWN).index]
+        return timing_plot(times, times.index.tolist(), "Time by operator")
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page.
+
+        Args:
+            path: A file to write it to as well.
+
+        Raises:
+            OptionError: The file cannot be written, or holds something other than a report.
+
+        Example:
+            >>> speed.to_html("speed.html")
+        """
+        blocks = html.section(
+            "Blocks", html.table(self._without_b(self.blocks), len(self.blocks)), open=False
+        )
+        body = html.join(self._as_html(), blocks, self._subject.as_html("profile"))
+        return html.page(f"Speed of {self._subject.title}", body, path)
+
+    @property
+    def _largest(self) -> tuple[str, pd.DataFrame]:
+        """The changes that matter most; or, without any, the slowest nodes."""
+        if self.regions.region.notna().any():
+            return "Largest changes", self.regions
+        return "Slowest nodes", self._without_b(self.nodes[["name_a", "op_a", "block", "ms_a", "ms_b"]])
+
+    def _without_b(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table if len(self.summary) > 1 else table.drop(columns="ms_b")
+
+    def _as_html(self) -> html.Html:
+        from onnxlab.views.figure import png
+
+        title, table = self._largest
+        return html.join(
+            html.verdict("Speed", self.reason, "neutral"),
+            html.table(self.summary),
+            html.image(png(self.plot()), "Time by operator"),
+            html.section(title, html.table(table, _SHOWN)),
+        )
+
+    def _repr_html_(self) -> str:
+        return self._as_html()
+
+    def __repr__(self) -> str:
+        return f"{plain(self.reason)}\n{text.table(self.summary)}\n{text.table(self._largest[1], _SHOWN)}"

@@ -1,0 +1,231 @@
+"""Build B with some of its tensors made by A's nodes.
+
+The model is built backwards from B's outputs, and takes only what is asked for. So it holds no unused weight,
+and where one restored piece reads another, no converter comes between them.
+"""
+
+from collections.abc import Collection, Sequence
+from copy import deepcopy
+from dataclasses import replace
+
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, helper
+
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import capture, pieces
+from onnxlab.blame.converters import Converter
+from onnxlab.errors import RewriteError
+from onnxlab.graph import Model, Node, walk
+from onnxlab.graph.editing import proto_steps
+from onnxlab.graph.names import FreshNames, rename
+from onnxlab.graph.ops import operators
+from onnxlab.graph.ports import Port
+from onnxlab.repairing import opsets
+from onnxlab.repairing.parts import Seam
+from onnxlab.wording import quote
+
+
+class Grafter:
+    """Makes the mixtures of two models."""
+
+    def __init__(self, a: Model, b: Model, inputs: Sequence[Port], seams: Sequence[Seam]) -> None:
+        self._opsets = opsets.Reconciler(a, b)
+        self._inputs, self._seams = inputs, seams
+
+    def graft(self, restored: Collection[str]) -> Model:
+        """B, with the tensors of A that are named in `restored` computed as A does it."""
+        a, b = self._opsets.a, self._opsets.b
+        if not restored:
+            return b
+        mixture = _Mixture(a, b, self._inputs, self._seams, set(restored))
+        if not opsets.fit(mixture.from_a, b):
+            mixture = _Mixture(*self._opsets.at_one_version, self._inputs, self._seams, set(restored))
+        return mixture.model()
+
+
+class _Mixture:
+    """The nodes and weights of one mixture. A's names get a suffix wherever B uses them too."""
+
+    def __init__(
+        self, a: Model, b: Model, inputs: Sequence[Port], seams: Sequence[Seam], restored: set[str]
+    ) -> None:
+        self._a, self._b, self._restored = a, b, restored
+        self._inputs = {port.a: port.b for port in inputs if port.a}
+        self._by_b = {seam.pair.name_b: seam for seam in seams}
+        self._by_a: dict[str, list[Seam]] = {}
+        for seam in seams:
+            self._by_a.setdefault(seam.pair.name_a, []).append(seam)
+        self._fresh = FreshNames()
+        self._renamed = {name: self._fresh(b, name) for name in sorted(a.names - b.names)}
+        self._renamed |= {name: self._fresh(b, name) for name in sorted(a.names & b.names) if name}
+        self._converter = Converter(b, self._fresh)
+        self._converted: dict[tuple[str, str], str] = {}
+        self._nodes: dict[Node, NodeProto] = {}
+        self._graph = GraphProto()
+        self._stored: set[str] = set()
+        self._pending: list[Node] = []
+        self._results = {name: self._for_b(name, None) for name in b.main.outputs}
+        while self._pending:
+            self._rewire(self._pending.pop())
+
+    @property
+    def from_a(self) -> list[Node]:
+        return [node for node in self._nodes if node.scope is self._a.main]
+
+    def model(self) -> Model:
+        a, b = self._a, self._b
+        proto = b.copy_proto()
+        graph = proto.graph
+        for name in b.main.inputs:  # B's interface stays, with the defaults of inputs that nothing reads.
+            self._take(b, name)
+        ordered = sorted(self._nodes, key=lambda node: node.index / len(node.scope.nodes))
+        self._graph.node.extend([*self._converter.nodes, *(self._nodes[node] for node in ordered)])
+        self._finish_names()
+        for field in ("node", "initializer", "sparse_initializer"):
+            proto_steps.assign(getattr(graph, field), getattr(self._graph, field))
+        # What B says about its inner tensors may be just what was wrong with it.
+        del graph.value_info[:], graph.quantization_annotation[:]
+        opsets.add_needs(proto, a, self.from_a, self._converter.opsets)
+        origin = replace(
+            b.origin,
+            spills=(*a.origin.spills, *b.origin.spills),
+            originals={**a.origin.originals, **b.origin.originals},
+        )
+        return Model(_sorted(Model(proto, origin)), origin)
+
+    def _for_b(self, name: str, reader: Node | None) -> str:
+        """The tensor that a node of B, or an output, gets in place of B's `name`."""
+        seam = self._by_b.get(name)
+        if seam is None or seam.pair.name_a not in self._restored:
+            return self._take(self._b, name)
+        # An operator that stays quantised keeps its Q/DQ, by which the runtime knows to run it in integers.
+        if reader and _is_quantised(self._b, reader) and self._is_dequantised_copy(seam):
+            return self._take(self._b, name)
+        return self._convert("to b", seam, self._for_a(seam.pair.name_a))
+
+    def _is_dequantised_copy(self, seam: Seam) -> bool:
+        """Whether B's tensor is only an earlier seam of the same tensor of A, quantised and dequantised."""
+        producers = self._b.main.producers
+        maker = producers[seam.pair.name_b]
+        quantiser = producers.get(maker.input(0)) if maker.op == "DequantizeLinear" else None
+        if quantiser is None or quantiser.op != "QuantizeLinear":
+            return False
+        earlier = self._by_b.get(quantiser.input(0))
+        return earlier is not None and earlier.pair.name_a == seam.pair.name_a
+
+    def _for_a(self, name: str) -> str:
+        """The tensor that a node of A gets in place of A's `name`."""
+        if name in self._a.main.inputs and name not in self._a.main.producers:
+            return self._input(name)
+        if name in self._restored or name not in self._by_a:
+            return self._take(self._a, name)
+        # The earliest of B's forms is the most precise, but a quantised operator needs the Q after it.
+        forms = self._by_a[name]
+        seam = forms[0]
+        if _is_quantised(self._b, self._b.main.producers[seam.pair.name_b]):
+            seam = next((each for each in forms if self._is_dequantised_copy(each)), seam)
+        return self._convert("to a", seam, self._take(self._b, seam.pair.name_b))
+
+    def _input(self, name: str) -> str:
+        name_b = self._inputs.get(name)
+        if name_b is None and name in self._a.main.initializers:
+            return name if name in self._b.main.inputs else self._take(self._a, name)
+        if name_b is None:
+            raise RewriteError(f"A's nodes need the input {quote(name)}, which B does not take. Add it to B.")
+        dtypes = capture.inferred_dtype(self._a, name), capture.inferred_dtype(self._b, name_b)
+        return self._convert("to a", Seam(TensorPair(name, name_b), *dtypes), name_b)
+
+    def _convert(self, way: str, seam: Seam, name: str) -> str:
+        if seam.dtype_a is None or seam.dtype_b is None:
+            return name
+        if (key := (way, seam.pair.name_b)) not in self._converted:
+            convert = self._converter.to_a if way == "to a" else self._converter.to_b
+            self._converted[key] = convert(seam.pair, name, seam.dtype_a, seam.dtype_b)
+        return self._converted[key]
+
+    def _take(self, model: Model, name: str) -> str:
+        """Have a model's own node or weight make a tensor, and return its name in the mixture."""
+        own = self._renamed[name] if model is self._a else name
+        if node := model.main.producers.get(name):
+            if node not in self._nodes:
+                self._nodes[node] = deepcopy(node.proto)
+                self._pending.append(node)
+        elif own not in self._stored and (weight := model.main.initializers.get(name)) is not None:
+            self._stored.add(own)
+            if isinstance(weight, SparseTensorProto):
+                self._graph.sparse_initializer.append(weight)
+                self._graph.sparse_initializer[-1].values.name = own
+            else:
+                self._graph.initializer.append(weight)
+                self._graph.initializer[-1].name = own
+        return own
+
+    def _rewire(self, node: Node) -> None:
+        proto = self._nodes[node]
+        if node.scope is self._a.main:
+            inner = {
+                name: self._renamed[name]
+                for body in node.bodies.values()
+                for scope in body.walk()
+                for name in scope.defined
+            }
+            reads = inner | {name: self._for_a(name) for name in node.reads}
+            proto.output[:] = [self._renamed.get(name, "") if name else "" for name in proto.output]
+            proto.name = self._renamed[node.name] if node.name else ""
+        else:
+            reads = {name: self._for_b(name, node) for name in node.reads}
+        proto.input[:] = [reads.get(name, name) for name in proto.input]
+        for _, body in walk.subgraphs(proto):
+            rename(body, reads)
+
+    def _finish_names(self) -> None:
+        """Give the outputs B's names, and A's tensors and nodes their own where B's namesakes are gone."""
+        graph, interface = self._graph, {*self._b.main.inputs, *self._b.main.outputs}
+        kept_b = [node for node in self._nodes if node.scope is self._b.main]
+        in_use = (
+            {name for node in kept_b for name in node.outputs} | self._stored | self._b.main.defined_inside
+        )
+        names = {
+            own: name for name, own in self._renamed.items() if name not in in_use and name not in interface
+        }
+        copies: dict[str, str] = {}
+        for output, source in self._results.items():
+            if source == output:
+                continue
+            if output in in_use:  # B's node stays for the sake of other readers.
+                names[output] = self._fresh(self._b, output)
+            if source in in_use or source in interface or names.get(source) in interface:
+                copies[output] = source
+            else:
+                names[source] = output
+        rename(graph, names)
+        graph.node.extend(
+            helper.make_node("Identity", [names.get(source, source)], [output])
+            for output, source in copies.items()
+        )
+        node_names = {node.name for node in kept_b}
+        originals = {own: name for name, own in self._renamed.items() if name not in node_names}
+        for node in graph.node:
+            if node.name in originals:
+                node.name = originals[node.name]
+
+
+def _is_quantised(model: Model, node: Node) -> bool:
+    """Whether a node of a QDQ model reads no other floats than dequantised ones, or has quantised weights."""
+    makers = {name: model.main.producers.get(name) for name in node.reads}
+    dequantised = {name for name, maker in makers.items() if maker and maker.op == "DequantizeLinear"}
+    if not dequantised or node.op in operators.SHAPE_ONLY:
+        return False
+    dtypes = (capture.inferred_dtype(model, name) for name in makers.keys() - dequantised)
+    readers = (reader for name in node.outputs for reader in model.main.consumers.get(name, ()))
+    is_requantised = any(reader.op == "QuantizeLinear" for reader in readers)
+    return (is_requantised or pieces.is_heavy(node)) and not any(
+        dtype is not None and dtype.kind == "f" for dtype in dtypes
+    )
+
+
+def _sorted(model: Model) -> ModelProto:
+    if model.main.cyclic:
+        raise RewriteError(
+            f"The two models compute {quote(model.main.cyclic[0].id)} in orders that do not mix."
+        )
+    return model.sorted_proto()

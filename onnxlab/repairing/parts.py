@@ -1,0 +1,121 @@
+"""The pieces of A that can go into B, the seams at which they fit, and the order in which to try them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame import capture, pieces
+from onnxlab.blame.investigation import Blame
+from onnxlab.blame.layer import Layer
+from onnxlab.graph import Model, Node
+from onnxlab.graph.storage import weights
+
+_FREE = 1 << 12  # bytes that are not worth weighing
+
+
+class Seam(NamedTuple):
+    """A pair at which one model's nodes can hand over to the other's, with each side's element type."""
+
+    pair: TensorPair
+    dtype_a: np.dtype | None  # None for what is no tensor
+    dtype_b: np.dtype | None
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The nodes of A that make the tensor `name`, from the seams before it."""
+
+    name: str
+    nodes: list[Node]
+    layer: Layer  # of those for that tensor, the most guilty
+    cost: int  # the bytes by which its weights exceed those that it replaces
+
+    @property
+    def is_free(self) -> bool:
+        return self.cost <= _FREE
+
+    @property
+    def is_culprit(self) -> bool:
+        return self.layer.status.is_culprit
+
+    @property
+    def is_coarser(self) -> bool:
+        """Whether B does this work in a narrower type, even if no error came of that on the blamed sample."""
+        piece = self.layer.piece
+        return piece.quantised or piece.b.eps > piece.a.eps
+
+    @property
+    def role(self) -> tuple[str, ...]:
+        """What like pieces share: the same work at the same place in different blocks."""
+        names = self.layer.block, (self.layer.a.node or "").rpartition("/")[0]
+        return *(re.sub(r"\d+", "", name) for name in names), self.layer.a.op
+
+
+def seams(blame: Blame) -> list[Seam]:
+    """In B's order. A layout that only holds for the blamed sample's sizes makes no seam."""
+    found = []
+    for layer in blame.measured:
+        pair, gap = layer.piece.pair, layer.measurement.accumulated or layer.measurement.own
+        if pair.layout and not (pair.layout.is_transposed or pair.layout.is_blocked):
+            continue
+        if not capture.is_tensor(layer.case.b.model, pair.name_b):
+            found.append(Seam(pair, None, None))
+            continue
+        dtype_a, dtype_b = (
+            capture.inferred_dtype(layer.case.a.model, pair.name_a),
+            layer.dtypes_b[pair.name_b],
+        )
+        if dtype_a is None:
+            dtype_a = np.dtype(np.uint8 if pair.quantization_a else gap.dtype_a if gap else dtype_b)
+        found.append(Seam(pair, dtype_a, dtype_b))
+    return found
+
+
+def find(blame: Blame, joints: Sequence[Seam]) -> list[Part]:
+    """A part for each of A's tensors that is a seam, in graph order."""
+    a, b = blame.case.a.model, blame.case.b.model
+    cuts = {seam.pair.name_b: seam.pair for seam in joints}
+    stops_a = {pair.name_a for pair in cuts.values()}
+    layers: dict[str, list[Layer]] = {}
+    for layer in blame.measured:
+        layers.setdefault(layer.piece.pair.name_a, []).append(layer)
+    parts = []
+    for name in capture.in_graph_order(a, stops_a):
+        side_a = pieces.side(a, name, stops_a)
+        sides_b = [pieces.side(b, each.piece.pair.name_b, cuts) for each in layers[name]]
+        cost = _weight_bytes(a, [side_a]) - _weight_bytes(b, sides_b)
+        guiltiest = max(
+            layers[name],
+            key=lambda each: (each.status.is_culprit, bool(each.piece.a.nodes), each.piece.quantised),
+        )
+        parts.append(Part(name, side_a.own_nodes, guiltiest, max(0, cost)))
+    return parts
+
+
+def stages(parts: Sequence[Part], harm: Mapping[Part, float]) -> list[list[Part]]:
+    """All parts, in groups that are restored one after the other until the target is met.
+
+    What costs nothing comes first and all at once, because one cause may be spread over many such pieces.
+    Then come the weights, by the squared error that each byte removes, since independent errors add up so.
+    """
+    free = [part for part in parts if part.is_free]
+    groups = [
+        [part for part in free if part.is_culprit],
+        [part for part in free if part.is_coarser],
+        sorted(harm, key=lambda part: -(harm[part] ** 2) / part.cost),
+        [part for part in parts if part.is_coarser or part.layer.region is not None],
+        list(parts),
+    ]
+    first_stage = {part: number for number, group in reversed(list(enumerate(groups))) for part in group}
+    return [[part for part in group if first_stage[part] == number] for number, group in enumerate(groups)]
+
+
+def _weight_bytes(model: Model, sides: Sequence[pieces.Side]) -> int:
+    read = {name for side in sides for node in side.nodes for name in node.reads}
+    return sum(
+        weights.byte_size(model.main.weights[name]) or 0 for name in read if name in model.main.weights
+    )

@@ -1,0 +1,209 @@
+"""`Repair`: the mended model, what it cost, and the trade-off on the way."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from onnxlab.comparing import Comparison
+from onnxlab.comparing.subject import Subject
+from onnxlab.errors import OptionError
+from onnxlab.graph import Graph, Model
+from onnxlab.repairing.parts import Part
+from onnxlab.repairing.trying import Choice, Point
+from onnxlab.views import html, naming, text
+from onnxlab.views.tables import frame
+from onnxlab.wording import count, plain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+RESTORED = {**dict.fromkeys(("name_a", "node_a", "op", "block"), "string"), "bytes": "int64"}
+STEPS = {"restored": "int64", "bytes": "int64", "figure": "float64", "passes": "bool"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Where the search ended. The last of `points` is the mended model."""
+
+    points: list[Point]
+    restored: list[Part]
+    is_all_of_a: bool
+    stopped: str  # why the search ended early, if it did
+    is_for_given_inputs: bool
+    subject: Subject
+
+
+def trade_off(points: Mapping[Choice, Point], final: Choice) -> list[Point]:
+    """B itself, each cheaper mixture that does better than all before it, and the final one."""
+    last, found = points[final], [points[Choice()]]
+    for point in sorted(points.values(), key=lambda point: (point.added_bytes, len(point.choice))):
+        is_cheaper = (point.added_bytes, len(point.choice)) < (last.added_bytes, len(last.choice))
+        if (
+            is_cheaper
+            and not point.assessment.passed
+            and point.assessment.excess < found[-1].assessment.excess
+        ):
+            found.append(point)
+    return [*found, last] if final else found[:1]
+
+
+def steps_table(points: Sequence[Point]) -> pd.DataFrame:
+    rows = (
+        (len(each.choice), each.added_bytes, each.assessment.figure, each.assessment.passed)
+        for each in points
+    )
+    return frame(rows, STEPS)
+
+
+class Repair:
+    """B with some pieces of A.
+
+    It is true only if a fresh comparison of that model matches. Made by `repair`.
+    """
+
+    def __init__(
+        self, outcome: Outcome, graft: Callable[[Choice], Model], compare: Callable[[], Comparison]
+    ) -> None:
+        self._outcome, self._graft, self._compare = outcome, graft, compare
+
+    def __bool__(self) -> bool:
+        return not self._outcome.stopped and bool(self.comparison)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The mended model, with B's inputs and outputs. `graph.save(path)` writes it."""
+        return self.at(-1)
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """A against the mended model, run afresh. Generated inputs come from a seed that is new."""
+        return self._compare()
+
+    @property
+    def restored(self) -> pd.DataFrame:
+        """A row per piece taken from A, with the bytes by which its weights exceed those that they replace."""
+        labels = ((part, part.layer.a) for part in self._outcome.restored)
+        return frame(
+            ((part.name, label.node, label.op, part.layer.block, part.cost) for part, label in labels),
+            RESTORED,
+        )
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """The trade-off from B to the mended model: pieces `restored`, `bytes` added, and the `figure`."""
+        return steps_table(self._outcome.points)
+
+    @property
+    def target(self) -> str:
+        """The name of the figure in `steps`, such as rel_l2 or top1."""
+        return self._outcome.points[0].assessment.name
+
+    @property
+    def nodes_to_exclude(self) -> list[str]:
+        """The names of A's restored nodes, as ONNX Runtime's quantiser and float16 converter take them."""
+        nodes = [node for part in self._outcome.restored for node in part.nodes]
+        if unnamed := [node for node in nodes if not node.name]:
+            raise OptionError(
+                f"The {unnamed[0].op} node that makes {unnamed[0].id!r} has no name, and the quantiser "
+                "excludes nodes by name. Name A's nodes, and repair again."
+            )
+        return list(dict.fromkeys(node.name for node in nodes))
+
+    @property
+    def reason(self) -> str:
+        """What was restored and how the mended model does, in a sentence or two."""
+        outcome, last = self._outcome, self._outcome.points[-1]
+        change = f"{'adds' if last.added_bytes >= 0 else 'saves'} {naming.file_size(abs(last.added_bytes))}"
+        done = f"Restoring {count(len(outcome.restored), 'piece')} of A, which {change},"
+        if outcome.stopped:
+            best = f"{done} is the best so far" if outcome.restored else "B itself is the best so far"
+            return (
+                f"The search {outcome.stopped}. {best}, with {self.target} at {last.assessment.figure:.3g}."
+            )
+        if not self.comparison:
+            closest = done if outcome.restored else "B itself"
+            lead = f"No mixture of the two meets the target. {closest} comes closest."
+        elif not outcome.restored:
+            lead = "B meets the target as it is."
+        elif outcome.is_all_of_a:
+            lead = f"Only all of A meets the target. That {change}."
+        else:
+            lead = f"{done} meets the target."
+        scope = (
+            "These figures are for the given data."
+            if outcome.is_for_given_inputs
+            else "That was on a new seed."
+        )
+        return f"{lead} {self.comparison.reason} {scope}"
+
+    def at(self, step: int) -> Graph:
+        """The model at one row of `steps`.
+
+        Args:
+            step: The row's number. 0 is B itself, and -1 is the mended model.
+
+        Raises:
+            OptionError: There is no such row.
+
+        Example:
+            >>> mended.at(2).save("smaller.onnx")
+        """
+        points = self._outcome.points
+        if not (isinstance(step, Integral) and -len(points) <= step < len(points)):
+            raise OptionError(f"There is no step {step!r}. Give a row of steps, from 0 to {len(points) - 1}.")
+        return Graph(self._graft(points[step].choice))
+
+    def plot(self) -> "Figure":
+        """The target's figure against the bytes added, with each row of `steps` numbered."""
+        from onnxlab.views.trade_off import trade_off_plot
+
+        return trade_off_plot(self.steps, self.target)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page.
+
+        Args:
+            path: A file to write it to as well.
+
+        Raises:
+            OptionError: The file cannot be written, or holds something other than a report.
+
+        Example:
+            >>> mended.to_html("repair.html")
+        """
+        subject = self._outcome.subject
+        body = html.join(self._as_html(len(self._outcome.restored)), subject.as_html("repair"))
+        return html.page(f"Repair of {subject.title}", body, path)
+
+    def _as_html(self, rows: int) -> html.Html:
+        from onnxlab.views.figure import png
+
+        parts = [
+            html.verdict(
+                self._word, self.reason, "good" if self else "warn" if self._outcome.stopped else "bad"
+            )
+        ]
+        if self._outcome.restored:
+            plot = html.image(png(self.plot()), f"{self.target} against the bytes added")
+            steps = html.table(self.steps.rename(columns={"figure": self.target}), len(self._outcome.points))
+            parts.append(html.section("Trade-off", html.join(plot, steps)))
+            parts.append(
+                html.section(f"Restored ({len(self._outcome.restored)})", html.table(self.restored, rows))
+            )
+        return html.join(*parts)
+
+    @property
+    def _word(self) -> str:
+        return "Repaired" if self else "Not repaired"
+
+    def _repr_html_(self) -> str:
+        return self._as_html(10)
+
+    def __repr__(self) -> str:
+        table = f"\n{text.table(self.restored, 10)}" if self._outcome.restored else ""
+        return plain(f"{self._word}: {self.reason}") + table
