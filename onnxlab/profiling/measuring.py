@@ -12,12 +12,12 @@ from onnxlab import progress
 from onnxlab.alignment import align
 from onnxlab.blame.pieces import weight_class
 from onnxlab.graph import Model, Node, as_model
+from onnxlab.graph.ops import operators
 from onnxlab.graph.storage import scratch
 from onnxlab.runners import Run
 from onnxlab.runners.ort import timing
 from onnxlab.runners.ort.session import OrtRunner, prepare
 from onnxlab.runners.process.worker import Worker
-from onnxlab.graph.ops import operators
 
 _WARM_UP = 3  # runs
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 11, 500, 2.0

@@ -184,7 +184,9 @@ def _is_all_of_a(choice: Choice, every: list[Part]) -> bool:
     """Whether nothing of B's own is left: all layers with weights are A's, or without such, all pieces."""
     weighted = [part for part in every if any(map(pieces.is_heavy, part.nodes))]
     coarser = [part for part in every if part.is_coarser and part.nodes]
-    return bool(choice) and choice.issuperset([*coarser, *(weighted or (part for part in every if part.nodes))])
+    return bool(choice) and choice.issuperset(
+        [*coarser, *(weighted or (part for part in every if part.nodes))]
+    )
 
 
 def _case(target: Target) -> Case:

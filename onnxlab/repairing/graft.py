@@ -23,6 +23,19 @@ from onnxlab.repairing import opsets
 from onnxlab.repairing.parts import Seam
 from onnxlab.wording import quote
 
+# What ONNX Runtime's quantiser surrounds with Q/DQ, besides the operators with weights.
+_HAVE_INTEGER_FORM = operators.SELECTING | {
+    "Add",
+    "Mul",
+    "Where",
+    "Sigmoid",
+    "LeakyRelu",
+    "Softmax",
+    "ArgMax",
+}
+_HAVE_INTEGER_FORM |= {"AveragePool", "GlobalAveragePool", "BatchNormalization", "InstanceNormalization"}
+_HAVE_INTEGER_FORM |= {"LayerNormalization"}
+
 
 class Grafter:
     """Makes the mixtures of two models."""
@@ -213,7 +226,7 @@ def _is_quantised(model: Model, node: Node) -> bool:
     """Whether a node of a QDQ model reads no other floats than dequantised ones, or has quantised weights."""
     makers = {name: model.main.producers.get(name) for name in node.reads}
     dequantised = {name for name, maker in makers.items() if maker and maker.op == "DequantizeLinear"}
-    if not dequantised or node.op in operators.SHAPE_ONLY:
+    if not dequantised or not (node.op in _HAVE_INTEGER_FORM or pieces.is_heavy(node)):
         return False
     dtypes = (capture.inferred_dtype(model, name) for name in makers.keys() - dequantised)
     readers = (reader for name in node.outputs for reader in model.main.consumers.get(name, ()))

@@ -86,7 +86,7 @@ class Repair:
 
     @property
     def restored(self) -> pd.DataFrame:
-        """A row per piece taken from A, with the bytes by which its weights exceed those that they replace."""
+        """A row per piece taken from A, with the bytes that its weights add."""
         labels = ((part, part.layer.a) for part in self._outcome.restored)
         return frame(
             ((part.name, label.node, label.op, part.layer.block, part.cost) for part, label in labels),

@@ -9,7 +9,6 @@ from support import parse, real_pairs
 from support.weighted import cnn, with_weights
 
 from onnxlab import Graph, OptionError, RewriteError, compare, diff, examples, repair
-from onnxlab.graph import as_model
 
 MLP = """g (float[N,64] x) => (float[N,64] y) {
     [m0] a = MatMul(x, w0) [t0] b = Tanh(a) [m1] c = MatMul(b, w1) [t1] d = Tanh(c)
@@ -20,12 +19,12 @@ DATA = {"x": np.random.default_rng(0).standard_normal((16, 64), np.float32)}
 
 def assert_clean(mended, b):
     """Valid, with B's interface, and with nothing that no output needs."""
-    proto = as_model(mended.graph).to_proto()
+    proto = mended.graph.to_onnx()
     onnx.checker.check_model(proto, full_check=True)
     assert (list(proto.graph.input), list(proto.graph.output)) == (list(b.graph.input), list(b.graph.output))
     pruned = Graph(proto)
     pruned.remove_unused()
-    assert as_model(pruned).to_proto() == proto
+    assert pruned.to_onnx() == proto
     assert mended.steps["bytes"].iloc[-1] == pytest.approx(proto.ByteSize() - b.ByteSize(), abs=200)
     return proto
 
@@ -95,7 +94,7 @@ def test_a_quantised_cnn_with_folded_activations(tmp_path):
     b = quantized(cnn(), tmp_path, "qoperator", feed)
     limit = 0.7 * compare(cnn(), b, inputs=feed).outputs.rel_l2[0]
     mended = repair(cnn(), examples.scrambled(b), inputs=feed, max_rel_l2=limit)
-    assert mended and 0 < ops(as_model(mended.graph).to_proto())["QLinearConv"] < 4
+    assert mended and 0 < ops(mended.graph.to_onnx())["QLinearConv"] < 4
     assert mended.steps.figure.is_monotonic_decreasing and mended.steps.passes.tolist()[-1]
 
 
@@ -127,7 +126,7 @@ def test_three_faults_give_three_pieces_on_a_new_seed():
 def test_a_correct_change_beside_the_guilty_one_stays():
     text = "g (float[8] x) => (float[8] y) <float two = {{2}}> {{ p = {} y = {}(p) }}"
     mended = repair(parse(text.format("Pow(x, two)", "Sin")), parse(text.format("Mul(x, x)", "Cos")))
-    assert ops(as_model(mended.graph).to_proto()) == {"Mul": 1, "Sin": 1}
+    assert ops(mended.graph.to_onnx()) == {"Mul": 1, "Sin": 1}
 
 
 def test_a_fault_that_only_the_search_finds():
@@ -164,7 +163,7 @@ def test_opsets_are_reconciled(older):
     b = parse(texts[1].format("ReduceMin"))
     mended = repair(parse(texts[0].format("ReduceMax")), b)
     assert mended and len(mended.restored) == 1
-    onnx.checker.check_model(as_model(mended.graph).to_proto(), full_check=True)
+    onnx.checker.check_model(mended.graph.to_onnx(), full_check=True)
 
 
 @pytest.mark.parametrize("inlined", [False, True])
