@@ -109,7 +109,9 @@ def _examiner(criteria: Criteria, changes: Changes, client: Any) -> Iterator[Exa
 
 def _may_differ(pair: Pair, changes: Changes) -> bool:
     """The same graph under the same settings computes the same, so there is nothing to search for."""
-    return not pair.is_stored and (not changes.same_graph or pair.a.runtime != pair.b.runtime)
+    # The regions are asked for first, so that they too are found while the worker is busy.
+    differ = bool(changes.regions) or not changes.same_graph or pair.a.runtime != pair.b.runtime
+    return differ and not pair.is_stored
 
 
 def _deployed(evidence: Evidence, examiner: Examiner) -> Iterator[Sample]:

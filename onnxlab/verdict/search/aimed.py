@@ -80,7 +80,9 @@ class Aiming:
 
     def _from_aims(self) -> Iterator[Edge]:
         for node, model in self.changed.items():
-            for aim in (*aims.of_any_node(model, node), *aims.of_changed_node(model, node)):
+            # Asking a Cast takes type inference, which is slow, and only a free integer can be made large.
+            casts = aims.of_cast(model, node) if self._ground.ports("integer") else ()
+            for aim in (*aims.of_any_node(model, node), *aims.of_changed_node(model, node), *casts):
                 yield self._edge(model, node, aim, is_changed=True)
         for model in self._ground.models:
             for node in (node for scope in model.scopes for node in scope.nodes if node not in self.changed):
@@ -166,7 +168,7 @@ class Aiming:
             yield from each(ports, when, sprinkled(*aim.values, share=0.05))
         for factor in aim.factors:
             if self._is_new("factor", round(np.log(factor))):
-                yield from each(ports, when, scaled(factor))
+                yield from each(ports, when, scaled(factor), is_whole=factor < 1)
 
 
 _BELOW_ONE = {"Less", "GreaterOrEqual", "Max", "Clip"}

@@ -76,8 +76,6 @@ def of_changed_node(model: Model, node: Node) -> Iterator[Aim]:
             [_PAST_EXP, -1.1 * _PAST_EXP] if op != "Log" else [],
             (30, 300),
         )
-    if op in ("Cast", "CastLike"):
-        yield from _lost_digits(model, node)
     if op in ("Mod", "Div") and (step := uses.number(model, node, 1, "int")) and step > 1:
         yield Aim("limits", f"divides by {step:g}", 0, [step, step + 1, 2 * step + 1])
     if op in ("Mod", "Abs"):
@@ -120,7 +118,10 @@ def _around(limit: float, is_integer: bool) -> list[float]:
     return [limit, *(limit + sign * step for step in reversed(steps) for sign in (1, -1))]
 
 
-def _lost_digits(model: Model, node: Node) -> Iterator[Aim]:
+def of_cast(model: Model, node: Node) -> Iterator[Aim]:
+    """Integers that the type which they are cast to does not hold."""
+    if node.op not in ("Cast", "CastLike"):
+        return
     source, target = (
         types.element_type(model.type_of(name, node.scope)) for name in (node.inputs[0], node.id)
     )

@@ -1,7 +1,7 @@
 """What an edge is made of: attempts, each of which changes some sizes or values of an ordinary sample."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -26,16 +26,18 @@ class Attempt:
     replaced: Mapping[Port, Any] = field(default_factory=dict)  # values that are no tensors, such as None
     beside: Mapping[str, int] = field(default_factory=dict)  # sizes that only keep the sample small
     leaves_bounds: bool = False  # whether indices may go beyond what their readers are known to take
+    is_whole: bool = False  # whether `when` holds only if every changed element stays changed
+    is_just_large: bool = False  # whether any smaller size that shows the difference would do as well
 
     def parts(self) -> list["Attempt"]:
         """The same change to one input or dimension at a time, if there are several."""
         if len(self.changes) + len(self.sizes) + len(self.replaced) < 2:
             return []
-        alone = {"when": self.when, "beside": self.beside, "leaves_bounds": self.leaves_bounds}
+        bare = replace(self, changes={}, sizes={}, replaced={})
         return [
-            Attempt(**{**alone, name: {key: value}})  # type: ignore[arg-type]
-            for name, whole in (("changes", self.changes), ("sizes", self.sizes), ("replaced", self.replaced))
-            for key, value in whole.items()
+            *(replace(bare, changes={port: change}) for port, change in self.changes.items()),
+            *(replace(bare, sizes={name: size}) for name, size in self.sizes.items()),
+            *(replace(bare, replaced={port: value}) for port, value in self.replaced.items()),
         ]
 
 
@@ -50,10 +52,10 @@ class Edge:
     is_extreme: bool = False  # whether float16 or quantised models cannot be expected to follow it
 
 
-def each(ports: Iterable[Port], when: str, *changes: Change, leaves_bounds: bool = False) -> list[Attempt]:
-    """An attempt for each change, made to all of these inputs at once."""
+def each(ports: Iterable[Port], when: str, *changes: Change, **flags: Any) -> list[Attempt]:
+    """An attempt for each change, made to all of these inputs at once. `flags` are fields of `Attempt`."""
     ports = list(ports)
-    return [Attempt(when, dict.fromkeys(ports, c), leaves_bounds=leaves_bounds) for c in changes if ports]
+    return [Attempt(when, dict.fromkeys(ports, change), **flags) for change in changes if ports]
 
 
 def filled(value: float) -> Change:

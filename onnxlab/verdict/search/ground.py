@@ -50,6 +50,9 @@ class Ground:
         following = dimensions.following()
         self.sizes = {name: first.sizes[name] for name in dimensions.free if name not in following}
         self._elements = {port: elements.flatten(first.value(port))[1].size for port in feeds.inputs}
+        # The ordinary samples have tried several batch sizes, and one row costs half as much as two.
+        saves = not self.is_cheap and not self._given and 1 in choice.batch
+        self._thrifty = dict.fromkeys(self.dims("batch"), 1) if saves else {}
 
     def ports(self, *roles: Role) -> Collection[Port]:
         """The inputs that have one of these roles, in order."""
@@ -132,7 +135,7 @@ class Ground:
     def _ordinary(self, number: int, resized: Mapping[str, int]) -> Feed:
         if not resized and len(self.feeds.inputs) > _MANY_INPUTS:
             return self._first  # Drawing them all anew would take far longer than running the models.
-        wished, given = {**self.sizes, **resized}, self._given
+        wished, given = {**self.sizes, **self._thrifty, **resized}, self._given
         if resized:
             sizes = self.feeds.dimensions.sizes(self._choice, number, {}, wished)
             shapes = {port: self.feeds.shape(port, sizes) for port in self.feeds.inputs}

@@ -1,5 +1,6 @@
 """The search itself: try each edge in turn, until one shows a fault."""
 
+from collections import deque
 from collections.abc import Iterator
 
 from onnxlab import progress
@@ -68,27 +69,36 @@ class Search:
 
     def _try(self, edge: Edge) -> tuple[EdgeResult | None, Trial | None]:
         """An edge's row, unless the user's limits rule the edge out, and the sample that differs, if any."""
-        before, outcomes = self._used, list[tuple[Outcome, str]]()
-        for attempt in self._attempts(edge):
-            pending = [attempt]
-            while pending and self._used < self._allowed:
-                outcome, find = self._attempt(edge, current := pending.pop(0))
-                if find and outcome and outcome.status == "differs":
-                    trial, outcome = self._shrunk(edge, find, outcome)
-                    when = trial.sample.edge
-                    detail = f"when {when}, {outcome.detail}"
-                    return EdgeResult(
-                        edge.name, edge.why, self._used - before, "differs", detail, when
-                    ), trial
-                if outcome:
-                    outcomes.append((outcome, self._ground.clause(current, find.varied) if find else ""))
-                if find and outcome and outcome.status == "skipped":  # A may reject only one of the changes.
-                    pending += current.parts()[:_MOST_PARTS]
-        if not outcomes:
+        before, told, found = self._used, list[tuple[Outcome, str]](), None
+        for outcome, find in self._outcomes(edge):
+            if find and outcome.status == "differs":
+                found, outcome = self._shrunk(edge, find, outcome)
+                told.append((outcome, found.sample.edge))
+                break
+            told.append((outcome, self._ground.clause(find.attempt, find.varied) if find else ""))
+        if not told:
             return None, None
-        outcome, when = max(outcomes, key=lambda each: each[0].weight)
-        detail = f"when {when}, {outcome.detail}" if outcome.status == "warning" else outcome.detail
-        return EdgeResult(edge.name, edge.why, self._used - before, outcome.status, detail, when), None
+        outcome, when = max(told, key=lambda each: each[0].weight)
+        detail = (
+            f"when {when}, {outcome.detail}" if outcome.status in ("differs", "warning") else outcome.detail
+        )
+        return EdgeResult(edge.name, edge.why, self._used - before, outcome.status, detail, when), found
+
+    def _outcomes(self, edge: Edge) -> Iterator[tuple[Outcome, Find | None]]:
+        """What each attempt shows, and the sample behind it, unless that was too large to run."""
+        pending = deque(self._attempts(edge))
+        while pending and self._used < self._allowed:
+            attempt = pending.popleft()
+            try:
+                find = self._attempt(attempt)
+            except TooLarge as error:
+                yield Outcome("skipped", f"{error}; try dims={dict(attempt.sizes)} yourself"), None
+                continue
+            if find:
+                outcome = self._vetting.outcome(edge, find.trial)
+                if outcome.status == "skipped":  # A may reject only one of the changes.
+                    pending.extend(attempt.parts()[:_MOST_PARTS])
+                yield outcome, find
 
     def _attempts(self, edge: Edge) -> Iterator[Attempt]:
         yield from edge.attempts
@@ -100,21 +110,17 @@ class Search:
             if any(port in numbers and self._ground.elements(port) < _FEW_ELEMENTS for port in ports):
                 yield from [attempt] * (_DRAWS - 1)
 
-    def _attempt(self, edge: Edge, attempt: Attempt) -> tuple[Outcome | None, Find | None]:
-        try:
-            varied = self._ground.make(attempt, _FIRST_NUMBER + self._used)
-        except TooLarge as error:
-            sizes = ", ".join(f"{name!r}: {size}" for name, size in attempt.sizes.items())
-            return Outcome("skipped", f"{error}; try dims={{{sizes}}} yourself"), None
-        if varied is None:
-            return None, None
+    def _attempt(self, attempt: Attempt) -> Find | None:
+        """Run an attempt, unless the user's limits leave nothing of it."""
+        if (varied := self._ground.make(attempt, _FIRST_NUMBER + self._used)) is None:
+            return None
         self._used += 1
         trial = self._run(varied.feed, "glance")
         if self._ground.draws and self._vetting.suspects(trial):
             trial = self._run(varied.feed)
         if trial.sample.timed_out:
             self._allowed = 0  # Each further sample might take as long.
-        return self._vetting.outcome(edge, trial), Find(attempt, varied, trial)
+        return Find(attempt, varied, trial)
 
     def _run(self, feed: Feed, purpose: Purpose = "edge") -> Trial:
         context = Context(reading.rows_of(feed), least_typical=self._typical)

@@ -11,6 +11,7 @@ from onnxlab.inputs.feeds import Feed
 from onnxlab.verdict.records import Trial
 from onnxlab.verdict.search.edges import Attempt
 from onnxlab.verdict.search.ground import Ground, Varied
+from onnxlab.verdict.search.usual import ORDINARY
 
 _MOST_RUNS = 40
 _MOST_PARTS = 6
@@ -49,13 +50,10 @@ class Shrinker:
     def _fewer_parts(self, find: Find) -> Iterator[Find]:
         """Does it take the edge at all? And does it take more than one input or dimension?"""
         varied = find.varied
-        if varied.ports:
-            plain = Attempt("other ordinary values are drawn")
-            if not find.attempt.beside and (
-                smaller := self._kept(plain, Varied(varied.ordinary, varied.ordinary, []))
-            ):
-                yield smaller
-                return
+        untouched = Varied(varied.ordinary, varied.ordinary, [])
+        if varied.ports and not find.attempt.beside and (smaller := self._kept(ORDINARY, untouched)):
+            yield smaller
+            return
         if len(varied.ports) > 1:
             parts = (
                 self._kept(find.attempt, self._with(varied, {p: varied.feed.value(p)}))
@@ -68,7 +66,7 @@ class Shrinker:
 
     def _smaller_sizes(self, find: Find) -> Iterator[Find]:
         """For a size that is only known to be large: the least at which the models differ."""
-        if len(find.attempt.sizes) != 1 or not find.attempt.when.endswith("large"):
+        if len(find.attempt.sizes) != 1 or not find.attempt.is_just_large:
             return
         ((name, failing),) = find.attempt.sizes.items()
         passing = self._ground.sizes[name]
@@ -95,7 +93,7 @@ class Shrinker:
 
     def _fewer_elements(self, find: Find) -> Iterator[Find]:
         """Put ordinary values back. A mask or a row of positions makes sense only as a whole."""
-        if len(find.varied.ports) != 1 or "all " in find.attempt.when or "only" in find.attempt.when:
+        if len(find.varied.ports) != 1 or find.attempt.is_whole:
             return
         (port,) = find.varied.ports
         ordinary = find.varied.ordinary.value(port)

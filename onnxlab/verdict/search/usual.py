@@ -12,18 +12,19 @@ from onnxlab.verdict.search.ground import Ground
 from onnxlab.wording import quote, shorten
 
 LONG = 131  # tokens: odd, and past the common block sizes of 64 and 128
+_LONG_IF_COSTLY = 67
 _LONG_IMAGE = 416
 _LARGE_BATCH = 17
-_SMALL_SAMPLE = 20_000  # elements; a large batch of anything bigger would take seconds
 _MOST_COMBINED = 3  # conditions
 _MOST_ALONE = 4  # dimensions
+
+ORDINARY = Attempt("other ordinary values are drawn")
 
 
 def real(ground: Ground) -> Iterator[Edge]:
     """In the order in which one is least likely to stumble on what another is for."""
-    yield Edge(
-        "more samples", "a fault may show on one sample in ten", [Attempt("other ordinary values are drawn")]
-    )
+    if ground.is_cheap:
+        yield Edge("more samples", "a fault may show on one sample in ten", [ORDINARY])
     yield Edge("conditions", "each branch of an If must run", list(_conditions(ground)))
     yield from _values(ground)
     yield from _indices(ground)
@@ -82,8 +83,8 @@ def _conditions(ground: Ground) -> Iterator[Attempt]:
 def _values(ground: Ground) -> Iterator[Edge]:
     floats, numbers = ground.ports("float"), ground.ports("float", "integer")
     free = [port for port in floats if port not in ground.sizing]
-    signed = each(numbers, "{0} {1} all negative", lambda array, _: -np.abs(array))
-    signed += each(numbers, "{0} {1} all positive", lambda array, _: np.abs(array))
+    signed = each(numbers, "{0} {1} all negative", lambda array, _: -np.abs(array), is_whole=True)
+    signed += each(numbers, "{0} {1} all positive", lambda array, _: np.abs(array), is_whole=True)
     yield Edge("one sign", "padding or a start value of zero can win a maximum or a minimum", signed)
     wider = each(free, "there are values a few times the usual size in {0}", scaled(4))
     yield Edge("wider values", "data is seldom exactly standard normal", wider, is_extreme=True)
@@ -92,8 +93,8 @@ def _values(ground: Ground) -> Iterator[Edge]:
     halves = each(floats, "there are exact halves in {0}", _halves)
     yield Edge("halves", "they show which way an operator rounds", halves)
     zeros = each(numbers, "there are exact zeros in {0}", sprinkled(0))
-    zeros += each(numbers, "a row of {0} is all zero", first_row(0))
-    zeros += each(numbers, "{0} {1} all zero", filled(0))
+    zeros += each(numbers, "a row of {0} is all zero", first_row(0), is_whole=True)
+    zeros += each(numbers, "{0} {1} all zero", filled(0), is_whole=True)
     yield Edge("zeros", "padding, silence and missing features are exact zeros", zeros)
     ends = [
         attempt
@@ -107,7 +108,8 @@ def _values(ground: Ground) -> Iterator[Edge]:
 
 
 def _indices(ground: Ground) -> Iterator[Edge]:
-    repeated = each(ground.ports("index"), "an index is repeated in {0}", _two_values, _one_value)
+    ways = (_two_values, _one_value) if ground.is_cheap else (_two_values,)
+    repeated = each(ground.ports("index"), "an index is repeated in {0}", *ways)
     yield Edge("repeated indices", "a scatter may add them up or overwrite them", repeated)
     late = []
     for port in ground.ports("position"):
@@ -146,21 +148,25 @@ def _sizes(ground: Ground) -> Iterator[Edge]:
     attempts = [Attempt("{0} {1} odd", sizes=odd), Attempt("{0} {1} no multiple of 4", sizes=uneven)]
     yield Edge("odd sizes", "strides and halving must round them", [each for each in attempts if each.sizes])
     ones = Attempt("{0} {1} 1", sizes={name: 1 for name, size in sizes.items() if size != 1})
-    alone = ones.parts()[:_MOST_ALONE]
+    alone = ones.parts()[:_MOST_ALONE] if ground.is_cheap or len(lengths) > 1 else []
     yield Edge(
         "size 1", "an axis of size 1 can be squeezed or broadcast", [*alone, ones] if ones.sizes else []
     )
     caches = {name: 0 for name in sizes if ground.feeds.dimensions.is_cache(name)}
     first_step = [Attempt("the cache is empty", sizes=caches)] if caches else []
     yield Edge("empty cache", "a decoder's first step has nothing cached", first_step)
-    is_small = sum(map(ground.elements, ground.feeds.inputs)) < _SMALL_SAMPLE
+    long = LONG if ground.is_cheap else _LONG_IF_COSTLY
     longer = [
-        {name: LONG for name in ground.dims("other") if sizes[name] < LONG},
+        {name: long for name in ground.dims("other") if sizes[name] < long},
         {name: _LONG_IMAGE for name in ground.dims("image")[-1:] if sizes[name] < _LONG_IMAGE},
     ]
-    attempts = [Attempt("{0} {1} large", sizes=long, beside=small) for long in longer if long]
-    batches = {name: _LARGE_BATCH for name in ground.dims("batch") if is_small and sizes[name] < _LARGE_BATCH}
-    attempts += [Attempt("{0} {1} large", sizes=batches)] if batches else []
+    attempts = [
+        Attempt("{0} {1} large", sizes=each, beside=small, is_just_large=True) for each in longer if each
+    ]
+    if ground.is_cheap and (
+        batches := {n: _LARGE_BATCH for n in ground.dims("batch") if sizes[n] < _LARGE_BATCH}
+    ):
+        attempts.append(Attempt("{0} {1} large", sizes=batches, is_just_large=True))
     yield Edge("long sizes", "an export may have kept a length from its example input", attempts)
 
 
