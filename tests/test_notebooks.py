@@ -11,8 +11,8 @@ executed = runpy.run_path(str(ROOT / "scripts/refresh_notebooks.py"))["executed"
 
 VERDICTS = {
     "tour": ["Mismatch", "Mismatch", "Match", "Mismatch"],
-    "minilm_drift": ["Mismatch"],
-    "pattern_to_rewrite": ["Mismatch", "Match", "Match", "Match"],
+    "minilm_drift": ["Mismatch", "Match"],
+    "pattern_to_rewrite": ["Mismatch", "Match", "Match", "Match", "Match"],
 }
 
 

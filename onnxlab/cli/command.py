@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from onnxlab.cli import git
 from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.files import report_path
-from onnxlab.wording import plain
+from onnxlab.files import report_path, typed_path
+from onnxlab.wording import plain, quote
 
 if TYPE_CHECKING:
     from onnxlab.cli.printing import Printer
+    from onnxlab.graph import Model
 
 MATCH, MISMATCH, TROUBLE = 0, 1, 2
 
@@ -61,6 +63,8 @@ def _parser() -> Parser:
     form("--json", action="store_true", help="print JSON instead of tables")
     form("--markdown", action="store_true", help="print Markdown, for a pull request's comment")
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained report")
+    parser.add_argument("--repair", metavar="FILE", help="mend B until it meets the tolerances, and save it")
+    parser.add_argument("--profile", action="store_true", help="also time both models")
     add = parser.add_argument_group("onnxdiffer's flags").add_argument
     switch: dict[str, Any] = {"type": int, "choices": (0, 1)}
     add("--onnx_a", metavar="A", help="the reference model")
@@ -115,13 +119,24 @@ def _run(a: str | Path, b: str | Path, flags: argparse.Namespace) -> int:
     from onnxlab.graph import as_model
 
     run = flags.ort and not flags.no_run
-    if flags.layers and not run:
-        raise OptionError("--layers runs the models. Leave out --no-run.")
-    if flags.html:
-        report_path(flags.html)  # A path that will be refused is refused before the work.
-    report = Report(as_model(a), as_model(b), _options(flags) if run else None, flags.layers)
+    for flag in ("layers", "repair", "profile"):
+        if getattr(flags, flag) and not run:
+            raise OptionError(f"--{flag} runs the models. Leave out --no-run.")
+    models = as_model(a), as_model(b)
+    # A path that will be refused is refused before the work.
+    target = None if flags.repair is None else _repair_path(flags, models)
+    if flags.html and report_path(flags.html) == target:
+        raise OptionError("--html and --repair name the same file. Give each its own.")
+    report, printer = Report(*models, _options(flags) if run else None, flags.layers), _printer(flags)
     if not flags.json:
-        report.print(_printer(flags), structure=flags.struct or not run, detail=flags.detail)
+        report.print(printer, structure=flags.struct or not run, detail=flags.detail)
+    if flags.profile and not report.error:
+        report.time()
+    if target and not report.error:
+        report.mend(target)
+    if not flags.json:
+        report.print_profile(printer)
+        report.print_repair(printer)
     if flags.html:
         report.write_html(flags.html)
     if flags.json:  # last, so that an error on the way cannot add a second object
@@ -129,9 +144,23 @@ def _run(a: str | Path, b: str | Path, flags: argparse.Namespace) -> int:
     if report.error:
         _complain(report.error)
         return TROUBLE
+    if report.repair is not None:
+        return MATCH if report.repair else MISMATCH
     if report.comparison is None:
         return MATCH if report.diff.same_graph else MISMATCH
     return {"match": MATCH, "mismatch": MISMATCH}.get(report.comparison.verdict, TROUBLE)
+
+
+def _repair_path(flags: argparse.Namespace, models: Sequence["Model"]) -> Path:
+    target = typed_path(flags.repair)
+    read = [*(place.location for model in models for place in model.files), *filter(None, [flags.inputs])]
+    if target.exists() and any(os.path.exists(file) and target.samefile(file) for file in read):
+        raise OptionError(
+            f"--repair would replace {quote(flags.repair)}, which is an input. Choose another path."
+        )
+    if not target.parent.is_dir():
+        raise OptionError(f"--repair cannot write {quote(flags.repair)}: there is no such folder.")
+    return target
 
 
 def _options(flags: argparse.Namespace) -> dict[str, Any]:

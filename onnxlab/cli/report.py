@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +15,11 @@ from onnxlab.diffing import diff, headline
 from onnxlab.diffing import report as structure_report
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model
+from onnxlab.profiling import Profile, profile
+from onnxlab.repairing import Repair, repair
 from onnxlab.views import html, naming
+
+_TIMING = ("inputs", "seed", "dims", "fill", "batch_size", "labels", "runtime_b")  # the options that apply
 
 
 class Report:
@@ -26,6 +31,9 @@ class Report:
         self.comparison: Comparison | None = None
         self.error: OnnxLabError | None = None
         self._culprits: pd.DataFrame | None = None
+        self.repair: Repair | None = None
+        self._saved: Path | None = None
+        self._profile: Profile | None = None
         try:
             if options is not None:
                 self.comparison = compare(a, b, **options)
@@ -34,6 +42,33 @@ class Report:
             raise
         except OnnxLabError as error:
             self.error = error
+
+    def mend(self, target: Path) -> None:
+        """Repair B, and save the result if it meets the target."""
+        self.repair = repair(self._a, self._b, **self._options or {})
+        if self.repair:
+            self.repair.graph.save(target)
+            self._saved = target
+
+    def time(self) -> None:
+        options = {name: value for name, value in (self._options or {}).items() if name in _TIMING}
+        self._profile = profile(self._a, self._b, **options)
+
+    def print_repair(self, printer: Printer) -> None:
+        if (found := self.repair) is None:
+            return
+        saved = f"Saved as {naming.discreet(self._saved)}." if self._saved else "Nothing was saved."
+        printer.say(
+            "Repaired" if found else "Not repaired", f"{found.reason} {saved}", "good" if found else "bad"
+        )
+        if len(found.restored):
+            printer.show("Restored", found.restored, 20)
+
+    def print_profile(self, printer: Printer) -> None:
+        if (found := self._profile) is not None:
+            printer.say("Speed", found.reason, "neutral")
+            printer.show("Whole runs", found.summary, 2)
+            printer.show("Largest changes in time", found.regions, 10)
 
     def print(self, printer: Printer, structure: bool, detail: bool) -> None:
         def show(title: str, table: pd.DataFrame, limit: int = 20) -> None:
@@ -80,6 +115,14 @@ class Report:
         fields |= {"culprits": self._culprits, "error": self.error and str(self.error)}
         fields["changed_blocks"] = result.outline.changed_blocks
         fields |= {name: getattr(comparison, name, None) for name in ("tolerances", "edges", "scores")}
+        fields["repair"] = fields["profile"] = None
+        if (mended := self.repair) is not None:
+            fields["repair"] = {"passes": bool(mended), "saved": self._saved and str(self._saved)}
+            fields["repair"] |= {name: getattr(mended, name) for name in ("reason", "restored", "steps")}
+        if self._profile is not None:
+            fields["profile"] = {
+                name: getattr(self._profile, name) for name in ("reason", "summary", "regions")
+            }
         return json.dumps(_jsonable(fields), indent=2)
 
     def write_html(self, path: str) -> None:
@@ -91,6 +134,7 @@ class Report:
             parts.append(numerics_report.as_html(self.comparison.summarize(), full=True))
         else:
             subject = Subject.of(self._a, self._b, self._options or {})
+        parts += [html.Html(each._repr_html_()) for each in (self.repair, self._profile) if each is not None]
         parts.append(structure_report.as_html(self.diff, full=True))
         parts.append(subject.as_html("diff" if self._options is None else "compare"))
         html.page(subject.title, html.join(*parts), path)

@@ -27,7 +27,7 @@ def error_by_depth(layers: pd.DataFrame, culprits: pd.DataFrame) -> Figure:
     key_height = 0.19 * len(marked)
     height = 3.2 + key_height
     figure = new_figure(8.6, height)
-    axes = _axes(
+    axes = labelled_axes(
         figure,
         (0.75, 0.6 + key_height, 7.65, 2.2),
         "Error by depth",
@@ -59,7 +59,7 @@ def error_by_depth(layers: pd.DataFrame, culprits: pd.DataFrame) -> Figure:
     for place, row in enumerate(marked):
         y = (key_height - 0.19 * place - 0.04) / height
         figure.text(0.09, y, str(place + 1), **_badge())
-        figure.text(0.107, y, _describe(layers.iloc[row]), va="center", **_font(8.5, INK))
+        figure.text(0.107, y, _describe(layers.iloc[row]), va="center", **text_style(8.5, INK))
     return figure
 
 
@@ -74,10 +74,15 @@ def distributions(a: np.ndarray, b: np.ndarray, title: str) -> Figure:
     height = 3.5 + lift
     figure = new_figure(8.6, height)
     figure.text(
-        0.015, 1 - 0.21 / height, shorten(drawable(title), 90), va="center", weight="bold", **_font(10, INK)
+        0.015,
+        1 - 0.21 / height,
+        shorten(drawable(title), 90),
+        va="center",
+        weight="bold",
+        **text_style(10, INK),
     )
-    values = _axes(figure, (0.8, 0.75 + lift, 3.4, 2.05), "Values", "", "elements")
-    errors = _axes(figure, (5.0, 0.75 + lift, 3.4, 2.05), "Difference, B − A", "", "")
+    values = labelled_axes(figure, (0.8, 0.75 + lift, 3.4, 2.05), "Values", "", "elements")
+    errors = labelled_axes(figure, (5.0, 0.75 + lift, 3.4, 2.05), "Difference, B − A", "", "")
     sample_a, sample_b = _sample(a), _sample(b)
     if _histograms(values, {"A": (sample_a, BLUE), "B": (sample_b, ORANGE)}):
         values.patches[-1].set(facecolor="none", linewidth=1.4)  # so that A shows through
@@ -91,7 +96,7 @@ def distributions(a: np.ndarray, b: np.ndarray, title: str) -> Figure:
     if lift:
         _locate_difference(figure, a, b)
     for y, name, array in ((0.31, "A", a), (0.14, "B", b)):
-        figure.text(0.015, y / height, f"{name}: {_census(array)}", va="center", **_font(8.5, MUTED))
+        figure.text(0.015, y / height, f"{name}: {_census(array)}", va="center", **text_style(8.5, MUTED))
     return figure
 
 
@@ -160,12 +165,12 @@ def _locate_difference(figure: Figure, a: np.ndarray, b: np.ndarray) -> None:
     axis = 1 if a.ndim >= 4 and a.shape[1] > 1 else max(n for n, size in enumerate(a.shape) if size > 1)
     table = _largest_differences(np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1))
     label, extent = f"channel (axis {axis})", (-0.5, a.shape[axis] - 0.5, a.size // a.shape[axis] - 0.5, -0.5)
-    bars = _axes(figure, (0.8, 0.95, 3.4, 1.85), "Error by channel", label, "largest |B − A|")
+    bars = labelled_axes(figure, (0.8, 0.95, 3.4, 1.85), "Error by channel", label, "largest |B − A|")
     by_channel = table.max(axis=0)
     bars.stairs(by_channel, np.linspace(*extent[:2], len(by_channel) + 1), fill=True, color=PURPLE, alpha=0.8)
     bars.yaxis.set_major_formatter(lambda value, _: number(value))
-    title = f"|B − A|, darkest at {number(float(table.max()))}"
-    heat = _axes(figure, (5.0, 0.95, 3.4, 1.85), title, label, "position")
+    title = f"|B − A|, strongest at {number(float(table.max()))}"
+    heat = labelled_axes(figure, (5.0, 0.95, 3.4, 1.85), title, label, "position")
     shades = LinearSegmentedColormap.from_list("", [PAPER, RED])
     heat.imshow(table, shades, aspect="auto", interpolation="nearest", extent=extent, vmin=0)
     heat.grid(False)
@@ -245,12 +250,14 @@ def _bin_edges(values: np.ndarray) -> np.ndarray:
     return np.linspace(low, high, _BINS + 1)
 
 
-def _axes(figure: Figure, inches: tuple[float, float, float, float], title: str, x: str, y: str) -> Axes:
+def labelled_axes(
+    figure: Figure, inches: tuple[float, float, float, float], title: str, x: str, y: str
+) -> Axes:
     """Quiet axes at the given left, bottom, width and height."""
     axes = figure.add_axes(tuple(np.divide(inches, np.tile(figure.get_size_inches(), 2))), facecolor=PAPER)
-    axes.set_title(title, loc="left", **_font(9.5, INK))
-    axes.set_xlabel(x, **_font(9, MUTED))
-    axes.set_ylabel(y, **_font(9, MUTED))
+    axes.set_title(title, loc="left", **text_style(9.5, INK))
+    axes.set_xlabel(x, **text_style(9, MUTED))
+    axes.set_ylabel(y, **text_style(9, MUTED))
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(GREY)
     axes.tick_params(color=GREY, labelcolor=MUTED, labelsize=8.5, left=False)
@@ -266,13 +273,22 @@ def _legend(axes: Axes) -> None:
 
 def _say_empty(axes: Axes, text: str) -> None:
     axes.set(xticks=[], yticks=[])
-    axes.text(0.5, 0.5, text, ha="center", va="center", transform=axes.transAxes, **_font(10, MUTED))
+    axes.text(0.5, 0.5, text, ha="center", va="center", transform=axes.transAxes, **text_style(10, MUTED))
 
 
-def _font(size: float, colour: str) -> dict[str, Any]:
+def text_style(size: float, colour: str) -> dict[str, Any]:
     return {"fontsize": size, "color": colour, **LITERAL}
 
 
 def _badge() -> dict[str, Any]:
     circle = {"boxstyle": "circle,pad=0.22", "facecolor": RED, "linewidth": 0}
-    return {"ha": "center", "va": "center_baseline", "weight": "bold", "bbox": circle, **_font(7.5, PAPER)}
+    return {
+        "ha": "center",
+        "va": "center_baseline",
+        "weight": "bold",
+        "bbox": circle,
+        **text_style(7.5, PAPER),
+    }
+
+
+_axes, _font = labelled_axes, text_style

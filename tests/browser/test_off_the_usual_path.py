@@ -175,6 +175,22 @@ def test_a_slow_run_survives_stop_and_can_be_cancelled(lab):
     expect(view).not_to_contain_text("Error")
 
 
+def test_from_a_sample_to_a_repaired_file_and_its_speed(lab):
+    view = live(lab.run("onnxlab.explore(small, faulty, samples=6)"))
+    view.get_by_role("tab", name="Outputs").click()
+    view.locator(".onnxlab-chart:visible .node[data-key='4']").click()
+    expect(view).to_contain_text("culprits on sample 4")
+    button(view, "Plot its values").click()
+    expect(view.locator("img[alt^='The values']")).to_be_visible()
+    view.get_by_role("tab", name="Repair").click()
+    button(view, "Repair").click()
+    expect(view).to_contain_text("Restoring 1 piece")
+    button(view, "Save").click()
+    expect(view).to_contain_text("Saved as main_graph_repaired.onnx.")
+    view.get_by_role("tab", name="Speed").click()
+    expect(view).to_contain_text("median_ms")
+
+
 def test_a_rejected_option_leaves_the_console_clean(lab):
     expect(lab.run("%onnxdiff $small $faulty --dim nothing=1")).to_contain_text("UsageError")
     live(lab.run(FAULTY))

@@ -176,3 +176,25 @@ def test_markdown_keeps_names_as_text(name, capsys):
     assert set(re.findall(r"<(\w+)", page)) == tags and "<strong>Mismatch</strong>" in page
     assert html.unescape(re.sub("<[^>]*>", "", page)).count(name) >= 3
     assert not re.search("[@#$]|www", html.unescape(re.sub("<code>.*?</code>", "", page)))
+
+
+def test_repair_saves_a_model_that_passes_and_replaces_no_input(tmp_path, capsys):
+    assert main(["a", "near", "--repair", "out.onnx", "--html", "r.html"]) == 0
+    assert "Saved as out.onnx" in capsys.readouterr().out and "Repaired" in (tmp_path / "r.html").read_text(
+        "utf-8"
+    )
+    assert main(["a", "out.onnx"]) == 0
+    (tmp_path / "link").symlink_to("a")
+    before = [(tmp_path / name).read_bytes() for name in ("a", "near")]
+    assert [main(["a", "near", "--repair", name]) for name in ("near", "link", "none/x.onnx")] == [2, 2, 2]
+    assert before == [(tmp_path / name).read_bytes() for name in ("a", "near")]
+
+
+def test_profile_is_printed_and_in_the_json(capsys):
+    main(["a", "near", "--profile"])
+    assert "Largest changes in time" in capsys.readouterr().out
+    main(["a", "near", "--profile", "--json"])
+    assert [row["model"] for row in json.loads(capsys.readouterr().out)["profile"]["summary"]] == [
+        "a",
+        "near",
+    ]

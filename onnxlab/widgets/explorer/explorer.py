@@ -24,7 +24,9 @@ from onnxlab.widgets.explorer.culprits_page import CulpritsPage
 from onnxlab.widgets.explorer.fed_shapes import FedShapes
 from onnxlab.widgets.explorer.labs import Labs
 from onnxlab.widgets.explorer.page import Page
+from onnxlab.widgets.explorer.repair_page import RepairPage
 from onnxlab.widgets.explorer.run_pages import InputsPage, OutputsPage
+from onnxlab.widgets.explorer.speed_page import SpeedPage
 from onnxlab.widgets.explorer.structure_pages import ChangesPage, NodesPage, WeightsPage
 from onnxlab.widgets.explorer.tabs import Tabs
 from onnxlab.widgets.explorer.viewer import Viewer
@@ -156,9 +158,11 @@ class Explorer(Panel):
         if culprits is None:
             return changes + listings
         outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host, viewer is not None)
-        if not changes:
+        if viewer is None:
             return [outputs, culprits, inputs]
-        return [*changes, culprits, *listings, outputs, inputs]
+        mending = RepairPage(self._runs, self._variables, self._models[1].name, host)
+        speed = SpeedPage(self._runs, self._variables, viewer, host)
+        return [*changes, culprits, *listings, outputs, inputs, mending, speed]
 
     def _show_first_change(self) -> None:
         if self._diff is None or self._viewer is None:

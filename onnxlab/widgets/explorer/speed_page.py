@@ -1,0 +1,108 @@
+"""The Speed tab: whether B is faster, and in which blocks it is not."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import pandas as pd
+
+from onnxlab import progress
+from onnxlab.errors import OnnxLabError
+from onnxlab.profiling import Profile, profile
+from onnxlab.views import html
+from onnxlab.views.block_map import Figures
+from onnxlab.views.cells import number
+from onnxlab.widgets.common.elements import Text, box, problem, show
+from onnxlab.widgets.common.host import Host
+from onnxlab.widgets.common.runs import Result, Runs
+from onnxlab.widgets.common.table import Table
+from onnxlab.widgets.explorer.page import Code, Page
+from onnxlab.widgets.explorer.viewer import Viewer
+
+# The options that say what is fed. Models are timed fully optimised, whatever the controls say.
+_FEEDING = ("inputs", "seed", "dims", "ranges", "fill", "names", "batch_size", "labels", "timeout")
+
+
+class SpeedPage(Page):
+    """The models are timed when the tab is opened, or the map is coloured by time."""
+
+    title = "Speed"
+
+    def __init__(self, runs: Runs, variables: Mapping[str, str], viewer: Viewer, host: Host) -> None:
+        self._runs, self._variables, self._viewer = runs, variables, viewer
+        self._result: Result | None = None
+        self._tried = False
+        self._profile: Profile | None = None
+        self._summary = Text()
+        self._table = Table(host, self._open_block, rows=6)
+        self._blocks = pd.DataFrame()
+        self.widget = box("onnxlab-stack onnxlab-result", self._summary, self._table)
+
+    def update(self, result: Result) -> None:
+        if self._result is None or result.run is not self._result.run:
+            self._tried, self._profile, self._summary.value = False, None, ""
+            show(self._table, False)
+            self._viewer.offer("time", None)
+        self._result = result
+
+    def work(self, is_open: bool) -> None:
+        if self._tried or self._result is None or not (is_open or self._viewer.colouring == "time"):
+            return
+        result = self._result
+        options = {name: each for name, each in self._runs.options(result.chosen).items() if name in _FEEDING}
+        progress.report("Timing both models")
+        try:
+            found = profile(result.a, result.b, **options)
+        except OnnxLabError as error:
+            self._tried, self._summary.value = True, problem(error, "Not timed", "warn")
+            return
+        self._tried, self._profile = True, found
+        self._summary.value = html.join(
+            html.verdict("Speed", found.reason, "neutral"), html.table(found.summary)
+        )
+        blocks = found.blocks.assign(change_ms=lambda table: table.ms_b - table.ms_a)
+        self._blocks = blocks[blocks.block != ""].sort_values(
+            "change_ms", key=abs, ascending=False, kind="stable"
+        )
+        self._list("")
+        self._viewer.offer("time", self._figures(found.nodes))
+
+    def restrict(self, name: str, keys: Collection[str] | None) -> None:
+        if self._profile is not None:
+            self._list(self._viewer.map.level.block if keys else "")
+
+    def release(self) -> None:
+        self._result = self._profile = None
+
+    def snapshot(self) -> html.Html:
+        return html.join(self._summary.html, self._table.html if self._profile is not None else "")
+
+    def code(self) -> Code:
+        if self._profile is None or self._result is None:
+            return Code()
+        subject = self._result.subject.with_variables(self._variables)
+        feeding = {name: code for name, code in subject.options.items() if name in _FEEDING}
+        return Code((f"timing = {replace(subject, options=feeding).call('profile')}",), ("timing",))
+
+    def _list(self, within: str) -> None:
+        blocks = self._blocks
+        self._table.fill(blocks[["block", "ms_a", "ms_b", "change_ms"]])
+        self._table.restrict(
+            within, blocks.index[blocks.block.str.startswith(f"{within}/")] if within else None
+        )
+        show(self._table, len(blocks) > 0)
+
+    def _open_block(self, row: int) -> None:
+        if (block := str(self._blocks.block[row])) in self._viewer.places.map.blocks:
+            self._viewer.map.open_block(block)
+
+    def _figures(self, nodes: pd.DataFrame) -> Figures:
+        sides: list[dict[str, float]] = []
+        for side in "ab":
+            times: dict[str, float] = {}
+            sides.append(times)
+            for name, ms in zip(nodes[f"output_{side}"], nodes[f"ms_{side}"].fillna(0), strict=True):
+                names = (name, None) if side == "a" else (None, name)
+                place = self._viewer.places.of_tensor("", *names)
+                if place and place.on_map:
+                    times[place.on_map] = times.get(place.on_map, 0) + ms
+        return Figures(sides, sum, lambda ms: f"{number(ms)} ms")
