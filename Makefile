@@ -15,12 +15,15 @@ test: $(VENV)/.dev
 	$(BIN)/pytest
 
 # The tests again, with each dependency at the oldest version that pyproject.toml allows.
+# Of the browser's tests, one is enough to show that the widgets work on ipywidgets 7.
+test-oldest: ONE_BROWSER_TEST = XXX
 test-oldest: VENV = .venv-oldest
 test-oldest:
 	$(PYTHON) -m venv $(VENV)
 	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(VENV)/oldest.txt
-	$(BIN)/python -m pip install --quiet --constraint $(VENV)/oldest.txt --editable ".[dev]"
-	$(BIN)/pytest
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/oldest.txt --editable ".[test]"
+	$(BIN)/pytest --ignore tests/browser
+	$(BIN)/pytest tests/browser/test_jupyterlab.py -k $(ONE_BROWSER_TEST)
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/run.py $(AREAS)

@@ -40,13 +40,19 @@ def best_of(repeats: int, work) -> float:
 
 
 @cache
-def peer_python() -> str:
-    """The interpreter of the peers' own environment, which is made on first use."""
-    home = ROOT / ".venv-peers"
+def peer_python(*alone: str) -> str:
+    """The interpreter of the peers' own environment, which is made on first use.
+
+    Peers that are named in `alone` get one for themselves, because they pin other versions.
+    """
+    home = ROOT / "-".join([".venv-peers", *alone])
     python = home / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not python.exists():
         venv.create(home, with_pip=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True, stderr=subprocess.DEVNULL)
+    packages = [*alone, "onnx", "onnxruntime"] if alone else PEERS
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", *packages], check=True, stderr=subprocess.DEVNULL
+    )
     return str(python)
 
 

@@ -26,4 +26,5 @@ def piper():
 @pytest.fixture(scope="session")
 def distilbert():
     """`distilbert(form)` is the path of that export or quantised form of a sentiment classifier."""
+    pytest.importorskip("transformers")
     return _downloaded(real_pairs.distilbert, ["float"])

@@ -18,6 +18,8 @@ def text(page):
     "page", [page for page in PAGES if SAMPLE.search(text(page))], ids=lambda page: page.name
 )
 def test_samples_run(page, tmp_path, monkeypatch):
+    for optional in re.findall(r"^(?:import|from) (torch|skl2onnx|distributed)\b", text(page), re.MULTILINE):
+        pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for sample in SAMPLE.finditer(text(page)):

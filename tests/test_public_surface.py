@@ -12,7 +12,7 @@ from onnxlab import examples
 from onnxlab.cli import command
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ["", ".examples", ".testing", ".compat.onnxdiff", ".compat.onnx_matcher"]
+MODULES = ["", ".examples", ".rules", ".testing", ".compat.onnxdiff", ".compat.onnx_matcher"]
 RULE = "y = Relu(x)\n=>\ny = Abs(x)"
 
 
@@ -32,12 +32,12 @@ def members(owner):
 
 
 def names():
-    results = onnxlab.Comparison, onnxlab.Diff, onnxlab.Matches, onnxlab.Rewrite  # nobody constructs these
+    results = "Comparison", "Diff", "Matches", "Profile", "Repair", "Rewrite"  # Nobody constructs these.
     for suffix in MODULES:
         module = import_module(f"onnxlab{suffix}")
         for name in module.__all__:
             value = getattr(module, name)
-            plain = value in results or (inspect.isclass(value) and issubclass(value, Exception))
+            plain = name in results or isinstance(value, str) or (inspect.isclass(value) and issubclass(value, Exception))
             yield f"{module.__name__}.{name}{'' if plain else signature(value)}"
             yield from members(value) if inspect.isclass(value) else ()
     model = examples.yolo()
@@ -56,7 +56,7 @@ def tables(a, b):
     result, comparison, pattern = onnxlab.diff(a, b), onnxlab.compare(a, b), onnxlab.Pattern(RULE)
     found = {
         f"{type(owner).__name__}.{name}": getattr(owner, name)
-        for owner in (result, comparison, onnxlab.rewrite(a, RULE))
+        for owner in (result, comparison, onnxlab.rewrite(a, RULE), onnxlab.repair(a, b), onnxlab.profile(a, b, runs=1))
         for name in dir(owner)
         if not name.startswith("_")
     }

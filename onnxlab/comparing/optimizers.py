@@ -22,6 +22,14 @@ COLUMNS = {
     "detail": "string",
 }
 
+# The log shows these rules only as their group, but `disabled_optimizers` also takes each by its own name.
+_RULES = """
+    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
+    EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip GemmSumFusion
+    GemmTransposeFusion LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion
+    Pad_Fusion PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination
+"""
+
 # A comparison with these optimisers off; or the error, if the model does not even load that way.
 _Outcome = Comparison | RunError
 
@@ -29,8 +37,18 @@ _Outcome = Comparison | RunError
 def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
     """The lowest level that changes a model's result, and the fewest optimisers whose removal restores it.
 
-    A row per optimiser, with the error that it causes while the others are off. The table is empty when all
-    levels agree. The options are those of `compare`; `runtime_b` gives providers and settings to both sides.
+    There is a row per optimiser, with the error that it causes while the others are off. The table is empty
+    when all levels agree.
+
+    Args:
+        model: The model to run at each level.
+        **options: Those of `compare`. `runtime_b` gives providers and settings to both sides.
+
+    Raises:
+        RunError: The model does not agree with itself even without optimisers.
+
+    Example:
+        >>> bisect_optimizers("model.onnx", dims={"batch": 1})[["level", "optimizer", "max_abs"]]
     """
     loaded = as_model(model)
     base = replace(options.pop("runtime_b", None) or Runtime(), optimization="none")
@@ -76,10 +94,21 @@ def _fewest(
         if not (more := [name for name in active(off) if name not in off]):
             return []
         if alone := next((name for name in more if restores([name])), None):
-            return [alone]
+            return _by_rule(restores, [alone])
         off += more
         if restores(off):
-            break
+            return _by_rule(restores, _without_needless(restores, off))
+
+
+def _by_rule(restores: Callable[[Sequence[str]], bool], off: list[str]) -> list[str]:
+    """The same set with each group of rules replaced by the guilty ones in it, where those are known."""
+    others = [name for name in off if not name.endswith("RuleBasedTransformer")]
+    if others == off or not restores(with_rules := [*others, *_RULES.split()]):
+        return off
+    return _without_needless(restores, with_rules)
+
+
+def _without_needless(restores: Callable[[Sequence[str]], bool], off: list[str]) -> list[str]:
     for name in list(off):
         if restores(rest := [other for other in off if other != name]):
             off = rest

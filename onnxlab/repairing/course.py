@@ -116,11 +116,9 @@ class _Course:
         return self._result(found, comparison, "")
 
     def _plan(self, target: Target) -> list[list[Part]]:
-        blame = investigate(_case(target), propose, enter_bodies=False)
+        blame, self._grafter = blame_for_grafting(target)
         self._tester.check_time()
-        seams = parts.seams(blame)
-        self._grafter = Grafter(self._a, self._b, target.pair.inputs, seams)
-        self._parts = parts.find(blame, seams)
+        self._parts = parts.find(blame, self._grafter.seams)
         return parts.stages(self._parts, self._harm(blame))
 
     def _harm(self, blame: Blame) -> dict[Part, float]:
@@ -178,6 +176,15 @@ class _Course:
             self._graft,
             (lambda: comparison) if comparison is not None else partial(self._compare, choice),
         )
+
+
+def blame_for_grafting(target: Target) -> tuple[Blame, Grafter]:
+    """Blame on the worst sample, and what mixes the models at its pairs.
+
+    Bodies stay whole, because a mended model must serve every sample and not only the blamed one.
+    """
+    blame, pair = investigate(_case(target), propose, enter_bodies=False), target.pair
+    return blame, Grafter(pair.a.model, pair.b.model, pair.inputs, parts.seams(blame))
 
 
 def _is_all_of_a(choice: Choice, every: list[Part]) -> bool:

@@ -42,16 +42,16 @@ class Grafter:
 
     def __init__(self, a: Model, b: Model, inputs: Sequence[Port], seams: Sequence[Seam]) -> None:
         self._opsets = opsets.Reconciler(a, b)
-        self._inputs, self._seams = inputs, seams
+        self._inputs, self.seams = inputs, seams
 
     def graft(self, restored: Collection[str]) -> Model:
         """B, with the tensors of A that are named in `restored` computed as A does it."""
         a, b = self._opsets.a, self._opsets.b
         if not restored:
             return b
-        mixture = _Mixture(a, b, self._inputs, self._seams, set(restored))
+        mixture = _Mixture(a, b, self._inputs, self.seams, set(restored))
         if not opsets.fit(mixture.from_a, b):
-            mixture = _Mixture(*self._opsets.at_one_version, self._inputs, self._seams, set(restored))
+            mixture = _Mixture(*self._opsets.at_one_version, self._inputs, self.seams, set(restored))
         return mixture.model()
 
 

@@ -57,7 +57,8 @@ class Tester:
         self.points = {Choice(): Point(Choice(), 0, first)}
         self._errors: dict[Choice, Assessment] = {}  # on the few samples
         self._highest_passing, self._lowest_failing = -1.0, math.inf
-        self._last_run: list[Trial] = []
+        self._last_run = list(self._trials)
+        self._learn(Choice(), first.passed)
 
     def passes(self, choice: Choice) -> bool:
         """A quick answer, which `confirm` may overturn."""

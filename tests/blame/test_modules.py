@@ -5,10 +5,11 @@ import copy
 import numpy as np
 import onnx
 import pytest
-import torch
-from torch import nn
 
 from onnxlab import OptionError, compare, examples
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
 
 
 class Block(nn.Module):

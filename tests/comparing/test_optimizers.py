@@ -17,7 +17,7 @@ def test_every_optimiser_that_must_go_is_named_with_its_own_error():
     table = bisect_optimizers(TWO_CHANGES, inputs=iter([{"x": [[[0.2, 0.7, 1.2, 1.9]]]}]))
     errors = table.set_index("optimizer").max_abs
     assert set(table.level) == {"basic"} and len(errors) == 2
-    assert errors.pop("DoubleQDQPairsRemover") == pytest.approx(0.2) and errors.item() == pytest.approx(1.9)
+    assert errors.pop("DoubleQDQPairsRemover") == pytest.approx(0.2) and errors["ConvAddFusion"] == pytest.approx(1.9)
     restored = Runtime("basic", disabled_optimizers=table.optimizer.tolist())
     assert compare(TWO_CHANGES, TWO_CHANGES, runtime_b=restored)
 
@@ -40,3 +40,15 @@ def test_a_missing_provider_is_an_error():
 def test_every_installed_provider_can_be_compared_with_the_cpu(provider):
     model = parse("g (float[4] x) => (y) { y = Relu(x) }")
     assert compare(model, model, runtime_b=Runtime(providers=[(provider, {})]))
+
+
+@pytest.mark.parametrize("providers", [("CPUExecutionProvider", {}), [["CPUExecutionProvider", {}]]])
+def test_one_provider_with_its_options(providers):
+    assert compare(TWO_CHANGES, TWO_CHANGES, runtime_b=Runtime(providers=providers))
+
+
+def test_tf32_is_off_on_cuda_unless_it_is_asked_for():
+    cuda = "CUDAExecutionProvider"
+    assert Runtime(providers=cuda).provider_options == {cuda: {"use_tf32": "0"}}
+    assert "TF32 off" in Runtime(providers=cuda).caveats[0]
+    assert "TF32 on" in Runtime(providers=(cuda, {"use_tf32": True})).caveats[0]

@@ -9,6 +9,8 @@ import pytest
 from support import HEADER, parse
 
 from onnxlab import compare, progress
+from onnxlab.runners import Crash
+from onnxlab.runners.lending import borrow
 
 RELU_TEXT = "g (float[4] x) => (float[4] y) { y = Relu(x) }"
 RELU = parse(RELU_TEXT)
@@ -90,3 +92,9 @@ def test_the_worker_does_not_outlive_a_killed_caller(tmp_path):
         caller.kill()
     _, alive = psutil.wait_procs([worker], timeout=10)
     assert not alive or worker.status() == "zombie"
+
+
+def test_a_loan_that_outgrows_its_memory_is_stopped():
+    with pytest.raises(Crash, match=r"more than 0\.1 GiB"), borrow(60, most_bytes=100 << 20) as worker:
+        worker.call(exec, "import time; held = b'x' * (400 << 20); time.sleep(30)", {})
+    assert compare(RELU, RELU)
