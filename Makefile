@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 
 # The tests again, with each dependency at the oldest version that pyproject.toml allows.
 # Of the browser's tests, one is enough to show that the widgets work on ipywidgets 7.
-test-oldest: ONE_BROWSER_TEST = XXX
+test-oldest: ONE_BROWSER_TEST = test_minilm_from_the_magic
 test-oldest: VENV = .venv-oldest
 test-oldest:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Blame: time against Polygraphy, and memory under a budget."""
+"""Blame: time against Polygraphy, memory under a budget, and growth with the graph."""
 
 import sys
 import tempfile
@@ -48,6 +48,29 @@ def run():
     with tempfile.TemporaryDirectory() as name:
         yield against_polygraphy(Path(name))
         yield under_budget(Path(name))
+    yield growth()
+
+
+def growth():
+    seconds = []
+    for size in (1000, 4000):
+        a, b = stack(size, "Tanh"), stack(size, "Sigmoid")
+        seconds.append(best_of(2, lambda: onnxlab.compare(a, b).culprits))  # noqa: B023
+    ratio = seconds[1] / seconds[0]
+    measured = f"{ratio:.1f}× the time ({seconds[0]:.1f} s, {seconds[1]:.1f} s)"
+    return Row("1,000 and 4,000 nodes, every tenth Tanh changed, to `culprits`", measured, "5×", ratio <= 5)
+
+
+def stack(size, tenth):
+    """`c = Add(c, Neg(Tanh(c)))` over and over, with the operator `tenth` in place of every tenth Tanh."""
+    nodes = []
+    for step in range(size // 3):
+        nodes.append(helper.make_node("Tanh" if step % 10 else tenth, [f"c{step}"], [f"t{step}"]))
+        nodes.append(helper.make_node("Neg", [f"t{step}"], [f"n{step}"]))
+        nodes.append(helper.make_node("Add", [f"c{step}", f"n{step}"], [f"c{step + 1}"]))
+    ends = ([helper.make_tensor_value_info(f"c{step}", TensorProto.FLOAT, [8])] for step in (0, size // 3))
+    graph = helper.make_graph(nodes, "stack", *ends)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
 
 
 def against_polygraphy(folder):
@@ -62,7 +85,7 @@ def against_polygraphy(folder):
     work()  # starts the worker
     ours, theirs = best_of(3, work), run_script(peer_python(), POLYGRAPHY, *paths, inputs)
     measured = f"{theirs / ours:.1f}× faster than Polygraphy ({ours:.2f} s against {theirs:.1f} s)"
-    return Row("MiniLM pair, one 1×128 input, files to `culprits`", measured, "5×", theirs / ours >= 5)
+    return Row("MiniLM pair, one 1×128 input, files to `culprits`", measured, "12×", theirs / ours >= 12)
 
 
 def under_budget(folder):

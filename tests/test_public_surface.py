@@ -37,7 +37,11 @@ def names():
         module = import_module(f"onnxlab{suffix}")
         for name in module.__all__:
             value = getattr(module, name)
-            plain = name in results or isinstance(value, str) or (inspect.isclass(value) and issubclass(value, Exception))
+            plain = (
+                name in results
+                or isinstance(value, str)
+                or (inspect.isclass(value) and issubclass(value, Exception))
+            )
             yield f"{module.__name__}.{name}{'' if plain else signature(value)}"
             yield from members(value) if inspect.isclass(value) else ()
     model = examples.yolo()
@@ -56,7 +60,13 @@ def tables(a, b):
     result, comparison, pattern = onnxlab.diff(a, b), onnxlab.compare(a, b), onnxlab.Pattern(RULE)
     found = {
         f"{type(owner).__name__}.{name}": getattr(owner, name)
-        for owner in (result, comparison, onnxlab.rewrite(a, RULE), onnxlab.repair(a, b), onnxlab.profile(a, b, runs=1))
+        for owner in (
+            result,
+            comparison,
+            onnxlab.rewrite(a, RULE),
+            onnxlab.repair(a, b),
+            onnxlab.profile(a, b, runs=1),
+        )
         for name in dir(owner)
         if not name.startswith("_")
     }

@@ -24,7 +24,8 @@ COLUMNS = {
 
 # The log shows these rules only as their group, but `disabled_optimizers` also takes each by its own name.
 _RULES = """
-    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
+    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion
+    DivMulFusion
     EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip GemmSumFusion
     GemmTransposeFusion LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion
     Pad_Fusion PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination

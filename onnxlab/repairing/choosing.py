@@ -15,7 +15,7 @@ def choose(tester: Tester, stages: Sequence[Sequence[Part]]) -> Choice | None:
     """The cheapest choice found that passes on all samples; None if even all of A does not."""
     chosen = Choice()
     for number, stage in enumerate(stages):
-        if tester.confirm(chosen) if not chosen else tester.passes(chosen) and tester.confirm(chosen):
+        if tester.passes(chosen) and tester.confirm(chosen):
             break
         chosen = _shortest(tester, chosen, stage) if number == _WEIGHTS else chosen.union(stage)
     return (
@@ -51,7 +51,7 @@ def _pruned(tester: Tester, chosen: Choice, order: Sequence[Part]) -> Choice:
         if not parts:
             return
         progress.report(f"Dropping what is not needed from {count(len(history[-1]), 'piece')}")
-        if tester.passes(history[-1] - parts):
+        if tester.passes(history[-1] - parts, saves_bytes=not all(part.is_free for part in parts)):
             history.append(history[-1] - parts)
         elif len(groups) > 1:
             drop(groups[: len(groups) // 2])
@@ -65,12 +65,13 @@ def _pruned(tester: Tester, chosen: Choice, order: Sequence[Part]) -> Choice:
     for part in left(free=True):
         roles.setdefault(part.role, []).append(part)
     drop(list(roles.values()))
-    # Dropping one piece can make another needless, so this goes on until none can go.
-    steps = 0
-    while steps < len(history):
+    # Dropping one piece can make another needless, so where runs are cheap this goes on until none can go.
+    while True:
         steps = len(history)
-        for part in (*left(free=False), *left(free=True)):
+        for part in (*left(free=False), *left(free=True)) if tester.is_exact else left(free=True):
             drop([[part]])
+        if steps == len(history) or not tester.is_exact:
+            break
     # A quick answer may have been wrong. The first choice is confirmed, so some choice on the way does pass.
     if tester.confirm(history[-1]):
         return history[-1]

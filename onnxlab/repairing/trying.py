@@ -60,9 +60,17 @@ class Tester:
         self._last_run = list(self._trials)
         self._learn(Choice(), first.passed)
 
-    def passes(self, choice: Choice) -> bool:
-        """A quick answer, which `confirm` may overturn."""
-        if choice in self.points or len(self._few) == len(self._trials):
+    @property
+    def is_exact(self) -> bool:
+        """Whether there are so few samples that every answer comes from all of them."""
+        return len(self._few) == len(self._trials)
+
+    def passes(self, choice: Choice, saves_bytes: bool = True) -> bool:
+        """A quick answer, which `confirm` may overturn.
+
+        A choice that saves no bytes gets less of a chance.
+        """
+        if choice in self.points or self.is_exact:
             return self.confirm(choice)
         quick = self._on_few(choice)
         if self._is_per_sample and not quick.passed:
@@ -72,7 +80,8 @@ class Tester:
             return True
         if error >= self._lowest_failing or self._lowest_failing < _CLOSE * self._highest_passing:
             return False
-        return self.confirm(choice)
+        is_nearer_to_failing = error**2 > self._highest_passing * self._lowest_failing
+        return (saves_bytes or not is_nearer_to_failing) and self.confirm(choice)
 
     def confirm(self, choice: Choice) -> bool:
         """Whether a choice passes on all samples."""
@@ -80,7 +89,7 @@ class Tester:
             model = self._graft(choice)
             assessment = self._assess(model, self._trials)
             self.points[choice] = Point(choice, _size(model) - self._size_b, assessment)
-            if len(self._few) < len(self._trials):
+            if not self.is_exact:
                 self._learn(choice, assessment.passed)
             self._on_point()
         return self.points[choice].assessment.passed

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 from onnxlab.views.figure import drawable, new_figure
 from onnxlab.views.palette import BLUE, INK, ORANGE
-from onnxlab.views.plots import _axes as labelled_axes
-from onnxlab.views.plots import _font as font
+from onnxlab.views.plots import labelled_axes, text_style
 from onnxlab.wording import shorten
 
 
@@ -25,7 +24,7 @@ def timing_plot(times: pd.DataFrame, labels: Sequence[str], title: str) -> Figur
     for place, (name, colour) in enumerate(sides):
         offsets = rows - 0.4 + width * (place + 0.5)
         axes.barh(offsets, times[f"ms_{name}"], width, color=colour, label=name.upper())
-    axes.set_yticks(rows, [drawable(shorten(label, 44)) for label in labels], **font(8, INK))
+    axes.set_yticks(rows, [drawable(shorten(label, 44)) for label in labels], **text_style(8, INK))
     axes.grid(False, axis="y")
     axes.invert_yaxis()
     if len(sides) > 1:

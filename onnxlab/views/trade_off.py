@@ -7,8 +7,7 @@ from matplotlib.ticker import EngFormatter
 
 from onnxlab.views.figure import drawable, new_figure
 from onnxlab.views.palette import GREEN, GREY, INK, ORANGE
-from onnxlab.views.plots import _axes as labelled_axes
-from onnxlab.views.plots import _font as font
+from onnxlab.views.plots import labelled_axes, text_style
 
 _MOST_LABELS = 12
 
@@ -36,7 +35,7 @@ def trade_off_plot(steps: pd.DataFrame, figure_name: str) -> Figure:
             axes.scatter(x[chosen], shown[chosen], s=32, color=colour, marker=marker, label=name, zorder=2)
     for step in {*range(0, len(x), -(-len(x) // _MOST_LABELS)), len(x) - 1}:
         text = str(step) if finite[step] else f"{step}: not finite"
-        axes.annotate(text, (x[step], shown[step]), (4, 5), textcoords="offset points", **font(8, INK))
+        axes.annotate(text, (x[step], shown[step]), (4, 5), textcoords="offset points", **text_style(8, INK))
     axes.xaxis.set_major_formatter(EngFormatter("B") if by_bytes else "{x:,.0f}")
     axes.locator_params("x", integer=True)
     axes.margins(0.05, 0.15)

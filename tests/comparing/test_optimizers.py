@@ -17,7 +17,9 @@ def test_every_optimiser_that_must_go_is_named_with_its_own_error():
     table = bisect_optimizers(TWO_CHANGES, inputs=iter([{"x": [[[0.2, 0.7, 1.2, 1.9]]]}]))
     errors = table.set_index("optimizer").max_abs
     assert set(table.level) == {"basic"} and len(errors) == 2
-    assert errors.pop("DoubleQDQPairsRemover") == pytest.approx(0.2) and errors["ConvAddFusion"] == pytest.approx(1.9)
+    assert errors.pop("DoubleQDQPairsRemover") == pytest.approx(0.2) and errors[
+        "ConvAddFusion"
+    ] == pytest.approx(1.9)
     restored = Runtime("basic", disabled_optimizers=table.optimizer.tolist())
     assert compare(TWO_CHANGES, TWO_CHANGES, runtime_b=restored)
 
