@@ -251,19 +251,21 @@ class Comparison(LayerMembers):
             return suspects
 
 
+def case_of(evidence: Evidence, trial: Trial) -> Case:
+    """One sample as blame takes it."""
+    pair, seeder = evidence.pair, Seeder(evidence.pair)
+    a = Run(seeder.model(pair.a, trial.draw), pair.a.runtime, trial.feed.a, trial.a, pair.a.stand_in)
+    b = Run(seeder.model(pair.b, trial.draw), pair.b.runtime, trial.feed.b, trial.b)
+    limits = pair.options.timeout, pair.options.memory_budget
+    return Case(trial.sample.number, a, b, pair.inputs, pair.outputs, pair.names, *limits)
+
+
 def _inquiry(evidence: Evidence, trial: Trial) -> Inquiry:
-    pair, options = evidence.pair, evidence.pair.options
     if trial.sample.timed_out:
         return Inquiry(None)
-    if not pair.has_two_graphs:
-        return Inquiry(
-            None, "Layers need two graphs, or a torch module as A. One side shows only its outputs."
-        )
-    seeder = Seeder(pair)
-    a = Run(seeder.model(pair.a, trial.draw), pair.a.runtime, trial.feed.a, trial.a)
-    b = Run(seeder.model(pair.b, trial.draw), pair.b.runtime, trial.feed.b, trial.b)
-    limits = options.timeout, options.memory_budget
-    return Inquiry(Case(trial.sample.number, a, b, pair.inputs, pair.outputs, pair.names, *limits))
+    if evidence.pair.has_two_graphs or evidence.pair.a.module is not None:
+        return Inquiry(case_of(evidence, trial))
+    return Inquiry(None, "Layers need two graphs, or a torch module as A. One side shows only its outputs.")
 
 
 def _how_to_get(evidence: Evidence, number: int, has_tried: bool) -> str:

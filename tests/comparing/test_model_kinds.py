@@ -92,8 +92,9 @@ def test_a_fault_is_found_blamed_and_reproduced(build, tmp_path):
     assert compare(build(0), build(0))
     result = compare(build(0), build(1))
     assert result.verdict == "mismatch"
-    assert list(result.culprits.name_a) == ["t"]
-    folder = result.save_repro("t", tmp_path)
+    culprit = "q" if build in (nested, function) else "t"  # Blame goes into bodies.
+    assert list(result.culprits.name_a) == [culprit]
+    folder = result.save_repro(culprit, tmp_path)
     again = compare(folder / "a.onnx", folder / "b.onnx", inputs=folder)
     assert again.outputs.rel_l2[0] == pytest.approx(result.culprits.own_rel_l2[0])
 

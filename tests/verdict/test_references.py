@@ -107,7 +107,8 @@ def test_a_module_matches_its_export_and_is_left_as_it_was(dynamo, tmp_path):
 
     with torch.no_grad():
         module.eval()[1].bias += 0.1
-    assert not compare(module, path)
+    faulty = compare(module, path)
+    assert not faulty and faulty.culprits.name_a[0] in ("1", "2")  # The export folds the two into one.
 
 
 def test_scikit_learn_is_checked_against_its_conversion():
