@@ -31,7 +31,7 @@ class Alignment:
                 Flow(b, {port.b: port for port in inputs}, {port.b: port for port in outputs}),
             )
             likeness.label(self.flows, self.values)
-            pairing.pair(*self.flows)
+            pairing.pair(*self.flows, self.values)
             self.pairs = pair_differences.check(*self.flows)
 
     def __reduce__(self) -> tuple[Any, ...]:

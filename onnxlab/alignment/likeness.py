@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
+from onnx import AttributeProto
+
 from onnxlab.alignment.nameless_graph import DOWN, UP, Flow, Tensor, Vertex
 from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Node
@@ -29,9 +31,9 @@ def label(flows: Sequence[Flow], values: Values) -> None:
 
 def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
     """One number for a node's operator, attributes and set of outputs."""
-    outputs, bodies = tuple(map(bool, node.outputs)), tuple(sorted(node.bodies))
-    kind = node.domain, node.op, node.proto.overload, outputs, bodies
-    spelled = [attribute.SerializeToString() for attribute in node.proto.attribute]
+    proto = node.proto
+    kind = node.domain, node.op, proto.overload, tuple(map(bool, node.outputs)), *sorted(node.bodies)
+    spelled = map(AttributeProto.SerializeToString, proto.attribute[:])
     spelling = kind, node.version, attributes.kernel(node), *spelled
     if spelling not in known:  # decoding attributes is slow, and most nodes repeat another's
         found = attributes.effective(node)

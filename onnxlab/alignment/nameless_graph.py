@@ -138,7 +138,7 @@ class Flow:
         """Add the vertices of one scope and of those in it. Returns the scope's own tensors."""
         own: dict[str, Tensor] = {}
         for name, weight in scope.weights.items():
-            shape = tuple(weight.dims)
+            shape = tuple(weight.dims[:])
             own[name] = Tensor(name, scope, fixed=True, weight=weight, shape=shape, size=math.prod(shape))
             self.weights.append(own[name])
         first, names = len(self.vertices), outer.new_child(own)

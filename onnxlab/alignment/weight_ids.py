@@ -14,7 +14,7 @@ from onnx import SparseTensorProto, TensorProto, helper
 from onnxlab.graph.storage import weights
 from onnxlab.graph.storage.weights import Weight
 
-_HEAD = 256  # bytes; retrained weights already differ here
+HEAD = 256  # elements of a `head`, and bytes of a beginning; retrained weights already differ there
 _BYTES: dict[int, int] = {  # in an element, for the common types
     helper.np_dtype_to_tensor_dtype(dtype): dtype.itemsize
     for dtype in map(np.dtype, ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool"))
@@ -38,18 +38,19 @@ class Values:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = defaultdict(count(1).__next__)
         self._digests: dict[Hashable, int] = {}
+        self._heads: dict[int, tuple[Weight, np.ndarray]] = {}  # by `id`, which the kept weight makes safe
 
     def number(self, key: Hashable) -> int:
         return self._numbers[key]
 
     def numbers(self, stored: Sequence[Weight]) -> list[int]:
         """A weight is read whole only when another one begins alike. An unread one gets a negative number."""
-        beginnings = list(map(_beginning, stored))
+        beginnings = list(map(self._beginning, stored))
         counts, found = Counter(beginnings), []
         for index, (weight, beginning) in enumerate(zip(stored, beginnings, strict=True)):
             if beginning is None:
                 found.append(-1 - index)
-            elif counts[beginning] == 1 or len(beginning.first_bytes) < _HEAD:
+            elif counts[beginning] == 1 or len(beginning.first_bytes) < HEAD:
                 found.append(self.number(beginning))
             else:
                 found.append(self.number(self.digest(weight)))
@@ -75,24 +76,29 @@ class Values:
             return object() if weights.unread(value) else (kind, self.digest(value))
         return value.SerializeToString(deterministic=True) if isinstance(value, Message) else value
 
+    def head(self, weight: Weight) -> np.ndarray:
+        """The first values of a readable weight. They are read once."""
+        if id(weight) not in self._heads:
+            self._heads[id(weight)] = weight, _read_head(weight)
+        _, values = self._heads[id(weight)]
+        return values
 
-def head(weight: Weight, count: int) -> np.ndarray:
-    """The first values of a readable weight."""
+    def _beginning(self, weight: Weight) -> _Beginning | None:
+        """None when the weight is unread."""
+        dims, kind = tuple(weight.dims[:]), weights.element_type(weight)
+        if isinstance(weight, TensorProto) and kind in _BYTES and min(dims, default=1) > 0:
+            data = weight.raw_data  # This is the usual case, of which a model has thousands.
+            if len(data) == math.prod(dims) * _BYTES[kind] and not weights.is_external(weight):
+                return _Beginning(kind, dims, data[:HEAD])
+        if weights.unread(weight):
+            return None
+        first = self.head(weight)
+        data = repr(first.tolist()).encode() if first.dtype == object else first.tobytes()
+        return _Beginning(kind, dims, data[:HEAD])
+
+
+def _read_head(weight: Weight) -> np.ndarray:
     if isinstance(weight, TensorProto) and weights.is_external(weight) and weight.data_type in _BYTES:
-        data = next(weights.read_bytes(weight, count * _BYTES[weight.data_type]), b"")
+        data = next(weights.read_bytes(weight, HEAD * _BYTES[weight.data_type]), b"")
         return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(weight.data_type))
-    return next(weights.chunks(weight), np.empty(0))[:count]
-
-
-def _beginning(weight: Weight) -> _Beginning | None:
-    """None when the weight is unread."""
-    dims, kind = tuple(weight.dims), weights.element_type(weight)
-    if isinstance(weight, TensorProto) and kind in _BYTES and min(dims, default=1) > 0:
-        data = weight.raw_data  # the usual case, of which a model has thousands
-        if len(data) == math.prod(dims) * _BYTES[kind] and not weights.is_external(weight):
-            return _Beginning(kind, dims, data[:_HEAD])
-    if weights.unread(weight):
-        return None
-    first = head(weight, _HEAD)
-    data = repr(first.tolist()).encode() if first.dtype == object else first.tobytes()
-    return _Beginning(kind, dims, data[:_HEAD])
+    return next(weights.chunks(weight), np.empty(0))[:HEAD].copy()

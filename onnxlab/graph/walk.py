@@ -1,4 +1,7 @@
-"""Walks over a protobuf that need no index."""
+"""Walks over a protobuf that need no index.
+
+Short repeated fields are sliced first, because iterating over one ends in a costly exception.
+"""
 
 from collections.abc import Iterator
 
@@ -17,7 +20,7 @@ Body = GraphProto | FunctionProto
 
 def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
     """A node's bodies, each with its attribute's name."""
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:
         if attribute.HasField("g"):
             yield attribute.name, attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
@@ -41,7 +44,7 @@ def tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
             yield from ((tensor, True) for tensor in body.initializer)
             sparse += body.sparse_initializer
         for node in body.node:
-            for attribute in node.attribute:
+            for attribute in node.attribute[:]:
                 if attribute.HasField("t"):
                     yield attribute.t, node.op_type == "Constant"
                 elif attribute.HasField("sparse_tensor"):

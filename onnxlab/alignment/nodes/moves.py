@@ -5,9 +5,10 @@ grows from it, so the moves are tried from the surest to the boldest, and each s
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 from onnxlab.alignment.nameless_graph import BUILD, DOWN, EXACT, FAMILY, FORM, UP, Flow, Vertex
@@ -15,8 +16,14 @@ from onnxlab.alignment.nodes import keys
 from onnxlab.alignment.nodes.grouping import alike
 from onnxlab.alignment.nodes.joining import Joiner
 from onnxlab.alignment.nodes.keys import Key
-from onnxlab.alignment.nodes.neighbour_hashes import NeighbourHashes, held_by, paired_neighbours
+from onnxlab.alignment.nodes.neighbour_hashes import (
+    NeighbourHashes,
+    held_by,
+    paired_neighbours,
+    unpaired_behind,
+)
 from onnxlab.alignment.nodes.similar_weights import resembling
+from onnxlab.alignment.weight_ids import Values
 
 Neighbours = dict[Vertex, int]  # each with the tag of the edges that lead to it
 
@@ -26,6 +33,8 @@ _FAR, _NEAR = (8, 4, 2), (1, 0)
 _SHORT, _LONG = 6, 16
 _SURE_MOVES = 2
 
+_is_paired = attrgetter("pair")
+
 
 class Frontier(NamedTuple):
     """The unpaired neighbours of a pair, going one way. `start` is the pair's vertex on the left."""
@@ -34,6 +43,14 @@ class Frontier(NamedTuple):
     way: int
     left: Neighbours
     right: Neighbours
+
+
+class _Gap(NamedTuple):
+    """The unpaired vertices behind a frontier. Those that a jump may land on come with their distance."""
+
+    explored: list[Vertex]
+    left: dict[Vertex, int]
+    right: dict[Vertex, int]
 
 
 class _Landing(NamedTuple):
@@ -47,8 +64,9 @@ class _Landing(NamedTuple):
 class Moves:
     """Each move looks at one frontier, and joins the vertices there that it is convinced of."""
 
-    def __init__(self, left: Flow, right: Flow) -> None:
-        self._flows = left, right
+    def __init__(self, left: Flow, right: Flow, values: Values) -> None:
+        self._flows, self._values = (left, right), values
+        self._gaps: dict[tuple[Vertex, int], _Gap] = {}
         self._anchored = False
         self.hashes = NeighbourHashes(self._flows)
         self.in_order: list[Callable[[Frontier], None]] = [
@@ -105,7 +123,7 @@ class Moves:
         ]
         self.joiner.join_unique(*self.unpaired(), unique)
         for layers in alike(*self.unpaired(), keys.layer):
-            for x, y in resembling(*layers):
+            for x, y in resembling(*layers, self._values):
                 self.joiner.join(x, y)
 
     def step_in_reweighted_surroundings(self, frontier: Frontier) -> None:
@@ -170,11 +188,9 @@ class Moves:
 
     def _jump(self, frontier: Frontier, reach: float, by: Sequence[Key]) -> None:
         """Cross a gap, to the nearest vertices that share a key and have no rival as near."""
-        start = frontier.start
-        assert start.partner
-        left, right = self.hashes.gap(start, frontier.way), self.hashes.gap(start.partner, frontier.way)
-        # Every key implies the family, so most gaps can be given up at once.
-        if {vertex.keys[FAMILY] for vertex in left}.isdisjoint([vertex.keys[FAMILY] for vertex in right]):
+        gap = self._gap(frontier)
+        left, right = gap.left, gap.right
+        if not (left and right):
             return
         landings = []
         for rank, key in enumerate(by):
@@ -187,7 +203,28 @@ class Moves:
                     landings.append(_Landing((steps, max(left[x], right[y]), rank), x, y))
         best = min(landings, key=lambda landing: landing.cost, default=None)
         if best and self.joiner.join(best.left, best.right):
-            self.joiner.restart(start)
+            self.joiner.restart(frontier.start)
+
+    def _gap(self, frontier: Frontier) -> _Gap:
+        """Four moves cross the same gap. It is explored again only if a vertex in it has paired since."""
+        start, way = frontier.start, frontier.way
+        gap = self._gaps.get((start, way))
+        if gap is None or any(map(_is_paired, gap.explored)):
+            assert start.partner
+            xs, ys = unpaired_behind(start, way), unpaired_behind(start.partner, way)
+            left, right = {}, {}
+            # Every key implies the family, so there is nowhere to land unless the sides share one.
+            if not _families(xs).isdisjoint(_families(ys)):
+                left, right = (
+                    self.hashes.distances(start, way, xs),
+                    self.hashes.distances(start.partner, way, ys),
+                )
+            gap = self._gaps[start, way] = _Gap([*xs, *ys], left, right)
+        return gap
+
+
+def _families(vertices: Iterable[Vertex]) -> set[int]:
+    return {vertex.keys[FAMILY] for vertex in vertices if not vertex.adapter}
 
 
 def frontiers(vertex: Vertex) -> Iterator[Frontier]:

@@ -4,7 +4,7 @@ The hashes of neighbours are added up, so that their order does not count.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onnxlab.alignment.nameless_graph import BUILD, DOWN, EXACT, UP, Flow, Vertex
 
@@ -71,10 +71,10 @@ class NeighbourHashes:
                     depths[vertex] = max(before, default=0) + (not vertex.adapter)
         return self._depths[way]
 
-    def gap(self, start: Vertex, way: int) -> dict[Vertex, int]:
-        """The unpaired vertices behind a few unpaired ones, with their distance, nearest first."""
+    def distances(self, start: Vertex, way: int, behind: Iterable[Vertex]) -> dict[Vertex, int]:
+        """Those of the vertices `behind` a pair that a jump may land on, nearest first."""
         depths = self.depths(way)
-        free = [vertex for vertex in _unpaired_behind(start, way) if not vertex.adapter]
+        free = [vertex for vertex in behind if not vertex.adapter]
         # A skip connection leads round a paired layer, to what is better reached from that layer.
         layers = [v for each in free for _, v in each.edges[way][:CROWD] if v.pair and v.main_weight]
         end = min(map(depths.__getitem__, layers), default=math.inf)
@@ -82,7 +82,7 @@ class NeighbourHashes:
         return {vertex: depths[vertex] - depths[start] for vertex in free if depths[vertex] <= end}
 
 
-def _unpaired_behind(start: Vertex, way: int) -> dict[Vertex, None]:
+def unpaired_behind(start: Vertex, way: int) -> dict[Vertex, None]:
     """The vertices that a short path of unpaired ones leads to, ring by ring."""
     seen: dict[Vertex, None] = {}
     ring = [start]

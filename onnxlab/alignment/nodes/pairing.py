@@ -16,12 +16,13 @@ from onnxlab.alignment.nodes.grouping import alike
 from onnxlab.alignment.nodes.keys import Key
 from onnxlab.alignment.nodes.moves import Moves, frontiers
 from onnxlab.alignment.nodes.neighbour_hashes import paired_neighbours
+from onnxlab.alignment.weight_ids import Values
 
 
-def pair(a: Flow, b: Flow) -> None:
+def pair(a: Flow, b: Flow, values: Values) -> None:
     """Set `partner` and `pair` on the vertices. Swapping the flows gives the same pairs."""
     left, right = (a, b) if _sorts_first(a, b) else (b, a)
-    moves = Moves(left, right)
+    moves = Moves(left, right, values)
     moves.joiner.join_by_role(_outside_bodies(left), _outside_bodies(right))
     _grow(moves)
     moves.anchor_unique_places()
@@ -49,8 +50,10 @@ def _grow(moves: Moves) -> None:
         stage, vertex = waiting
         unfinished = False
         for frontier in frontiers(vertex):
+            before = moves.joiner.count
             moves.in_order[stage](frontier)
-            unfinished = unfinished or (_any_free(frontier.left) and _any_free(frontier.right))
+            if moves.joiner.count == before or (_any_free(frontier.left) and _any_free(frontier.right)):
+                unfinished = True
         if unfinished:
             moves.joiner.hand_on(vertex, stage)
 

@@ -5,6 +5,7 @@ import re
 from onnxlab.graph.scope import Node
 
 _DYNAMO_KEY = "pkg.torch.onnx.name_scopes"
+_DYNAMO_UNKNOWN = "_empty_nn_module_stack"  # for a node that one of its own passes made
 _QUOTED = re.compile(r"'([^']*)'")
 # ONNX Runtime appends the optimiser to the name of a node that it replaces: `…/MatMul/MatMulScaleFusion/`.
 _OPTIMISER = re.compile(r"(/[A-Z]\w*(Fusion|Transformer)\w*)+/*$")
@@ -19,7 +20,7 @@ def from_exporter(node: Node) -> str | None:
         if entry.key == _DYNAMO_KEY:
             # It lists each enclosing module by its full name, and then the operator.
             modules = _QUOTED.findall(entry.value)[:-1]
-            return _from_dotted(modules[-1] if modules else "")
+            return None if _DYNAMO_UNKNOWN in entry.value else _from_dotted(modules[-1] if modules else "")
     name = node.name if "/" in node.name else node.id
     return _from_slashed(name) if "/" in name else None
 

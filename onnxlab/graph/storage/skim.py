@@ -25,7 +25,7 @@ _TYPED_FIELDS = {
 _RAW = TensorProto.RAW_DATA_FIELD_NUMBER
 _DATA_FIELDS = {4, 5, 6, 7, _RAW, 10, 11, TensorProto.EXTERNAL_DATA_FIELD_NUMBER}
 _MAX_DEPTH = 100  # protobuf's own limit
-_WINDOW = 1 << 15  # bytes that are read at a time
+_WINDOW = 1 << 12  # bytes that are read at a time
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)  # the wire types
 
 
@@ -67,9 +67,10 @@ class _Skimmer:
         """The message of that kind between two positions, without its large tensors' data."""
         if depth > _MAX_DEPTH:
             raise TooDeepError
-        fields = list(self._fields(start, end))
         if kind == "tensor":
-            return self._tensor(fields, start, end)
+            return self._tensor(list(self._fields(start, end)), start, end)
+        # Only a large field can hold a large tensor. Of an attribute's, the small ones matter too.
+        fields = list(self._fields(start, end, least=0 if kind == "attribute" else weights.LARGE))
         # Protobuf merges the repeats of an attribute's one tensor, so those must stay whole.
         merged = (
             kind == "attribute" and sum(field.number == AttributeProto.T_FIELD_NUMBER for field in fields) > 1
@@ -97,7 +98,8 @@ class _Skimmer:
         weights.point_at(tensor, place)
         return tensor.SerializeToString()
 
-    def _fields(self, position: int, end: int) -> Iterator[_Field]:
+    def _fields(self, position: int, end: int, least: int = 0) -> Iterator[_Field]:
+        """The fields between two positions whose content has at least so many bytes."""
         window, base, groups = b"", position, 0
         while position < end:
             if position + 20 > base + len(window):  # a key and a length take 20 bytes at most
@@ -116,7 +118,7 @@ class _Skimmer:
             start, position = position, base + at + length
             if position > end:
                 raise TruncatedError
-            if not groups:  # what a group holds belongs to no ONNX message
+            if length >= least and not groups:  # What a group holds belongs to no ONNX message.
                 yield _Field(key >> 3, start, base + at, position)
 
     def _read(self, start: int, end: int) -> bytes:
@@ -126,6 +128,8 @@ class _Skimmer:
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
     """The number at a position, and the position after it."""
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for shift in range(0, 70, 7):
         if at >= len(data):

@@ -50,7 +50,7 @@ def stamp(status: os.stat_result) -> str:
 
 
 def entries(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+    return {entry.key: entry.value for entry in tensor.external_data[:]}
 
 
 def belongs_on_disk(tensor: TensorProto) -> bool:
@@ -153,10 +153,13 @@ def _bits(data_type: int) -> int | None:
 
 def byte_size(weight: Weight) -> int | None:
     """The bytes that the dense values take, or None when the type or shape is invalid."""
-    bits = _bits(element_type(weight))
-    if bits is None or any(size < 0 for size in weight.dims):
+    bits, dims = (
+        _bits(element_type(weight)),
+        weight.dims[:],
+    )  # A slice is read much faster than it is iterated.
+    if bits is None or min(dims, default=0) < 0:
         return None
-    return (math.prod(weight.dims) * bits + 7) // 8
+    return (math.prod(dims) * bits + 7) // 8
 
 
 def stored_size(weight: Weight) -> int:
@@ -240,6 +243,13 @@ def to_array(weight: Weight) -> np.ndarray:
 def digest(weight: Weight) -> int:
     """A 128-bit hash of type, shape and values, the same however they are stored."""
     hasher = xxhash.xxh3_128(repr((element_type(weight), list(weight.dims))).encode())
+    is_plain = (_bits(element_type(weight)) or 0) >= 8 and element_type(weight) != TensorProto.STRING
+    if is_plain and isinstance(weight, TensorProto) and (is_external(weight) or weight.HasField("raw_data")):
+        _require_readable(weight)
+        pieces = read_bytes(weight) if is_external(weight) else iter([weight.raw_data])
+        for data in pieces:
+            hasher.update(data)
+        return hasher.intdigest()
     for chunk in chunks(weight):
         hasher.update(repr(chunk.tolist()).encode() if chunk.dtype == object else chunk.view(np.uint8).data)
     return hasher.intdigest()
