@@ -35,12 +35,12 @@ def inherit(model: Model, known: Mapping[Node, str]) -> Blocks:
     """`known`, and a block for each of the model's other nodes."""
     blocks: Blocks = {}
     callers: dict[Scope, set[str]] = {}  # the blocks from which each function is called
-    pending = [model.main, *reversed(model.functions.values())]  # exporters list callees before callers
-    for top in pending:
+    # Exporters list a function before those that call it, so going backwards meets the callers first.
+    for top in (model.main, *reversed(model.functions.values())):
         for scope in top.walk():
             around = blocks[scope.owner] if scope.owner else paths.common(callers.get(scope, ()))
             blocks |= _fill(scope, known, around)
-            for node in scope.nodes if model.functions else ():
+            for node in scope.nodes:
                 if function := model.functions.get((node.domain, node.op, node.proto.overload)):
                     callers.setdefault(function, set()).add(blocks[node])
     return blocks
