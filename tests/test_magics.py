@@ -112,6 +112,17 @@ def test_the_call_has_the_names_of_the_variables(shell):
     assert "onnxlab.compare(b, a, seed=0, inputs=feed)" in words(snapshot(view))
 
 
+def test_a_torch_module_is_blamed_without_the_structural_tabs(shell):
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4)).eval()
+    torch.onnx.export(module, (torch.ones(2, 4),), "exported.onnx", dynamo=False, input_names=["input"])
+    module[2].bias.data += 1
+    shell.user_ns["module"] = module
+    view = onnxdiff(shell, "$module exported.onnx --layers")
+    assert view.comparison.culprits.name_a[0] == "2" and "culprit" in text(view) and "score" not in text(view)
+    assert "onnxlab.compare(module, 'exported.onnx'" in words(snapshot(view))
+
+
 def test_an_interrupt_gets_one_line(shell):
     def inputs():
         raise KeyboardInterrupt

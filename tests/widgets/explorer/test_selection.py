@@ -80,6 +80,14 @@ def test_every_row_shows_its_own_node_or_weight(kind):
     assert "Error" not in text(view)
 
 
+def test_a_fused_culprit_shows_the_node_of_b():
+    view = explore(*models("fused"), layers=True)
+    assert selected(view)["op"] == "FastGelu" and picture(view).side == "b"
+    assert "FastGelu" in rows(open_tab(view, "Culprits"))[0] and "operator com.microsoft.FastGelu" in text(
+        view
+    )
+
+
 def test_a_shared_weight_shows_the_reader_of_its_row():
     graph = "g (float[2] x) => (float[2] y) <{}> {{ p = Mul(x, {}) q = Exp(p) y = Add(q, {}) }}"
     a = parse(graph.format("float k = {2}", "k", "k"))
