@@ -289,6 +289,3 @@ def _badge() -> dict[str, Any]:
         "bbox": circle,
         **text_style(7.5, PAPER),
     }
-
-
-_axes, _font = labelled_axes, text_style
