@@ -54,7 +54,7 @@ class Data:
 
     def _read(self, inputs: Any) -> Iterable[Mapping[str, Any]]:
         if isinstance(inputs, str | os.PathLike):
-            path = Path(inputs).expanduser()
+            path = Path(os.path.expanduser(inputs))
             return self._folder(path) if path.is_dir() else self._one(files.arrays(path))
         if inputs is None or isinstance(inputs, Mapping | pd.DataFrame) or _is_array(inputs):
             return self._one(self._entries({} if inputs is None else inputs))

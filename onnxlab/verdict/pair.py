@@ -92,7 +92,7 @@ class Pair:
 def is_reference(source: object) -> bool:
     """Whether it is a function, a torch module or a folder of stored outputs, and so no ONNX model."""
     if isinstance(source, str | os.PathLike):
-        return data_folders.holds(Path(source).expanduser(), "output")
+        return data_folders.holds(Path(os.path.expanduser(source)), "output")
     return callable(source) and not hasattr(type(source), "model_proto")  # torch's export can be called too
 
 
@@ -120,7 +120,7 @@ def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner
     if not is_reference(source):
         return None
     if not callable(source):
-        return StoredRunner(Path(source).expanduser().absolute(), model)
+        return StoredRunner(Path(os.path.expanduser(source)).absolute(), model)
     known = [*model.fed_inputs, *model.main.outputs]
     if strangers := [name for name in own_names if name not in known]:
         raise OptionError(f"names holds {quoted(strangers)}, but the model has {quoted(known)}.")
