@@ -46,5 +46,5 @@ def trials(work, module, feed):
         reports = torch.onnx.verification.verify_onnx_program(program, kwargs=example)
         noticed += any(report.max_abs_diff > 1e-4 for report in reports)
         weight.const_value = right
-    measured = f"traced in {ours} of {TRIALS}; `verify_onnx_program` shows {noticed} at the output, and names no submodule"
+    measured = f"traced in {ours} of {TRIALS}; `verify_onnx_program` sees {noticed}, at the output only"
     return Row(f"a wrong weight in the export of {work}", measured, "95%", ours >= 0.95 * TRIALS)
