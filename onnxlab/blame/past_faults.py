@@ -12,6 +12,7 @@ from onnxlab.alignment.tensors.pairs import Layout, Shape, TensorPair
 from onnxlab.blame import capture, layouts, pieces
 from onnxlab.blame.bench import Bench
 from onnxlab.blame.by_value import Matcher, coding_of, is_like
+from onnxlab.blame.layouts import Fit
 from onnxlab.blame.pieces import Piece, Side
 from onnxlab.graph import Node
 from onnxlab.metrics import Gap, elements
@@ -27,15 +28,28 @@ def find(
     bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, refuted: Container[Hashable]
 ) -> TensorPair | None:
     """The earliest pair within a piece that adds error, after which the piece agrees with A again."""
-    guesses = (pair for pair in _guesses(bench, matcher, piece) if pair.key not in refuted)
-    for guess in itertools.islice(guesses, _MOST_GUESSES):
+    guesses, alike = _guesses(bench, matcher, piece)
+    for guess in itertools.islice((pair for pair in guesses if pair.key not in refuted), _MOST_GUESSES):
         if _goes_on(bench, matcher, piece, own, guess):
             return guess
-    return None
+    # When the next node with weights is wrong too, nothing confirms a guess. Likeness must then do.
+    between = [
+        fit for fit in alike if fit.pair.key not in refuted and _is_after_first_weights(piece, fit.pair)
+    ]
+    return max(between, key=lambda fit: abs(fit.gap.cosine)).pair if between else None
 
 
-def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> list[TensorPair]:
-    """Pairs of the tensors that come next on both sides: first those that still look alike."""
+def _is_after_first_weights(piece: Piece, pair: TensorPair) -> bool:
+    """Whether, on both sides, one node with weights lies before a pair and another after it."""
+    for side, name in ((piece.a, pair.name_a), (piece.b, pair.name_b)):
+        before = pieces.side(side.model, name, set(side.needs)).working
+        if sum(map(pieces.is_heavy, before)) != 1 or not any(map(pieces.is_heavy, _following(side, name))):
+            return False
+    return True
+
+
+def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> tuple[list[TensorPair], list[Fit]]:
+    """Pairs of the tensors that come next on both sides, and those of them that still look alike."""
     informative = [name for name in matcher.inner_a(piece) if matcher.is_informative(name)]
     nearest_a = _nearest(piece.a, informative)[:_NEAREST_A]
     nearest_b = _nearest(piece.b, matcher.inner_b(piece))[:_NEAREST_B] if nearest_a else []
@@ -53,7 +67,7 @@ def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> list[TensorPair]:
     fits = [fit for fit in matcher.fits(run, pairs, lambda _: piece.eps) if abs(fit.gap.cosine) > _ALIKE]
     run.drop()
     # A fault that only rearranges the values is no layout, so that pair is tried as it stands.
-    alike = [fit.pair for fit in fits if not fit.gap.rounding]
+    alike = [fit for fit in fits if not fit.gap.rounding]
     others = [
         replace(pair, layout=layout)
         for pair in pairs
@@ -62,8 +76,8 @@ def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> list[TensorPair]:
         )
     ]
     order = {name: place for place, name in enumerate(nearest_b)}
-    unique = {pair.key: pair for pair in (*alike, *others)}
-    return sorted(unique.values(), key=lambda pair: order[pair.name_b])
+    unique = {pair.key: pair for pair in (*(fit.pair for fit in alike), *others)}
+    return sorted(unique.values(), key=lambda pair: order[pair.name_b]), alike
 
 
 def _plausible(piece: Piece, name_b: str, shape_a: Shape, shape_b: Shape) -> Iterator[Layout | None]:

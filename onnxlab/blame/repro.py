@@ -83,7 +83,7 @@ def save_repro(layer: Layer, folder: str | os.PathLike[str]) -> Path:
         _declare_output(piece_b, gap.dtype_b, gap.shape_b)
     models = {"a": a.derive(piece_a), "b": b.derive(piece_b)}
     expected = fetch(Run(models["a"], case.a.runtime, feed, {}), [output], case.timeout, "A") if gap else []
-    return _write(Path(folder).expanduser(), models, feed, dict(zip([output], expected, strict=False)))
+    return _write(Path(os.path.expanduser(folder)), models, feed, dict(zip([output], expected, strict=False)))
 
 
 def _shared_inputs(layer: Layer, fresh: FreshNames) -> tuple[dict[str, Any], dict[str, _Joint]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxlab import progress
 from onnxlab.alignment import align
-from onnxlab.blame.pieces import weight_class
+from onnxlab.blame.pieces import is_heavy, weight_class
 from onnxlab.graph import Model, Node, as_model
 from onnxlab.graph.ops import operators
 from onnxlab.graph.storage import scratch
@@ -101,12 +101,15 @@ def _origins(model: Model, ran: Model) -> Mapping[Node, Node]:
         if node in alignment.region:
             replaced.setdefault(alignment.region[node], []).append(node)
     found = {}
-    for node in ran.main.nodes:
+    for node in (node for node in ran.main.nodes if node.op not in ("ReorderInput", "ReorderOutput")):
+        region = replaced.get(alignment.region.get(node, -1), [])
+        # A node in the blocked layout is named after the tensor that it makes.
+        made = node.name.removesuffix("_nchwc") if node.name.endswith("_nchwc") else node.id
         candidates = [
             *model.main.by_name.get(node.name, ()),
+            *_leading_to(model, made),
             partners.get(node),
-            *sorted(replaced.get(alignment.region.get(node, -1), ()), key=weight_class, reverse=True)[:1],
-            *_leading_to(model, node.id),
+            max(region, key=weight_class) if region and sum(map(is_heavy, region)) <= 1 else None,
         ]
         known = [each for each in candidates if each and each.scope is model.main]
         alike = [each for each in known if operators.family(each.op) == operators.family(node.op)]

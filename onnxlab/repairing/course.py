@@ -16,6 +16,7 @@ from onnxlab.blame import impact, pieces
 from onnxlab.blame.case import Case
 from onnxlab.blame.investigation import Blame, investigate
 from onnxlab.comparing import Comparison, compare, is_reference, prepare
+from onnxlab.comparing.result import case_of
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model, ModelLike, as_model
@@ -24,9 +25,7 @@ from onnxlab.repairing.graft import Grafter
 from onnxlab.repairing.parts import Part
 from onnxlab.repairing.result import Outcome, Repair
 from onnxlab.repairing.trying import Choice, OutOfTime, Tester
-from onnxlab.runners import Run
 from onnxlab.verdict.judging import Judge
-from onnxlab.verdict.seeding import Seeder
 from onnxlab.verdict.target import Target
 
 _BROKEN = 1e9  # the harm of a piece that breaks the model
@@ -197,11 +196,8 @@ def _is_all_of_a(choice: Choice, every: list[Part]) -> bool:
 
 
 def _case(target: Target) -> Case:
-    """The sample on which the two differ most, as blame takes it."""
-    pair, seeder = target.pair, Seeder(target.pair)
+    """The sample on which the two differ most."""
     worst = Judge(target.evidence, target.criteria).worst
-    trial = target.evidence.trials[worst.sample.number] if worst else target.trials[0]
-    a = Run(seeder.model(pair.a, trial.draw), pair.a.runtime, trial.feed.a, trial.a)
-    b = Run(seeder.model(pair.b, trial.draw), pair.b.runtime, trial.feed.b, trial.b)
-    limits = pair.options.timeout, pair.options.memory_budget
-    return Case(trial.sample.number, a, b, pair.inputs, pair.outputs, pair.names, *limits)
+    return case_of(
+        target.evidence, target.evidence.trials[worst.sample.number] if worst else target.trials[0]
+    )

@@ -18,6 +18,7 @@ from onnxlab.repairing.trying import Choice, Point
 from onnxlab.views import html, naming, text
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain
+import warnings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -108,11 +109,12 @@ class Repair:
         """The names of A's restored nodes, as ONNX Runtime's quantiser and float16 converter take them."""
         nodes = [node for part in self._outcome.restored for node in part.nodes]
         if unnamed := [node for node in nodes if not node.name]:
-            raise OptionError(
+            warnings.warn(
                 f"The {unnamed[0].op} node that makes {unnamed[0].id!r} has no name, and the quantiser "
-                "excludes nodes by name. Name A's nodes, and repair again."
+                "excludes nodes by name. Name A's nodes, and repair again.",
+                stacklevel=2,
             )
-        return list(dict.fromkeys(node.name for node in nodes))
+        return list(dict.fromkeys(node.name for node in nodes if node.name))
 
     @property
     def reason(self) -> str:
