@@ -89,7 +89,9 @@ def model(body):
 def surface():
     return [
         *names(),
-        *tables(model("k = Constant<value_float=2.0>() [r] r = Relu(x) [y] y = Mul(r, k)"), model("y = Neg(x)")),
+        *tables(
+            model("k = Constant<value_float=2.0>() [r] r = Relu(x) [y] y = Mul(r, k)"), model("y = Neg(x)")
+        ),
     ]
 
 

@@ -5,7 +5,7 @@ later tensors, then that is the tensor that it was meant to be.
 """
 
 import itertools
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from onnxlab.alignment.tensors.pairs import Layout, Shape, TensorPair
@@ -29,14 +29,20 @@ def find(
 ) -> TensorPair | None:
     """The earliest pair within a piece that adds error, after which the piece agrees with A again."""
     guesses, alike = _guesses(bench, matcher, piece)
-    for guess in itertools.islice((pair for pair in guesses if pair.key not in refuted), _MOST_GUESSES):
+    guesses = [pair for pair in guesses if pair.key not in refuted][:_MOST_GUESSES]
+    for guess in guesses:
         if _goes_on(bench, matcher, piece, own, guess):
             return guess
-    # When the next node with weights is wrong too, nothing confirms a guess. Likeness must then do.
-    between = [
-        fit for fit in alike if fit.pair.key not in refuted and _is_after_first_weights(piece, fit.pair)
-    ]
-    return max(between, key=lambda fit: abs(fit.gap.cosine)).pair if between else None
+    # When the next node with weights is wrong too, it confirms no guess. Weaker signs must then do.
+    between = {guess.key: guess for guess in guesses if _is_after_first_weights(piece, guess)}
+    for guess in between.values():
+        computing = [
+            node for node in _following(piece.b, guess.name_b)[:_REACH] if pieces.weight_class(node) == 2
+        ]
+        if _is_witnessed(bench, matcher, piece, guess, computing):
+            return guess
+    likeness = {fit.pair.key: abs(fit.gap.cosine) for fit in alike if fit.pair.key in between}
+    return between[max(likeness, key=likeness.__getitem__)] if likeness else None
 
 
 def _is_after_first_weights(piece: Piece, pair: TensorPair) -> bool:
@@ -112,9 +118,16 @@ def _goes_on(bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, gues
             return True
     # A's values pass through a Relu or a Reshape unchanged whatever tensor they are, so those show nothing.
     from_weights = itertools.dropwhile(lambda node: not pieces.is_heavy(node), following[:_REACH])
-    witnesses = [node.id for node in from_weights if node.id != piece.pair.name_b]
+    return _is_witnessed(bench, matcher, piece, guess, from_weights)
+
+
+def _is_witnessed(
+    bench: Bench, matcher: Matcher, piece: Piece, guess: TensorPair, nodes: Iterable[Node]
+) -> bool:
+    """Whether one of these nodes of B makes a later tensor of A, once the guess is fed."""
+    witnesses = [node.id for node in nodes if node.id != piece.pair.name_b]
     later_a = {name for node in _following(piece.a, guess.name_a) for name in node.outputs}
-    run = bench.cut(sources)
+    run = bench.cut([*piece.sources, guess])
     for part in run.parts(witnesses):
         if matcher.matches(run, dict.fromkeys(part, piece), dict.fromkeys(part, later_a)):
             return True

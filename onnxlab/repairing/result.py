@@ -1,6 +1,7 @@
 """`Repair`: the mended model, what it cost, and the trade-off on the way."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,6 @@ from onnxlab.repairing.trying import Choice, Point
 from onnxlab.views import html, naming, text
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain
-import warnings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

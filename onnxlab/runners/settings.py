@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from onnxlab.errors import OptionError
@@ -47,7 +46,9 @@ class Runtime:
         if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):
             raise OptionError(f"threads is {self.threads!r}. Give a whole number from 1.")
         # Absolute paths, because the worker does not follow the caller's working directory.
-        libraries = tuple(os.path.abspath(os.path.expanduser(path)) for path in _many(self.custom_op_libraries))
+        libraries = tuple(
+            os.path.abspath(os.path.expanduser(path)) for path in _many(self.custom_op_libraries)
+        )
         object.__setattr__(self, "custom_op_libraries", libraries)
         object.__setattr__(self, "providers", _providers(self.providers))
         object.__setattr__(self, "disabled_optimizers", _many(self.disabled_optimizers))
