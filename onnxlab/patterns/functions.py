@@ -93,7 +93,7 @@ def _unmoved(x: Tensor, *permutations: Any) -> bool | None:
     return axes == start
 
 
-def _size(x: Tensor, axis: Any) -> int | str | None:
+def _dim(x: Tensor, axis: Any) -> int | str | None:
     shape = x.shape
     if shape is None or not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
         return None
@@ -117,6 +117,6 @@ FUNCTIONS = {
     "rank": Function(lambda x: None if x.shape is None else len(x.shape), "x"),
     "dtype": Function(lambda x: x.element_type, "x"),
     "shape": Function(lambda x: x.shape, "x"),
-    "size": Function(_size, "x, $axis"),
+    "dim": Function(_dim, "x, $axis"),
     "op": Function(_op, "x"),
 }

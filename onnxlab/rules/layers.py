@@ -66,10 +66,10 @@ _AFFINE = lines(
 )
 _FLATTENED = "factor = Reshape(gamma, [-1])\noffset = Reshape(beta, [-1])"
 _AFFINE_IMAGE = _Norm(
-    lines(_AFFINE, "where shape(gamma) == [1, ?, 1, 1], size(gamma, 1) == size(w, 0), rank(w) == 4"),
+    lines(_AFFINE, "where shape(gamma) == [1, ?, 1, 1], dim(gamma, 1) == dim(w, 0), rank(w) == 4"),
     _FLATTENED,
 )
-_AFFINE_ROWS = _Norm(lines(_AFFINE, "where rank(gamma) == 1, size(gamma, 0) == size(w, 1)"), _FLATTENED)
+_AFFINE_ROWS = _Norm(lines(_AFFINE, "where rank(gamma) == 1, dim(gamma, 0) == dim(w, 1)"), _FLATTENED)
 
 
 def _fold(layer: _Layer, bias: _Bias, norm: _Norm) -> str:
@@ -113,5 +113,5 @@ _ROW_BIASES = ["where rank(b) == 1", "where shape(b) == [1, ?]"]
 
 gemm = joined(
     "A MatMul of two matrices and the Add of its bias become one Gemm.",
-    [lines(_PRODUCT, f"{row}, size(b, -1) == size(w, 1)", "=>", "y = Gemm(x, w, b)") for row in _ROW_BIASES],
+    [lines(_PRODUCT, f"{row}, dim(b, -1) == dim(w, 1)", "=>", "y = Gemm(x, w, b)") for row in _ROW_BIASES],
 )

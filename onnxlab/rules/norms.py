@@ -16,7 +16,7 @@ _REDUCE = _Mean("ReduceMean<axes=$axes, keepdims=1>", "where last_axis(x, $axes)
 _POOL = _Mean("GlobalAveragePool", "where rank(x) == 3")  # as tf2onnx writes it
 
 _ROOT = "padded = Add(variance, $epsilon)\nroot = Sqrt(padded)"
-_SCALE_FITS = "where rank(scale) == 1, size(scale, 0) > 1"
+_SCALE_FITS = "where rank(scale) == 1, dim(scale, 0) > 1"
 _LAYER_NORM = lines(
     _SCALE_FITS,
     "where shape(bias) == shape(scale)",
@@ -63,7 +63,7 @@ _KERAS = """
     restored = Reshape(normed, wide)
     scaled = Mul(restored, scale)
     y = Add?(scaled, bias)
-    where size(rows, 2) == size(x, -1)"""
+    where dim(rows, 2) == dim(x, -1)"""
 
 layer_norm = joined(
     "A layer norm over the last axis becomes one LayerNormalization node. It needs opset 17.",

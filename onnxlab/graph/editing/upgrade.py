@@ -48,6 +48,7 @@ def _convert(model: Model, proto: ModelProto, version: int) -> ModelProto:
     try:
         if any(_affected(scope, version) for scope in model.scopes if scope.top is not model.main):
             proto = inliner.inline_local_functions(proto)  # The converter does not enter functions.
+        upgrade_fixes.mark_last_axes(model, model.derive(proto), version)
         before = model.derive(deepcopy(proto))
         upgrade_fixes.refuse_unsound(before, version)
         converted = version_converter.convert_version(_dense(proto), version)

@@ -16,6 +16,8 @@ from onnxlab.graph.ops import constants, types
 from onnxlab.graph.scope import Node
 from onnxlab.graph.storage import weights
 
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+
 
 def refuse_unsound(model: Model, version: int) -> None:
     """Raise `ModelError` for the first node that has no equal in the later opset."""
@@ -62,6 +64,19 @@ def _crosses(node: Node, change: int, version: int) -> bool:
     return (node.version or change) < change <= version
 
 
+def mark_last_axes(model: Model, draft: Model, version: int) -> None:
+    """In a copy of the model, write a softmax's last axis as -1, in place.
+
+    The converter knows fewer ranks than we do. Where it is unsure, it adds a Flatten and a Reshape.
+    """
+    scopes = {scope.path: scope for scope in model.scopes}
+    for node in (node for scope in draft.scopes for node in scope.nodes):
+        if node.label in _SOFTMAXES and _crosses(node, 13, version) and node.scope.path in scopes:
+            shape = types.shape(model.type_of(node.input(0), scopes[node.scope.path]))
+            if shape and node.attributes["axis"] == len(shape) - 1:
+                _set(node.proto, axis=-1)
+
+
 class _Site(NamedTuple):
     """A node before the converter, and a copy of it after."""
 
@@ -79,6 +94,8 @@ def mend(before: Model, converted: Model, version: int) -> None:
         mended: dict[Node, list[NodeProto]] = {}
         for node in scope.nodes:
             old = earlier[scope.path].producers.get(node.id) if scope.path in earlier else None
+            if old and old.label in _SOFTMAXES and node.op == "Reshape":
+                _keep_empty(node.proto, version)
             if old is None or old.label not in _FIXES or node.op != _SUCCESSORS.get(old.op, old.op):
                 continue
             change, fix = _FIXES[old.op]
@@ -154,8 +171,15 @@ def _hardmax(site: _Site) -> list[NodeProto]:
         helper.make_node("Shape", [source], [shape]),
         helper.make_node("Flatten", [source], [flat], axis=axis),
         node,
-        helper.make_node("Reshape", [chosen, shape], [result]),
+        _keep_empty(helper.make_node("Reshape", [chosen, shape], [result]), site.version),
     ]
+
+
+def _keep_empty(reshape: NodeProto, version: int) -> NodeProto:
+    """A Reshape back to a measured shape must take a size of 0 as it is. Only opset 14 can say so."""
+    if version >= 14:
+        _set(reshape, allowzero=1)
+    return reshape
 
 
 def _set(node: NodeProto, **attributes: int | str) -> None:

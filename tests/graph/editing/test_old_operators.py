@@ -45,6 +45,7 @@ CASES = [
     (7, "float[2,3]", "y, unused = Dropout(x)"),
     (10, "float[2,3]", "y, unused = Dropout(x)"),
     (11, "float[2,3]", "y = Unsqueeze<axes=[2,0]>(x)"),
+    (11, "float[1,3,0]", "y = Softmax(x)"),
     (11, "float[1,3,1]", "y = Squeeze(x)"),
     (9, "float[1,3]", "y = Scatter<axis=1>(x, at, new)"),
     (9, "float[4,5]", "y = Slice<starts=[1,-3], ends=[100,-1]>(x)"),
