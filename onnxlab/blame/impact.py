@@ -70,13 +70,13 @@ def _impacts(bench: Bench, layers: Sequence[Layer], output: str) -> Iterator[Imp
     if output in bench.reference.hold([output]):
         # Capturing can change an output slightly, and every run here captures.
         (wanted,) = bench.worker.call(shelves.fetch, [bench.reference.hold([output])[output]])
-    needed = set(cutting.upstream(bench.reference.run.model, [output], ()).nodes)
+    part = cutting.upstream(bench.reference.run.model, [output], ())
+    needed = {output, *(name for node in part.nodes for name in node.reads)}
     for done, layer in enumerate(layers):
         progress.report("Measuring impact", done, len(layers))
-        maker = layer.piece.a.model.main.producers.get(layer.piece.pair.name_a)
         if wanted is None:
             yield Impact(layer, None, "A fails before it makes this output")
-        elif maker and maker not in needed:
+        elif layer.piece.pair.name_a not in needed:
             yield Impact(layer, metrics.measure(wanted, wanted), "this output does not depend on it")
         else:
             yield _impact(bench, layer, output, wanted)

@@ -60,8 +60,7 @@ def label(side: Side, unfolded: Unfolded) -> Label:
     Where there is none, list the operators and pin it on no node.
     """
     place = unfolded.place(side.result)
-    node = side.principal or (None if side.working else side.model.main.producers.get(side.result))
-    if node:
+    if node := side.principal or (None if side.working or not side.nodes else side.nodes[-1]):
         original = unfolded.original(node)
         return Label(place, original.op, original.name)
     ops = list(dict.fromkeys(node.op for node in sorted(side.working, key=lambda node: -weight_class(node))))

@@ -209,6 +209,8 @@ class Meter:
 def _needs(piece: Piece) -> list[str]:
     """The tensors of A that it takes to measure a piece."""
     also = _cut_inputs(piece) if _reads_integers(piece) else []
+    # A quantised layer's error is broken down by what it reads, which may be an input of the model.
+    also += [name for name in piece.a.needs if piece.quantised and name in piece.a.model.main.inputs]
     return [piece.pair.name_a, *(source.name_a for source in piece.sources), *also]
 
 

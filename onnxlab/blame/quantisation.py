@@ -32,7 +32,8 @@ _ELEMENT_BY_ELEMENT = (
     "Mul",
     "Gather",
 )  # Each element of the result has one stored value in it.
-_PACKED = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "QAttention")
+_PACKED = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "QEmbedLayerNormalization")
+_OPAQUE = ("QAttention", "DynamicQuantizeLSTM")  # These also quantise activations, out of sight.
 _THINNING = 7  # Every seventh value of a weight says enough about its size.
 _BEYOND = 4  # An error this many times the expected one is a fault, not quantisation.
 _LARGEST_WEIGHT = 1 << 24  # elements that are read to see what a scale for each channel would give
@@ -48,10 +49,15 @@ class Breakdown:
     steps: float  # the largest own error, in quantisation steps; NaN where the result is not quantised
     is_expected: bool  # whether quantisation explains an error of this size
     per_channel_gain: float  # the share that a scale for each channel of the weight would remove
+    is_known: bool = True  # whether the shares could be told apart
 
     def describe(self) -> str:
         if not self.is_expected:
             return "far more error than its quantisation explains: check its scales and stored values"
+        if not self.is_known:
+            return (
+                "the error is from weights and activations, which this operator does not let one tell apart"
+            )
         shares = {"weights": self.weights, "activations": self.activations, "clipping": self.clipping}
         causes = sorted(shares, key=lambda cause: -shares[cause])
         named = [f"{cause} ({shares[cause]:.0%})" for cause in causes if shares[cause] >= 0.2]
@@ -190,7 +196,13 @@ def _breakdown(
         return Breakdown(0, 1, 0, steps, True, 0)
     gain = _per_channel_gain(weight) if weight and weight.has_one_scale and is_expected else 0
     shares = of_weights / total, (rounding + rest - of_weights) / total, clipping / total
-    return Breakdown(*shares, steps, is_expected, gain * of_weights / total)
+    return Breakdown(
+        *shares,
+        steps,
+        is_expected,
+        gain * of_weights / total,
+        all(node.op not in _OPAQUE for node in piece.b.working),
+    )
 
 
 def _multiplies(piece: Piece) -> bool:
@@ -212,7 +224,7 @@ def _is_predictable(piece: Piece, request: _Request) -> bool:
 def _stored_steps(side: Side) -> Iterator[float]:
     """The mean square step of each quantised weight that a piece reads: a matrix, a table or a bias."""
     for node in side.working:
-        if node.op in _PACKED:
+        if node.op in (*_PACKED, *_OPAQUE):
             yield math.inf
         slots = [each.data for each in operators.quantized_operands(node)] or (
             [0] if node.op == "Gather" else []

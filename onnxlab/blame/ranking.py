@@ -61,6 +61,8 @@ def _status(piece: Piece, measured: Mapping[TensorPair, Measurement], harmless: 
         caveat = (
             f"the layer spans {span:,} nodes of A, and the cause may be in any of them" if span > 1 else ""
         )
+        if not piece.a.nodes and not piece.quantised and piece.b.principal:
+            caveat = f"only B has this {piece.b.principal.op}"
         return fault._replace(detail="; ".join(filter(None, (fault.detail, caveat))))
     if measurement.accumulated is None:
         return Status("uncaptured")

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -86,7 +87,7 @@ class _Course:
         self._target = prepare(a, b, **options)
         if Judge(self._target.evidence, self._target.criteria).verdict == "inconclusive":
             raise RunError(f"There is nothing to aim for. {compare(a, b, **options).reason}")
-        self._grafter = Grafter(a, b, self._target.pair.inputs, [])
+        self._grafter = Grafter(a, b, self._target.pair.inputs, self._target.pair.outputs, [])
         self._tester = Tester(self._target, self._graft, deadline, self._report)
         self._parts: list[Part] = []
         self._stages: list[list[Part]] = []
@@ -165,7 +166,7 @@ class _Course:
         outcome = Outcome(
             points=result.trade_off(self._tester.points, choice),
             restored=[part for part in self._parts if part in choice],
-            is_all_of_a=_is_all_of_a(choice, self._parts),
+            is_all_of_a=_is_all_of_a(choice, self._parts, self._a, self._graft(choice)),
             stopped=stopped,
             is_for_given_inputs=self._has_given_inputs,
             subject=Subject.of(self._a, self._b, self._options),
@@ -183,16 +184,18 @@ def blame_for_grafting(target: Target) -> tuple[Blame, Grafter]:
     Bodies stay whole, because a mended model must serve every sample and not only the blamed one.
     """
     blame, pair = investigate(_case(target), propose, enter_bodies=False), target.pair
-    return blame, Grafter(pair.a.model, pair.b.model, pair.inputs, parts.seams(blame))
+    return blame, Grafter(pair.a.model, pair.b.model, pair.inputs, pair.outputs, parts.seams(blame))
 
 
-def _is_all_of_a(choice: Choice, every: list[Part]) -> bool:
-    """Whether nothing of B's own is left: all layers with weights are A's, or without such, all pieces."""
+def _is_all_of_a(choice: Choice, every: list[Part], a: Model, mixture: Model) -> bool:
+    """Whether nothing of B's is left: no operator of its own, and none of its layers with weights."""
     weighted = [part for part in every if any(map(pieces.is_heavy, part.nodes))]
-    coarser = [part for part in every if part.is_coarser and part.nodes]
-    return bool(choice) and choice.issuperset(
-        [*coarser, *(weighted or (part for part in every if part.nodes))]
+    if not (choice and choice.issuperset(weighted or (part for part in every if part.nodes))):
+        return False
+    in_a, in_mixture = (
+        Counter(node.op for node in model.main.nodes if node.op != "Constant") for model in (a, mixture)
     )
+    return in_mixture <= in_a
 
 
 def _case(target: Target) -> Case:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
 
 from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.blame import capture, pieces
@@ -17,8 +17,9 @@ from onnxlab.errors import RewriteError
 from onnxlab.graph import Model, Node, walk
 from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.names import FreshNames, rename
-from onnxlab.graph.ops import operators
+from onnxlab.graph.ops import operators, types
 from onnxlab.graph.ports import Port
+from onnxlab.graph.storage import weights
 from onnxlab.repairing import opsets
 from onnxlab.repairing.parts import Seam
 from onnxlab.wording import quote
@@ -37,12 +38,18 @@ _HAVE_INTEGER_FORM |= {"AveragePool", "GlobalAveragePool", "BatchNormalization",
 _HAVE_INTEGER_FORM |= {"LayerNormalization"}
 
 
+class Tangled(RewriteError):
+    """A mixture in which a tensor would depend on itself, because the models work in different orders."""
+
+
 class Grafter:
     """Makes the mixtures of two models."""
 
-    def __init__(self, a: Model, b: Model, inputs: Sequence[Port], seams: Sequence[Seam]) -> None:
+    def __init__(
+        self, a: Model, b: Model, inputs: Sequence[Port], outputs: Sequence[Port], seams: Sequence[Seam]
+    ) -> None:
         self._opsets = opsets.Reconciler(a, b)
-        self._inputs, self.seams = inputs, seams
+        self._inputs, self._outputs, self.seams = inputs, outputs, seams
 
     def graft(self, restored: Collection[str]) -> Model:
         """B, with the tensors of A that are named in `restored` computed as A does it."""
@@ -52,7 +59,7 @@ class Grafter:
         mixture = _Mixture(a, b, self._inputs, self.seams, set(restored))
         if not opsets.fit(mixture.from_a, b):
             mixture = _Mixture(*self._opsets.at_one_version, self._inputs, self.seams, set(restored))
-        return mixture.model()
+        return mixture.model(self._outputs)
 
 
 class _Mixture:
@@ -84,12 +91,14 @@ class _Mixture:
     def from_a(self) -> list[Node]:
         return [node for node in self._nodes if node.scope is self._a.main]
 
-    def model(self) -> Model:
+    def model(self, outputs: Sequence[Port]) -> Model:
         a, b = self._a, self._b
         proto = b.copy_proto()
         graph = proto.graph
         for name in b.main.inputs:  # B's interface stays, with the defaults of inputs that nothing reads.
-            self._take(b, name)
+            if b.constant(name) is None:
+                self._take(b, name)
+        proto_steps.raise_ir_version(proto, 4)  # Before that, every weight had to be an input too.
         ordered = sorted(self._nodes, key=lambda node: node.index / len(node.scope.nodes))
         self._graph.node.extend([*self._converter.nodes, *(self._nodes[node] for node in ordered)])
         self._finish_names()
@@ -97,6 +106,11 @@ class _Mixture:
             proto_steps.assign(getattr(graph, field), getattr(self._graph, field))
         # What B says about its inner tensors may be just what was wrong with it.
         del graph.value_info[:], graph.quantization_annotation[:]
+        names_a = {port.b: port.a for port in outputs}
+        for output in graph.output:
+            declared = a.main.declared.get(names_a.get(output.name) or "")
+            if declared is not None and _shapes_clash(declared, output.type):  # Then B's shape is the fault.
+                output.type.tensor_type.shape.CopyFrom(declared.tensor_type.shape)
         opsets.add_needs(proto, a, self.from_a, self._converter.opsets)
         origin = replace(
             b.origin,
@@ -141,7 +155,12 @@ class _Mixture:
     def _input(self, name: str) -> str:
         name_b = self._inputs.get(name)
         if name_b is None and name in self._a.main.initializers:
-            return name if name in self._b.main.inputs else self._take(self._a, name)
+            # Callers may still override a default that both share. Where B's differs, it may be the fault.
+            theirs = self._b.main.initializers.get(name) if name in self._b.main.inputs else None
+            is_shared = theirs is not None and weights.digest(theirs) == weights.digest(
+                self._a.main.initializers[name]
+            )
+            return name if is_shared else self._take(self._a, name)
         if name_b is None:
             raise RewriteError(f"A's nodes need the input {quote(name)}, which B does not take. Add it to B.")
         dtypes = capture.inferred_dtype(self._a, name), capture.inferred_dtype(self._b, name_b)
@@ -236,9 +255,17 @@ def _is_quantised(model: Model, node: Node) -> bool:
     )
 
 
+def _shapes_clash(a: TypeProto, b: TypeProto) -> bool:
+    shape_a, shape_b = types.shape(a), types.shape(b)
+    if shape_a is None or shape_b is None:
+        return False
+    fixed = (
+        sizes for sizes in zip(shape_a, shape_b, strict=False) if all(isinstance(size, int) for size in sizes)
+    )
+    return len(shape_a) != len(shape_b) or any(size_a != size_b for size_a, size_b in fixed)
+
+
 def _sorted(model: Model) -> ModelProto:
     if model.main.cyclic:
-        raise RewriteError(
-            f"The two models compute {quote(model.main.cyclic[0].id)} in orders that do not mix."
-        )
+        raise Tangled(f"The two models compute {quote(model.main.cyclic[0].id)} in orders that do not mix.")
     return model.sorted_proto()

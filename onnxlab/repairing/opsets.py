@@ -62,7 +62,6 @@ def add_needs(proto: ModelProto, donor: Model, nodes: Iterable[Node], more: Mapp
             pending += _with_inner(donor.functions[key].nodes)
             proto_steps.raise_ir_version(proto, donor.proto.ir_version)
     proto_steps.import_opsets(proto, needed)
-    proto_steps.raise_ir_version(proto, 4)  # Before that, every weight had to be an input.
     _drop_uncalled(proto)
 
 

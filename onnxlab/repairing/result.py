@@ -90,7 +90,10 @@ class Repair:
         """A row per piece taken from A, with the bytes that its weights add."""
         labels = ((part, part.layer.a) for part in self._outcome.restored)
         return frame(
-            ((part.name, label.node, label.op, part.layer.block, part.cost) for part, label in labels),
+            (
+                (part.name, label.node, label.op or part.layer.b.op, part.layer.block, part.cost)
+                for part, label in labels
+            ),
             RESTORED,
         )
 

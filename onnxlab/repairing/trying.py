@@ -3,21 +3,15 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import replace
+from contextlib import closing
 from typing import NamedTuple
 
 from onnxlab import progress
-from onnxlab.errors import RunError
 from onnxlab.graph import Model, walk
 from onnxlab.graph.storage import weights
+from onnxlab.repairing.graft import Tangled
 from onnxlab.repairing.parts import Part
-from onnxlab.runners import Timeout
-from onnxlab.runners.lending import borrow
-from onnxlab.verdict.criteria import Criteria
-from onnxlab.verdict.examiner import LocalExaminer, Task
-from onnxlab.verdict.reading import Context
-from onnxlab.verdict.records import Outputs, Trial
+from onnxlab.verdict.records import Sample, Trial
 from onnxlab.verdict.target import Assessment, Target
 
 Choice = frozenset[Part]
@@ -53,12 +47,10 @@ class Tester:
         self._trials = list(target.trials)
         self._size_b = _size(target.pair.b.model)
         self._few = self._hardest(self._trials)
-        first = target.assess(trial.judged[1] for trial in self._trials)
-        self.points = {Choice(): Point(Choice(), 0, first)}
+        self.points: dict[Choice, Point] = {}
         self._errors: dict[Choice, Assessment] = {}  # on the few samples
         self._highest_passing, self._lowest_failing = -1.0, math.inf
-        self._last_run = list(self._trials)
-        self._learn(Choice(), first.passed)
+        self._record(Choice(), 0, target, [trial.sample for trial in self._trials])
 
     @property
     def is_exact(self) -> bool:
@@ -72,7 +64,10 @@ class Tester:
         """
         if choice in self.points or self.is_exact:
             return self.confirm(choice)
-        quick = self._on_few(choice)
+        try:
+            quick = self._on_few(choice)
+        except Tangled:
+            return False
         if self._is_per_sample and not quick.passed:
             return False
         error = self._error(quick)
@@ -86,11 +81,11 @@ class Tester:
     def confirm(self, choice: Choice) -> bool:
         """Whether a choice passes on all samples."""
         if choice not in self.points:
-            model = self._graft(choice)
-            assessment = self._assess(model, self._trials)
-            self.points[choice] = Point(choice, _size(model) - self._size_b, assessment)
-            if not self.is_exact:
-                self._learn(choice, assessment.passed)
+            try:
+                model = self._graft(choice)
+            except Tangled:
+                return False
+            self._record(choice, _size(model) - self._size_b, *self._run(model, self._trials))
             self._on_point()
         return self.points[choice].assessment.passed
 
@@ -100,12 +95,9 @@ class Tester:
             self._trials.append(trial._replace(sample=trial.sample._replace(number=len(self._trials))))
         self._few = self._hardest(self._trials[-len(more.trials) :]) + self._few
         self._few = self._trials if self._is_small else self._few
-        self.points = {
-            Choice(): self.points[Choice()]._replace(
-                assessment=self._assess(self._target.pair.b.model, self._trials)
-            )
-        }
-        self._errors, self._highest_passing, self._lowest_failing = {}, -1.0, math.inf
+        first = self._run(self._target.pair.b.model, self._trials)
+        self.points, self._errors, self._highest_passing, self._lowest_failing = {}, {}, -1.0, math.inf
+        self._record(Choice(), 0, *first)
 
     @property
     def _is_per_sample(self) -> bool:
@@ -114,7 +106,7 @@ class Tester:
 
     @property
     def _is_small(self) -> bool:
-        return len(self._trials) <= _FEW + 1 or self._size_b * len(self._trials) < _SMALL
+        return len(self._trials) <= _FEW or self._size_b * len(self._trials) < _SMALL
 
     def _error(self, quick: Assessment) -> float:
         return quick.excess if self._is_per_sample else quick.rel_l2
@@ -124,13 +116,11 @@ class Tester:
             self._errors[choice] = self._assess(self._graft(choice), self._few)
         return self._errors[choice]
 
-    def _learn(self, choice: Choice, passed: bool) -> None:
-        """Narrow the band of errors that need all samples, from the run that has just been made."""
-        on_few = [self._last_run[trial.sample.number] for trial in self._few]
-        self._errors[choice] = quick = self._judge(
-            self._target, self._few, [each.judged[1] for each in on_few]
-        )
-        error = self._error(quick)
+    def _record(self, choice: Choice, added_bytes: int, target: Target, samples: Sequence[Sample]) -> None:
+        """Keep a run on all samples, and narrow the band of errors that need such a run."""
+        self.points[choice] = Point(choice, added_bytes, target.assess(samples))
+        self._errors[choice] = quick = target.assess([samples[trial.sample.number] for trial in self._few])
+        error, passed = self._error(quick), self.points[choice].assessment.passed
         if passed:
             self._highest_passing = max(self._highest_passing, error)
         else:
@@ -147,39 +137,22 @@ class Tester:
 
         return list(trials) if self._is_small else sorted(trials, key=badness, reverse=True)[:_FEW]
 
-    def _assess(self, model: Model, trials: Sequence[Trial]) -> Assessment:
-        """Run a mixture as `compare` would run B, in real float16 too."""
-        pair = self._target.pair
-        target = copy(self._target)
-        mixed = replace(pair, b=replace(pair.b, model=model))
-        target.criteria = Criteria(mixed, target.criteria.tolerances, target.criteria.required)
-        self._last_run = []
-        with borrow(pair.options.timeout) as worker:
-            examiner = LocalExaminer(target.criteria, (), worker)
-            for trial in trials:
+    def _run(self, model: Model, trials: Sequence[Trial]) -> tuple[Target, list[Sample]]:
+        target, samples = self._target.against(model), []
+        with closing(target.run(trials)) as runs:
+            for sample in runs:
+                samples.append(sample)
                 self.check_time()
-                self._last_run.append(_examine(examiner, trial))
-        return self._judge(target, trials, [each.judged[1] for each in self._last_run])
+        return target, samples
 
-    def _judge(self, target: Target, trials: Sequence[Trial], outputs: list[Outputs]) -> Assessment:
-        part = copy(target)
-        part.trials = list(trials)
-        return part.assess(outputs)
+    def _assess(self, model: Model, trials: Sequence[Trial]) -> Assessment:
+        target, samples = self._run(model, trials)
+        return target.assess(samples)
 
     def check_time(self) -> None:
         progress.tick()
         if time.monotonic() > self._deadline:
             raise OutOfTime
-
-
-def _examine(examiner: LocalExaminer, trial: Trial) -> Trial:
-    context = Context(trial.sample.rows, labels=trial.labels)
-    try:
-        return examiner.examine(Task(trial.sample.number, trial.feed, context, trial.draw, outputs_a=trial.a))
-    except Timeout:
-        raise
-    except RunError:  # A mixture that does not even load has simply failed.
-        return trial._replace(b={}, spoilt=None)
 
 
 def _size(model: Model) -> int:

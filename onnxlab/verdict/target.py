@@ -1,15 +1,20 @@
 """A comparison's samples and tolerances as a fixed target, to hold many candidates for B against."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from onnxlab.errors import RunError
+from onnxlab.graph import Model
+from onnxlab.runners import Timeout
+from onnxlab.runners.lending import borrow
 from onnxlab.verdict import reading
 from onnxlab.verdict.criteria import Criteria, Finding
+from onnxlab.verdict.examiner import LocalExaminer, Task
 from onnxlab.verdict.judging import Judge
 from onnxlab.verdict.reading import Context
-from onnxlab.verdict.records import Evidence, Outputs, Trial
+from onnxlab.verdict.records import Evidence, Sample, Trial
 
 
 class Assessment(NamedTuple):
@@ -18,12 +23,8 @@ class Assessment(NamedTuple):
     passed: bool
     name: str  # of the figure that is furthest from its limit: max_abs, rel_l2, cosine or a metric
     figure: float
-    excess: (
-        float  # that figure against its limit. It is above 1 where the limit is missed, and may be infinite.
-    )
-    rel_l2: (
-        float  # the mean over samples of the worst output's error, which moves even where `figure` does not
-    )
+    excess: float  # that figure against its limit: above 1 where the limit is missed
+    rel_l2: float  # the mean of each sample's worst error, which moves even where `figure` does not
 
 
 class Target:
@@ -33,14 +34,34 @@ class Target:
         self.evidence, self.criteria, self.pair = evidence, criteria, evidence.pair
         self.trials: list[Trial] = [trial for _, trial in sorted(evidence.trials.items())]
 
-    def assess(self, outputs: Iterable[Outputs]) -> Assessment:
-        """Judge a candidate by its outputs for each trial, under B's names. Give {} for a run that failed."""
-        samples = []
-        for trial, made in zip(self.trials, outputs, strict=True):
-            typical = tuple(each.typical for each in trial.sample.readings.values())
-            context = Context(trial.sample.rows, 0, trial.labels, typical)
-            readings = reading.read(self.criteria, trial.a, made, context)
-            samples.append(trial.sample._replace(readings=readings, errors={}, overflow=""))
+    def against(self, candidate: Model) -> "Target":
+        """The same target for another model in B's place. Its precision may set other default tolerances."""
+        pair = replace(self.pair, b=replace(self.pair.b, model=candidate))
+        return Target(
+            replace(self.evidence, pair=pair),
+            Criteria(pair, self.criteria.tolerances, self.criteria.required),
+        )
+
+    def run(self, trials: Iterable[Trial]) -> Generator[Sample, None, None]:
+        """Run B on the inputs of these trials as `compare` would, in real float16 too."""
+        with borrow(self.pair.options.timeout) as worker:
+            examiner = LocalExaminer(self.criteria, (), worker)
+            for trial in trials:
+                typical = tuple(each.typical for each in trial.sample.readings.values())
+                context = Context(trial.sample.rows, 0, trial.labels, typical)
+                try:
+                    yield examiner.examine(
+                        Task(trial.sample.number, trial.feed, context, trial.draw, outputs_a=trial.a)
+                    ).sample
+                except Timeout:
+                    raise
+                except RunError as error:  # A candidate that does not even load has simply failed.
+                    yield trial.sample._replace(
+                        readings=reading.read(self.criteria, trial.a, {}, context), errors={"B": str(error)}
+                    )
+
+    def assess(self, samples: Sequence[Sample]) -> Assessment:
+        """How far some samples are from the tolerances, or from what is required."""
         judge = Judge(replace(self.evidence, samples=samples, outputs={}), self.criteria)
         figures = [figure for finding in judge.findings for figure in self._figures(finding)]
         for each in judge.conditions:

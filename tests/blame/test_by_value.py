@@ -187,3 +187,32 @@ def test_both_exporters_agree_and_a_transposed_weight_is_the_only_culprit(distil
     b.set_value(weight, b.value(weight).T)
     (culprit,) = compare(distilbert(), b, inputs=feed).culprits.itertuples()
     assert (culprit.op, culprit.block) == ("MatMul", "distilbert/transformer/layer.3/attention/k_lin")
+
+
+def dynamically_quantised(model, folder):
+    from onnxruntime.quantization import quantize_dynamic
+
+    onnx.save(model, folder / "float.onnx")
+    quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", reduce_range=True)
+    return folder / "int8.onnx"
+
+
+def test_rounding_an_input_of_the_model_is_not_put_down_to_the_weights(tmp_path):
+    model = parse("g (float[8,32] x) => (float[8,32] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.eye(32, dtype=np.float32), "w"))
+    detail = compare(model, dynamically_quantised(model, tmp_path)).culprits.detail[0]
+    assert detail.startswith("the error is from activations")
+
+
+def test_a_quantised_lstm_is_not_called_faulty(tmp_path):
+    text = "g (float[5,2,8] x) => (float[5,1,2,8] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+    model = with_weights(text, {"w": (1, 32, 8), "r": (1, 32, 8)})
+    detail = compare(model, dynamically_quantised(model, tmp_path)).culprits.detail[0]
+    assert detail.startswith("the error is from weights and activations")
+
+
+def test_a_node_that_only_b_has_is_named_as_such():
+    a = parse("g (float[8] x) => (y) { h = Tanh(x) y = Exp(h) }")
+    b = parse("g (float[8] x) => (y) { h = Tanh(x) r = Relu(h) y = Exp(r) }")
+    (culprit,) = compare(a, b).culprits.itertuples()
+    assert (culprit.op, culprit.span, culprit.detail) == ("Relu", 0, "only B has this Relu")

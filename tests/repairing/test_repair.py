@@ -216,3 +216,26 @@ def test_bad_requests_say_why():
             parse("g (float[8] x, float[8] z) => (y) { y = Add(x, z) }"),
             parse("g (float[8] x) => (y) { y = Neg(x) }"),
         )
+
+
+def test_an_output_whose_shape_was_the_fault_takes_that_of_a():
+    text = (
+        "g (float[4,8] x) => (float{} y) <int64[1] axes = {{1}}> {{ y = ReduceMean<keepdims={}>(x, axes) }}"
+    )
+    a = parse(text.format("[4,1]", 1))
+    mended = repair(a, parse(text.format("[4]", 0)))
+    assert mended and mended.graph.to_onnx().graph.output == a.graph.output
+
+
+@pytest.mark.parametrize("version", [3, 8])
+def test_a_wrong_weight_that_is_listed_as_an_input(version):
+    text = """<ir_version: {}, opset_import: ["": 9]> g (float[4,2] x, float[2] w) => (float[4,2] y)
+        <float[2] w = {{1, {}}}> {{ h = Mul(x, w) y = Tanh(h) }}"""
+    mended = repair(parse(text.format(version, 2)), parse(text.format(version, 3)))
+    assert mended and mended.restored.name_a.tolist() == ["h"]
+    onnx.checker.check_model(mended.graph.to_onnx(), full_check=True)
+
+
+def test_outputs_that_are_computed_in_the_other_order():
+    text = "g (float[8] x) => (float[8] y, float[8] z) {{ {0} = Relu(x) {1} = Tanh({0}) }}"
+    assert repair(parse(text.format("y", "z")), parse(text.format("z", "y")))

@@ -9,6 +9,7 @@ from support import parse
 
 from onnxlab import compare, progress
 from onnxlab.comparing import prepare
+from onnxlab.graph import as_model
 
 IDENTITY = "g (float[N] x) => (float[N] y) { y = Identity(x) }"
 SHIFTED = "g (float[N] x) => (float[N] y) <float k = {0.5}, float s = {1.01}> { m = Mul(x, s) y = Add(m, k) }"
@@ -116,7 +117,12 @@ def test_progress_counts_the_samples():
 def test_a_target_judges_candidates_as_compare_would():
     target = prepare(parse(IDENTITY), parse(SHIFTED), inputs=constant_rows(*range(1, 21)), max_rel_l2=0.1)
     assert len(target.trials) == 20
-    given = target.assess(trial.b for trial in target.trials)
+    given = target.assess([trial.sample for trial in target.trials])
     assert (given.passed, given.name) == (False, "rel_l2") and given.excess == pytest.approx(5.1)
-    assert target.assess({"y": trial.a["y"] * 1.05} for trial in target.trials).passed
-    assert target.assess({} for _ in target.trials).excess == math.inf
+
+    def assess(body):
+        other = target.against(as_model(parse(IDENTITY.replace("y = Identity(x)", body))))
+        return other.assess(list(other.run(target.trials)))
+
+    assert assess("k = Constant<value_float=1.05>() y = Mul(x, k)").passed
+    assert assess("y = NoSuchOperator(x)").excess == math.inf
