@@ -106,9 +106,8 @@ def scaling():
     for workers in (1, 2):
         options = {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None}
         with LocalCluster(**options) as cluster, Client(cluster) as client:
-            compare(
-                *pair(), inputs=data, batch_size=1, samples=20, client=client
-            )  # The workers import onnxlab.
+            # A first short run has the workers import onnxlab.
+            compare(*pair(), inputs=data, batch_size=1, samples=20, client=client)
             start = time.perf_counter()
             compare(*pair(), inputs=data, batch_size=4, client=client)
             times.append(time.perf_counter() - start)

@@ -49,11 +49,12 @@ class Comparison(LayerMembers):
         self._inquiry = self._inquiries[self._blamed]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Blame is done again on use.
         return Comparison, (
             self._evidence,
             self._judge.criteria,
             self._subject,
-        )  # Blame is done again on use.
+        )
 
     def __bool__(self) -> bool:
         return self.verdict == "match"

@@ -153,10 +153,11 @@ def _bits(data_type: int) -> int | None:
 
 def byte_size(weight: Weight) -> int | None:
     """The bytes that the dense values take, or None when the type or shape is invalid."""
+    # A slice is read much faster than it is iterated.
     bits, dims = (
         _bits(element_type(weight)),
         weight.dims[:],
-    )  # A slice is read much faster than it is iterated.
+    )
     if bits is None or min(dims, default=0) < 0:
         return None
     return (math.prod(dims) * bits + 7) // 8

@@ -148,9 +148,8 @@ class _Page:
         column = self._column(upper)
         if column is not self._column(lower):
             lane = _LANE * column.exits.index(upper)
-            crown = (
-                _LANE * (len(column.exits) - 1) - lane
-            )  # the inner lane at the foot is the outer at the top
+            # The inner lane at the foot is the outer at the top.
+            crown = _LANE * (len(column.exits) - 1) - lane
             return self._detour(upper, lower, column.right + _GUTTER + lane, _TURN + lane, _TURN + crown)
         start, (x0, y0) = self._port(upper, self.centre(lower)[0], _BOTTOM)
         end, (x1, y1) = self._port(lower, self.centre(upper)[0], _TOP)

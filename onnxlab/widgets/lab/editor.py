@@ -23,9 +23,8 @@ class Assistant(Scripted):
     operators: Any = traitlets.List().tag(sync=True)  # a label, its uses and its attributes
     conditions = traitlets.List(list(vocabulary.CONDITIONS)).tag(sync=True)
     mistake = traitlets.Dict().tag(sync=True)  # a text, and the line and column that are wrong in it
-    replaced = traitlets.List(traitlets.Unicode()).tag(
-        sync=True
-    )  # a text of the user's, and the one that took its place
+    # A text of the user's, and the one that took its place.
+    replaced = traitlets.List(traitlets.Unicode()).tag(sync=True)
 
 
 class Editor:
