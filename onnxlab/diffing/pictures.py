@@ -11,7 +11,7 @@ from onnxlab.alignment.nameless_graph import UP, Tensor, Vertex
 from onnxlab.alignment.tensors.weight_pairs import EQUAL
 from onnxlab.diffing import details
 from onnxlab.errors import OptionError
-from onnxlab.graph.ops import operators
+from onnxlab.graph.ops import operators, types
 from onnxlab.views.picture_data import EdgeData, NodeData
 
 if TYPE_CHECKING:
@@ -226,7 +226,7 @@ class Picture:
         side, ends = self.side(reader), (source, self.key(reader))
         model = self._alignment.a if side == "a" else self._alignment.b
         name = tensor.name if tensor else ""
-        shape = attributes.shape_text(model.type_of(tensor.name, tensor.scope)) if tensor else ""
+        shape = types.shape_text(model.named_shape(tensor.name, tensor.scope)) if tensor else ""
         known = self.graph.get_edge_data(*ends)
         if known is None:
             edge = EdgeData(side=side, status=_ONE_SIDED[side], tensor=name, shape=shape)

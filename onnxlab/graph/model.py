@@ -13,6 +13,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, TypeProto, 
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import walk
+from onnxlab.graph.dimensions import following
 from onnxlab.graph.ops import checks, ranks, schemas, types
 from onnxlab.graph.scope import Scope
 from onnxlab.graph.storage import encoding, external, scratch, weights
@@ -124,6 +125,25 @@ class Model:
         """A tensor's shape, without the names that inference makes up for unknown sizes."""
         shape = types.shape(self.type_of(name, scope))
         return shape if name in self.main.inputs else types.without_made_up_names(shape)
+
+    def named_shape(self, name: str, scope: Scope | None = None) -> types.Shape | None:
+        """`shape_of`, with the gaps filled that following the model's shape arithmetic can fill.
+
+        It is for showing. The first shape with a gap costs a pass over the model.
+        """
+        shape, home = self.shape_of(name, scope), (scope or self.main).home(name)
+        if home is None or name not in home.producers or (shape is not None and None not in shape):
+            return shape
+        followed = self._followed.get((home.path, name))
+        if shape is None:
+            return followed
+        if followed is None or types.shapes_clash(shape, followed):
+            return shape
+        return tuple(new if old is None else old for old, new in zip(shape, followed, strict=True))
+
+    @cached_property
+    def _followed(self) -> dict[tuple[str, str], types.Shape]:
+        return following.shapes(self)
 
     @cached_property
     def _inferred(self) -> dict[str, dict[str, TypeProto]]:

@@ -125,7 +125,7 @@ class _Picture:
 
     def _edge(self, source: str, target: str, name: str, scope: Scope, status: str) -> None:
         told = self.graph.nodes[source]["kind"] == "constant"  # its box says more than its shape would
-        shape = "" if told else types.shape_text(self.model.shape_of(name, scope))
+        shape = "" if told else types.shape_text(self.model.named_shape(name, scope))
         self.graph.add_edge(source, target, **EdgeData(side="both", status=status, tensor=name, shape=shape))
 
 

@@ -1,0 +1,1 @@
+"""The names of dynamic dimensions, followed through the shape arithmetic at which onnx's inference stops."""
