@@ -73,7 +73,12 @@ def is_whole(array: np.ndarray) -> bool:
 
 def allowed_types(schema: defs.OpSchema | None, position: int) -> list[int]:
     """The element types that an input may have; none without a schema."""
-    names = sorted(_formal(schema.inputs, position).types) if schema and schema.inputs else []
+    names: list[str] = []
+    if schema and schema.inputs:
+        # An input's own `types` would be shorter, but onnx 1.20 cannot hand that to Python.
+        kind = _formal(schema.inputs, position).type_str
+        constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+        names = sorted(constraints.get(kind, [kind]))
     return [number for name in names if (number := types.dtypes().get(name.removeprefix("tensor(")[:-1]))]
 
 

@@ -6,8 +6,9 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 from support import parse, real_pairs
+from support.weighted import cnn
 
-from onnxlab import diff, examples
+from onnxlab import diff
 from onnxlab.graph import as_model
 from onnxlab.graph.ops.packing import real_values
 
@@ -51,8 +52,7 @@ def test_matmul_nbits_is_unpacked_as_the_runtime_does(columns, zero_points):
 
 
 def test_blocked_weights_are_put_back_in_order(tmp_path):
-    onnx.save(examples.yolo(), tmp_path / "a.onnx")
+    onnx.save(cnn(), tmp_path / "a.onnx")
     real_pairs.blocked(tmp_path / "a.onnx", tmp_path / "b.onnx")
     weights = diff(tmp_path / "a.onnx", tmp_path / "b.onnx").weights
-    convs = weights[weights.name_a.str.endswith("conv.weight", na=False) & weights.name_b.notna()]
-    assert len(convs) and (convs.rel_l2 == 0).all()
+    assert weights.set_index("name_a").rel_l2[["w0", "w2", "w3"]].tolist() == [0] * 3

@@ -10,7 +10,7 @@ from support import parse
 from onnxlab import Graph, ModelError, compare
 from onnxlab.graph.ops import computing
 
-VALUES = """<float[2,3] f = {0.1,-2.5,3e-39,65520,-0.0,7}, float[3] g = {3,0,-0.7},
+VALUES = """<float[2,3] f = {0.1,-2.5,0,65520,-0.0,7}, float[3] g = {3,0,-0.7},
     int64[2,3] n = {7,-7,0,1,300,-1}, double[2] d = {0.1,1e300}, int64[2] at = {-1,0},
     int64[1] one = {1}, int64[1] back = {-1}, int64[1] far = {-9},
     int64[3] wide = {2,1,1}, bool[3] mask = {1,0,1}, string[2] text = {"a","b"}>"""
@@ -35,6 +35,7 @@ NODES = [
 @pytest.mark.parametrize("nodes", NODES)
 def test_simple_operators_agree_with_the_runtime(nodes):
     model = parse(f"g () => (float y) {VALUES} {{ {nodes} }}")
+    model.graph.initializer[0].float_data[2] = 3e-39  # Older parsers refuse a subnormal number.
     model.graph.output[0].ClearField("type")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
