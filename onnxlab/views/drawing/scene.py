@@ -175,9 +175,13 @@ class _Panel:
             quiet = not any(is_marked(self._boxes[key].status) for key in (source, target))
             if quiet and any((producer, shape) in known for producer in self._graph.pred[source]):
                 known.add((source, shape))
-            elif label := self._beside(curve, shorten(spell(shape), 30)):
+            elif label := self._shape_label(curve, spell(shape)):
                 known.add((source, shape))
                 yield label
+
+    def _shape_label(self, curve: Curve, shape: str) -> Text | None:
+        """Shortening hides a dimension, so a long shape is whole where there is room."""
+        return self._beside(curve, shorten(shape, 48)) or self._beside(curve, shorten(shape, 30))
 
     def _beside(self, curve: Curve, text: str) -> Text | None:
         width = text_width(text, _SHAPE_SIZE)

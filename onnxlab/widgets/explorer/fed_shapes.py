@@ -1,5 +1,6 @@
-"""Labels for edges: the sizes that were fed, in place of question marks."""
+"""Labels for edges: the sizes that were fed, in place of names and question marks."""
 
+import re
 from dataclasses import replace
 
 import networkx as nx
@@ -12,6 +13,8 @@ from onnxlab.inputs.ports import pair_ports
 from onnxlab.runners import Runtime
 from onnxlab.verdict.options import DEFAULT_TIMEOUT
 from onnxlab.widgets.common.runs import Result, Runs
+
+_ALL_FIXED = re.compile(r"scalar|[\d×]+")
 
 
 class FedShapes:
@@ -32,7 +35,7 @@ class FedShapes:
                 name, label = edge.get(f"tensor{suffix}", ""), edge.get(f"shape{suffix}", "")
                 if (shape := self._shapes[side].get(name)) is not None:
                     edge[f"shape{suffix}"] = shape_text(shape)
-                elif name and graph.nodes[source]["kind"] != "constant" and ("?" in label or not label):
+                elif name and graph.nodes[source]["kind"] != "constant" and not _ALL_FIXED.fullmatch(label):
                     self._wanted = True
 
     def update(self, result: Result) -> bool:
