@@ -1,6 +1,7 @@
 """The names, arguments and columns that programs may rely on. They only ever grow."""
 
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -95,10 +96,18 @@ def surface():
     ]
 
 
+def pinned():
+    """pandas 2.2 has no type for text, and keeps it as objects."""
+    text = PINNED.read_text("utf-8")
+    return (
+        re.sub(r" str(?=,|$)", " object", text, flags=re.M) if pd.__version__.startswith("2.2.") else text
+    ).splitlines()
+
+
 def test_the_public_surface_is_as_pinned():
-    assert surface() == PINNED.read_text("utf-8").splitlines()
+    assert surface() == pinned()
 
 
 def test_empty_tables_have_the_same_columns_and_dtypes():
     same = model("y = Neg(x)")
-    assert set(tables(same, same)) <= set(PINNED.read_text("utf-8").splitlines())
+    assert set(tables(same, same)) <= set(pinned())

@@ -106,6 +106,8 @@ def test_the_runtime_types_its_own_operators():
     ],
 )
 def test_an_error_points_at_the_line_that_added_the_node(mistake):
+    if "conv" in inspect.getsource(mistake) and onnx.__version__.startswith("1.20."):
+        pytest.skip("onnx 1.20 does not check the rank of a Conv's weight")
     b = ModelBuilder()
     b.output(b.node("Neg", mistake(b, b.node("Abs", b.input([2, 3])))))
     with pytest.raises(ModelError, match=rf"test_builder\.py:{inspect.getsourcelines(mistake)[1]}: lambda"):

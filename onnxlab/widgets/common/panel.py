@@ -110,6 +110,8 @@ class Panel(w.VBox):
         if self._jobs and self.comm is not None:
             self._jobs.close()
             super().close()
+            # ipywidgets 7 blanks this method on closing, but a closed view still shows its snapshot.
+            vars(self).pop("_ipython_display_", None)
             close_all([*self.children, self.layout])
 
     def _release(self) -> None:

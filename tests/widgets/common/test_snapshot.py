@@ -120,7 +120,8 @@ def test_colab_gets_the_metadata_that_loads_the_widgets(files, monkeypatch):
 
 
 def test_it_identifies_models_and_libraries_but_no_folder(files, monkeypatch):
-    monkeypatch.chdir(files[0].anchor if sys.platform == "win32" else sys.prefix)
+    (far := files[0].parent / "three" / "folders" / "down").mkdir(parents=True)
+    monkeypatch.chdir(far)
     saved = snapshot(explore(*files))
     assert hashlib.sha256(files[0].read_bytes()).hexdigest() in saved
     assert f"{files[0].stat().st_size / 1e3:.1f} kB" in saved
