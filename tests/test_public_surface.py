@@ -99,9 +99,9 @@ def surface():
 def pinned():
     """pandas 2.2 has no type for text, and keeps it as objects."""
     text = PINNED.read_text("utf-8")
-    return (
-        re.sub(r" str(?=,|$)", " object", text, flags=re.M) if pd.__version__.startswith("2.2.") else text
-    ).splitlines()
+    if pd.__version__.startswith("2.2."):
+        text = re.sub(r" str(?=,|$)", " object", text, flags=re.MULTILINE)
+    return text.splitlines()
 
 
 def test_the_public_surface_is_as_pinned():

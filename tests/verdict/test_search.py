@@ -39,6 +39,8 @@ def branching(condition, then="Neg", inputs=""):
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
+    if name == "layer_norm_spelt_out" and onnxruntime.__version__.startswith("1.23."):
+        pytest.skip("the LayerNormalization of ONNX Runtime 1.23 really gives NaN for a nearly constant row")
     case = CASES[name]
     result = compare(*models(name), seed=len(name))
     assert result.verdict == case["verdict"], result.reason

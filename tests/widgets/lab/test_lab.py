@@ -47,7 +47,9 @@ def test_no_match_shows_counts_and_near_misses(recwarn):
     lab = PatternLab(MODEL, "s = Sigmoid(x)\ny = Mull(x, s)")
     for expected in ("0 matches", "2 s = Sigmoid(x) 0 y = Mull(x, s)", "expected Mull, found Mul", "'Mul'?"):
         assert expected in text(lab)
-    assert picture(lab).caption == "Near miss on line 2" and not recwarn
+    assert picture(lab).caption == "Near miss on line 2"
+    # Old versions of ipywidgets and matplotlib warn of their own dependencies.
+    assert [each for each in recwarn if not issubclass(each.category, DeprecationWarning)] == []
 
 
 def test_nodes_are_found_and_clicked_into_a_pattern():
