@@ -21,6 +21,7 @@ test-oldest: VENV = .venv-oldest
 test-oldest:
 	$(PYTHON) -m venv $(VENV)
 	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(VENV)/oldest.txt
+	echo 'jupyterlab-widgets<3' >> $(VENV)/oldest.txt # the front end of ipywidgets 7
 	$(BIN)/python -m pip install --quiet --constraint $(VENV)/oldest.txt --editable ".[test]"
 	$(BIN)/pytest --ignore tests/browser
 	$(BIN)/pytest tests/browser/test_jupyterlab.py -k $(ONE_BROWSER_TEST)

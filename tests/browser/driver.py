@@ -192,10 +192,10 @@ def slider(view, name):
 
 
 def drag(view, name, fraction):
-    """Drag a slider's handle to that share of its track."""
+    """Drag a slider's handle to that share of its track, in the classes of ipywidgets 8 or 7."""
     control = slider(view, name)
-    control.locator(".noUi-handle").hover()
-    track, mouse = control.locator(".noUi-base").bounding_box(), view.page.mouse
+    control.locator(".noUi-handle, .ui-slider-handle").hover()
+    track, mouse = control.locator(".noUi-base, .ui-slider").bounding_box(), view.page.mouse
     mouse.down()
     mouse.move(track["x"] + fraction * track["width"], track["y"] + track["height"] / 2, steps=4)
     mouse.up()
