@@ -22,8 +22,8 @@ _Item = TypeVar("_Item")
 
 
 def share_of(budget: int) -> int:
-    """The bytes that each side may hold. The remaining quarter is for the tensors in flight."""
-    return budget * 3 // 8
+    """The bytes that each side may hold. The remaining third is for the tensors in flight."""
+    return budget // 3
 
 
 class Bench:
