@@ -111,7 +111,7 @@ class Panel(w.VBox):
             self._jobs.close()
             super().close()
             # ipywidgets 7 blanks this method on closing, but a closed view still shows its snapshot.
-            vars(self).pop("_ipython_display_", None)
+            self.__dict__.pop("_ipython_display_", None)
             close_all([*self.children, self.layout])
 
     def _release(self) -> None:
