@@ -147,7 +147,7 @@ def _breakdown(
     # The result's own rounding was measured, so it needs far less of a margin than the estimates do.
     measured = result.rounding + result.clipping
     limit = 2 * measured + _BEYOND**2 * (rounding + clipping - measured + of_stored)
-    is_expected = error <= limit or not _is_predictable(piece, request)
+    is_expected = error <= limit or not _is_predictable(piece, request, weight is not None)
     rest = max(0.0, error - rounding - clipping)
     of_weights, total = rest if weight or stored_steps else 0.0, rounding + clipping + rest
     if not 0 < total < math.inf:
@@ -167,9 +167,9 @@ def _multiplies(piece: Piece) -> bool:
     return piece.b.principal is not None and operators.family(piece.b.principal.op) == "Mul"
 
 
-def _is_predictable(piece: Piece, request: Request) -> bool:
+def _is_predictable(piece: Piece, request: Request, has_weight: bool) -> bool:
     """Whether every rounding in a piece is accounted for, so that a larger error can be called a fault."""
-    node, has_weight = piece.b.principal, weight_of(piece) is not None
+    node = piece.b.principal
     if node is None or any(map(quantises, piece.a.working)):
         return False
     roundings = sum(each.op in ("QuantizeLinear", "DynamicQuantizeLinear") for each in piece.b.working)

@@ -15,8 +15,6 @@ from onnxlab.alignment.tensors import encodings, transposed_or_scaled
 from onnxlab.graph import Model
 from onnxlab.graph.ops import operators, types
 
-_CLAMPS = ("Relu", "Clip")  # quantisers drop these, since quantising clamps as well
-
 
 class Link(NamedTuple):
     """A tensor of A and one of B that stand for the same value, perhaps in another number format."""
@@ -128,7 +126,9 @@ class Counterparts:
                 yield Link(x, y)
             elif self._expects_alike(reader, operands):
                 yield Link(x, y)
-                both_or_neither_clamped = (x.root.maker.op in _CLAMPS) == (y.root.maker.op in _CLAMPS)
+                both_or_neither_clamped = (x.root.maker.op in operators.CLAMPS) == (
+                    y.root.maker.op in operators.CLAMPS
+                )
                 if self._unclaimed(operands) and both_or_neither_clamped:
                     yield Link(x.root, y.root)
 
@@ -158,7 +158,7 @@ class Counterparts:
         """Whether one side clamps a tensor that the other side quantises."""
         for clamped, quantised in ((operands.a, operands.b), (operands.b, operands.a)):
             clamp = clamped.root.maker
-            if not (clamp and clamp.op in _CLAMPS and clamp.operands) or quantised is quantised.root:
+            if not (clamp and clamp.op in operators.CLAMPS and clamp.operands) or quantised is quantised.root:
                 continue
             if self._made.get(clamp.operands[0].root) is quantised.root:
                 return True

@@ -9,8 +9,6 @@ from onnxlab.graph import Model, Node
 from onnxlab.graph.ops import operators
 from onnxlab.graph.ops.quantization import Quantization, quantization
 
-_CLAMPS = ("Relu", "Clip")  # A quantiser drops these, because quantising clamps as well.
-
 
 @dataclass(frozen=True)
 class Proposal:
@@ -68,6 +66,6 @@ def _integer_tensors(model: Model) -> dict[str, Quantization]:
 
 def _past_clamp(model: Model, name: str, partners: Mapping[Node, Node]) -> str:
     match model.main.consumers.get(name):
-        case [reader] if reader.op in _CLAMPS and reader not in partners:
+        case [reader] if reader.op in operators.CLAMPS and reader not in partners:
             return reader.id
     return name

@@ -14,6 +14,7 @@ LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 LAYOUT |= {"ReorderInput", "ReorderOutput"}
 FRAMING = LAYOUT | {"Pad", "Expand"}  # the next node may do their work itself
 LAYERS = frozenset({"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention"})  # by family
+CLAMPS = ("Relu", "Clip")  # A quantiser drops these, because quantising clamps as well.
 SCALING = frozenset({"Mul", "Div"})
 AFFINE = SCALING | {"Add", "Sub", "BatchNormalization", "MatMul", "Gemm", "Conv"}  # these fold into weights
 SHAPE_ONLY = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"})
