@@ -1,5 +1,6 @@
 """Real JupyterLab on loopback, in real Chromium. The browser tests and the screenshot script share this."""
 
+import ast
 import json
 import os
 import re
@@ -22,6 +23,7 @@ _SETTINGS = {
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
 }
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
+DEAF = ":is(.onnxlab-controls, .onnxlab-editor):not([data-assisted])"  # parts whose scripts have yet to start
 
 
 def chromium():
@@ -138,7 +140,9 @@ class Lab:
             """([source, wait]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
                 const index = notebook.widgets.length;
-                notebook.model.sharedModel.insertCell(index, { cell_type: "code", source });
+                // Without this tag, the kernel drops what it is asked just after an error.
+                const metadata = { tags: ["raises-exception"] };
+                notebook.model.sharedModel.insertCell(index, { cell_type: "code", source, metadata });
                 notebook.activeCellIndex = index;
                 notebook.deselectAll();
                 const running = jupyterapp.commands.execute("notebook:run-cell");
@@ -149,10 +153,22 @@ class Lab:
         return self.cell(index).locator(".jp-OutputArea")
 
     def ask(self, expression):
-        """The value of an expression in the kernel, by way of JSON. A cell out of sight may not be drawn."""
-        self.run(f"print(__import__('json').dumps({expression}))")
-        (output,) = self.page.evaluate(f"{_NOTEBOOK}.content.widgets.at(-1).model.outputs.toJSON()")
-        return json.loads("".join(output["text"]))
+        """The value of an expression in the kernel, as a literal. The page stays as it is."""
+        answer = self.page.evaluate(
+            f"""value => {_NOTEBOOK}.sessionContext.session.kernel
+                .requestExecute({{ code: "", silent: true, user_expressions: {{ value }} }})
+                .done.then(reply => reply.content.user_expressions.value)""",
+            expression,
+        )
+        assert answer["status"] == "ok", answer
+        return ast.literal_eval(answer["data"]["text/plain"])
+
+    def wait_until(self, expression):
+        """Wait for an expression to hold in the kernel, which may hear of a widget's change late."""
+        deadline = time.monotonic() + PATIENCE / 1000
+        while not self.ask(f"bool({expression})"):
+            assert time.monotonic() < deadline, f"{expression} never came to hold"
+            time.sleep(0.05)
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
@@ -168,9 +184,11 @@ class Lab:
 
 
 def live(output):
-    """The view in a cell's output, once it has drawn itself."""
+    """The view in a cell's output, once it has drawn itself and its scripts listen."""
     view = output.locator(".onnxlab").first
     expect(view.locator(".node:visible").first).to_be_visible()
+    expect(view).to_have_attribute("tabindex", "-1")
+    expect(view.locator(DEAF).filter(visible=True)).to_have_count(0)
     return view
 
 
@@ -194,8 +212,10 @@ def slider(view, name):
 def drag(view, name, fraction):
     """Drag a slider's handle to that share of its track, in the classes of ipywidgets 8 or 7."""
     control = slider(view, name)
-    control.locator(".noUi-handle, .ui-slider-handle").hover()
-    track, mouse = control.locator(".noUi-base, .ui-slider").bounding_box(), view.page.mouse
-    mouse.down()
-    mouse.move(track["x"] + fraction * track["width"], track["y"] + track["height"] / 2, steps=4)
-    mouse.up()
+    handle, track = (
+        control.locator(".noUi-handle, .ui-slider-handle"),
+        control.locator(".noUi-base, .ui-slider"),
+    )
+    handle.hover()
+    # `drag_to` presses only if the handle is under the pointer then; a late result may have moved it.
+    handle.drag_to(track, target_position={"x": fraction * (track.bounding_box()["width"] - 1), "y": 1})

@@ -4,7 +4,7 @@ import shutil
 
 import nbformat
 import pytest
-from browser.driver import PATIENCE, server
+from browser.driver import DEAF, PATIENCE, server
 from selenium import webdriver
 from selenium.common.exceptions import (
     StaleElementReferenceException,
@@ -20,6 +20,19 @@ from onnxlab import examples
 a = examples.transformer()
 b = examples.quantized(a)
 %onnxdiff $a $b"""
+
+# WebDriver presses where an element was a moment ago. This lets a press through only if it is still there.
+AIM = """
+window.aim?.abort();
+Object.assign(window, { aim: new AbortController(), hit: undefined });
+const target = arguments[0];
+target.scrollIntoView({ block: "nearest" });
+for (const type of ["pointerdown", "mousedown", "pointerup", "mouseup", "click"]) {
+  addEventListener(type, (event) => {
+    window.hit ??= target.contains(event.target);
+    if (!window.hit) event.preventDefault(), event.stopImmediatePropagation();
+  }, { capture: true, signal: window.aim.signal });
+}"""
 
 
 @pytest.fixture
@@ -59,8 +72,16 @@ def test_the_explorer_and_the_lab(firefox):
 
     def click(selector, text=""):
         """With the pointer, since WebDriver's own click cannot find its way to a part of an SVG."""
-        firefox.execute_script("arguments[0].scrollIntoView({block: 'nearest'})", find(selector, text))
-        wait(lambda _: ActionChains(firefox).click(find(selector, text)).perform() or True)
+
+        def lands(_):
+            firefox.execute_script(AIM, element := find(selector, text))
+            ActionChains(firefox, duration=0).click(element).perform()
+            return firefox.execute_script("return window.hit")
+
+        wait(lands)
+
+    def wait_for_scripts():
+        wait(lambda _: not any(each.is_displayed() for each in firefox.find_elements(By.CSS_SELECTOR, DEAF)))
 
     def type_over(*keys):
         ActionChains(firefox).key_down(Keys.CONTROL).send_keys("a").key_up(Keys.CONTROL).send_keys(
@@ -72,8 +93,10 @@ def test_the_explorer_and_the_lab(firefox):
     firefox.execute_script(
         "jupyterapp.shell.collapseLeft(); jupyterapp.commands.execute('notebook:run-all-cells')"
     )
-    find(".onnxlab", "Mismatch")
-    assert not firefox.find_element(By.CSS_SELECTOR, ".onnxlab-snapshot").is_displayed()
+    find(".onnxlab[tabindex]", "Mismatch")
+    find(".onnxlab-map .node")
+    wait_for_scripts()
+    wait(lambda _: not firefox.find_element(By.CSS_SELECTOR, ".onnxlab-snapshot").is_displayed())
 
     click(".onnxlab-control-5 .widget-readout")
     type_over("0.9", Keys.ENTER)
@@ -82,10 +105,13 @@ def test_the_explorer_and_the_lab(firefox):
     find(".onnxlab-map .onnxlab-caption button", "model")
     click(".onnxlab-canvas .node", "MatMulInteger")
     find(".onnxlab-details", "MatMulInteger")
+    find(".onnxlab-details", "culprit")
 
     click("button", "Open as pattern")
     find(".onnxlab .onnxlab", "matches")
-    box = find(".onnxlab textarea")
+    box = find(".onnxlab-editor[data-assisted] textarea")
+    click(".onnxlab .onnxlab .onnxlab-head")  # Typing after a click that missed must not reach Jupyter.
+    ActionChains(firefox).send_keys("rdd").perform()
     click(".onnxlab textarea")
     type_over("y = Er")
     find("li[role=option]", "Erf")

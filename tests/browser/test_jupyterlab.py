@@ -6,7 +6,7 @@ import shutil
 import nbformat
 import onnx
 import pytest
-from browser.driver import button, drag, live, node, saved, slider
+from browser.driver import PATIENCE, button, drag, live, node, saved, slider
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 from support import parse
@@ -46,7 +46,8 @@ def test_minilm_from_the_magic_to_a_flipped_verdict(minilm, lab):
 
 def test_each_control_changes_its_own_view_alone(lab):
     view, other = live(lab.run(FAULTY)), lab.run("y = %onnxdiff $a $b --atol 0.003")
-    first = live(other).inner_text()
+    untouched = live(other).locator(".onnxlab-result, .onnxlab-controls")
+    first = untouched.all_text_contents()
     for name in ("atol", "rtol", "max_rel_l2"):
         drag(view, name, 1)
         expect(view).to_contain_text("✓ Match")
@@ -60,7 +61,7 @@ def test_each_control_changes_its_own_view_alone(lab):
     view.get_by_label("fill").select_option("ones")
     call = "seed=1, dims={'batch': 5}, fill='ones', runtime_b=onnxlab.Runtime(optimization='basic'))"
     expect(saved(lab.cell(2))).to_contain_text(call)
-    assert live(other).inner_text() == first
+    assert untouched.all_text_contents() == first
     assert "atol=0.003 " in lab.ask("y.comparison.reason")  # the slider has no notch there
 
     lab.run("x.close()")
@@ -141,7 +142,7 @@ def test_a_pattern_from_typing_to_a_saved_model(lab):
     assert onnxlab.diff(lab.folder / "main_graph_rewritten.onnx", expected).same_graph
     button(view, "Undo").click()
     expect(view).to_contain_text("Undone")
-    assert lab.ask(count) == 0
+    assert lab.ask(f"len(p.matches), {count}") == (11, 0)
 
     view.get_by_label("find").fill("maxpool")
     view.locator("tr", has_text="MaxPool").first.click()
@@ -199,6 +200,7 @@ def test_the_last_state_reaches_every_reader(lab):
         HTMLExporter().from_notebook_node(notebook)[0], "utf-8"
     )
     with lab.page.context.browser.new_context(offline=True) as offline:
+        offline.set_default_timeout(PATIENCE)
         (page := offline.new_page()).route(re.compile("^http"), lambda route: route.abort())
         page.goto(exported.as_uri())
         check(page)

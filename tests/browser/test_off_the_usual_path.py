@@ -4,7 +4,7 @@ import re
 
 import onnx
 import pytest
-from browser.driver import button, drag, live, node, saved, slider
+from browser.driver import PATIENCE, button, drag, live, node, saved, slider
 from playwright.sync_api import expect
 from support import parse
 
@@ -87,6 +87,8 @@ def test_a_click_brings_its_node_on_screen_with_the_other_side(lab):
     lab.page.mouse.move(5, 5)
     lab.page.keyboard.type("dd")
     expect(view.locator(".onnxlab-details")).to_contain_text("Cos")
+    view.locator(".onnxlab-head").click()
+    lab.page.keyboard.type("dd")
     assert lab.ask("1") and lab.page.locator(".onnxlab").count() == 1
 
 
@@ -110,8 +112,9 @@ def test_the_map_and_the_tables_in_a_narrow_window(lab, theme):
     expect(view).to_contain_text("only what is in encoder/layer.1")
     expect(scroller).not_to_contain_text("/embeddings/")
     button(crumbs, "model").click()
+    expect(crumbs).to_have_text("model")
     view.get_by_label("colour").select_option("own error")
-    expect(view.locator(".onnxlab-map .node", has_text="layer")).to_contain_text(re.compile(r"0\.\d+$"))
+    expect(view.locator(".onnxlab-map .node", has_text="layer")).to_contain_text([re.compile(r"0\.\d+$")])
     assert view.evaluate("view => view.scrollWidth <= view.clientWidth")
 
 
@@ -122,7 +125,6 @@ def test_double_clicks_apply_once_and_replace_nothing(lab):
     expect(view).to_contain_text("Overall")
     button(view, "Save").dblclick()
     expect(view.get_by_text("Press Replace")).to_be_in_viewport()
-    button(view, "Save").click()
     assert lab.ask("1") and target.read_text() == "precious"
     button(view, "Replace").dblclick()
     expect(view).to_contain_text("with 1 rule applied.")
@@ -130,7 +132,7 @@ def test_double_clicks_apply_once_and_replace_nothing(lab):
 
 
 def test_the_pattern_box_completes_underlines_and_undoes(lab):
-    view = live(lab.run("onnxlab.PatternLab(small)"))
+    view = live(lab.run("p = onnxlab.PatternLab(small)\np"))
     box, offers, keys = view.locator("textarea"), view.locator("li[role=option]"), lab.page.keyboard
     box.press_sequentially("gate = S")
     expect(offers.first).to_have_text("Sigmoid13")
@@ -145,8 +147,10 @@ def test_the_pattern_box_completes_underlines_and_undoes(lab):
     expect(view.locator(".onnxlab-assistant pre > div").nth(1).locator(".onnxlab-wrong")).to_have_count(1)
     keys.press("Control+z")
     expect(box).not_to_have_value(typed)
+    lab.wait_until(f"p.text == {box.input_value()!r}")
     keys.press("Control+Shift+z")
     expect(box).to_have_value(typed)
+    lab.wait_until(f"p.text == {typed!r}")
 
     view.get_by_label("starter").select_option(index=1)
     expect(box).not_to_have_value(typed)
@@ -156,7 +160,9 @@ def test_the_pattern_box_completes_underlines_and_undoes(lab):
 
 def test_a_slow_run_survives_stop_and_can_be_cancelled(lab):
     view = live(lab.run(SLOW))
-    drag(view, "seed", 0.5)
+    slider(view, "seed").locator(".noUi-handle").press(
+        "ArrowRight"
+    )  # A drag's last move could follow Cancel.
     expect(button(view, "Cancel")).to_be_visible()
     expect(banner(view)).to_have_css("opacity", "0.4")
     view.get_by_role("tab", name="Weights").click()
@@ -201,6 +207,7 @@ def test_notebook_7_gives_a_view_its_height(lab):
     live(lab.run(FAULTY))
     lab.save()
     with lab.page.context.browser.new_context() as context:
+        context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.goto(lab.url.replace("/lab?", f"/notebooks/{lab.path.name}?"))
         area = page.locator(".jp-Cell-outputArea", has=page.locator(".onnxlab"))

@@ -54,7 +54,9 @@ function render({ model, el }) {
     on("pointerdown", ".widget-slider", () => document.addEventListener("pointerup", doubt, { once: true }));
     on("click", ".onnxlab-once", (event) => event.detail > 1 && event.stopPropagation());
     on("onnxlab-chosen", "*", () => root.querySelector(".onnxlab-viewer")?.scrollIntoView({ block: "nearest" }));
-    // To Jupyter, a letter is a command: "dd" deletes the cell.
+    // To Jupyter, a letter is a command: "dd" deletes the cell. So a click that just misses a text box gives
+    // the focus to the view and not to the cell, and the letters that follow go no further.
+    root.tabIndex = -1;
     root.addEventListener("keydown", (event) => isLetter(event) && event.stopPropagation(), options);
   }
 
@@ -67,7 +69,7 @@ function render({ model, el }) {
     root.spellcheck = false;
     listen();
     // A lab that opens inside an explorer may be below the window's edge.
-    el.closest(".onnxlab .onnxlab")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
+    el.closest(".onnxlab .onnxlab")?.scrollIntoView({ block: "nearest" });
     arrival.disconnect();
   });
   arrival.observe(el);

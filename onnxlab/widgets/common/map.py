@@ -66,7 +66,11 @@ class Map:
             holder = next((str(n) for n, part in enumerate(self.parts) if self._marked in part.keys), None)
             crumbs = [part.label for part in self._way[:-1]]
             self.drawing.paint(
-                lambda spell, title: compose(graph, title, None, spell), self.level.label, holder, crumbs
+                lambda spell, title: compose(graph, title, None, spell),
+                self.level.label,
+                holder,
+                crumbs,
+                meaning=[part.keys for part in self.parts],
             )
 
     def _click(self, key: str, _: str) -> None:

@@ -11,10 +11,11 @@ function render({ model, el }) {
     <nav><button aria-label="Zoom in">+</button><button aria-label="Zoom out">−</button>
     <button aria-label="Fit the whole picture">Fit</button></nav>`;
   const [caption, stage, tools] = el.children;
-  const send = (message) => model.send({ ...message, version: model.get("version") });
+  const send = (message) => model.send({ version: model.get("version"), ...message });
   let view = { x: 0, y: 0, scale: 1 };
   let steered = false; // once the reader has panned or zoomed, resizing leaves the view alone
   let press = null;
+  let painted; // the version on show
 
   function move(next) {
     view = next;
@@ -66,11 +67,14 @@ function render({ model, el }) {
     if (left < 0 || top < 0 || right > stage.clientWidth || bottom > stage.clientHeight) centre(view.scale);
   }
 
+  // The same boxes with other labels or colours stay where the reader has put them.
   function paint() {
     stage.innerHTML = model.get("value");
-    steered = false;
+    steered &&= painted === model.get("version");
+    painted = model.get("version");
+    move(view);
     highlight();
-    fit(false);
+    if (!steered) fit(false);
   }
 
   function label() {
@@ -85,7 +89,9 @@ function render({ model, el }) {
   }
 
   stage.onpointerdown = (event) => {
-    if (event.button === 0) press = { x: event.clientX, y: event.clientY, from: view, dragged: false };
+    const { key, side } = event.target.closest(".node")?.dataset ?? {};
+    const click = key && { key, side, version: model.get("version") };
+    press = event.button === 0 ? { x: event.clientX, y: event.clientY, from: view, dragged: false, click } : null;
   };
   stage.onpointermove = (event) => {
     if (!press || !event.buttons) return;
@@ -95,9 +101,9 @@ function render({ model, el }) {
     stage.setPointerCapture(event.pointerId);
     move({ ...press.from, x: press.from.x + dx, y: press.from.y + dy });
   };
-  stage.onclick = (event) => {
-    const node = event.target.closest(".node");
-    if (node && !press?.dragged && event.detail < 2) send({ key: node.dataset.key, side: node.dataset.side });
+  // The browser reports no click on a box that was painted again while the button was down.
+  stage.onmouseup = (event) => {
+    if (press?.click && !press.dragged && event.detail < 2) send(press.click);
     press = null;
   };
   // The wheel scrolls the notebook, unless the picture was clicked first or the reader pinches.

@@ -21,7 +21,7 @@ Composer = Callable[[Spell, str], Scene]
 
 
 class Drawing(Scripted):
-    """Any scene. A click that was meant for an earlier scene is ignored."""
+    """Any scene. A click that was meant for other boxes is ignored; new labels or colours do not lose it."""
 
     _esm = Path(__file__).with_name("picture.js")
     value = traitlets.Unicode().tag(sync=True)  # SVG
@@ -43,18 +43,27 @@ class Drawing(Scripted):
         self._on_click, self._on_crumb = on_click, on_crumb
         self._composer: Composer | None = None
         self._keys: dict[str, str] = {}  # by their spelling in the SVG
+        self._boxes: object = None  # what `version` stands for
         self._image: tuple[object, html.Html] = None, html.Html()
         self.on_msg(lambda _, message, __: self._receive(message))
 
     def paint(
-        self, composer: Composer | None, caption: str, selected: str | None = None, crumbs: Sequence[str] = ()
+        self,
+        composer: Composer | None,
+        caption: str,
+        selected: str | None = None,
+        crumbs: Sequence[str] = (),
+        meaning: object = None,
     ) -> None:
+        """`meaning` is what the boxes stand for, if their keys are only numbers."""
         scene = composer(plain, "") if composer else None
         self._composer = composer
         self._keys = {plain(node.key): node.key for node in scene.nodes} if scene else {}
         value = as_svg(scene) if scene else ""
+        boxes = set(self._keys), caption, list(crumbs), meaning
         with self.hold_sync():
-            self.version += value != self.value
+            self.version += boxes != self._boxes
+            self._boxes = boxes
             self.value, self.caption = value, shorten(plain(caption), _LONGEST_CAPTION)
             self.crumbs = [shorten(plain(crumb), 30) for crumb in crumbs]
             self.select(selected, self.side)

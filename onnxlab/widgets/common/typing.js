@@ -28,6 +28,7 @@ function render({ model, el }) {
     on("input", (_, field) => edited.add(field));
     on("keydown", (event, field) => (event.key === "Enter" ? commit(event, field) : remember(event, field)));
     for (const type of ["change", "blur"]) on(type, commit);
+    controls.setAttribute("data-assisted", "");
   }
 
   const arrival = new ResizeObserver(() => {

@@ -120,7 +120,6 @@ class RepairPage(Page):
         self._banner.value = html.verdict(word, found.reason, tone)
         self._restored.fill(without_blanks(found.restored))
         show(self._restored, len(found.restored) > 0)
-        show(self._saving, True)
         self._plot(found.steps)
 
     def _plot(self, steps: pd.DataFrame) -> None:
@@ -173,6 +172,7 @@ class RepairPage(Page):
         with self._host.painting:
             if step == self._step:
                 self._checked = graph, comparison
+                show(self._saving, True)
                 if step is None and comparison.reason in found.reason:
                     return
                 about = f"With {count(pieces, 'piece')} restored: {comparison.reason}"

@@ -261,7 +261,7 @@ def test_in_the_background_a_newer_request_wins():
 
 @pytest.mark.parametrize("run", [True, False])
 def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
-    known = open_widgets()
+    known, threads = open_widgets(), set(threading.enumerate())
     view = explore(ONE, MORE, synchronous=False, run=run, layers=run)
     control(view, "Open as pattern").click()
     evidence = weakref.ref(view.comparison._evidence) if run else lambda: None
@@ -269,7 +269,7 @@ def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
     view.close()
     gc.collect()
     assert evidence() is None and view.comparison is None
-    assert not any(thread.name == "onnxlab" for thread in threading.enumerate())
+    assert not any(thread.name == "onnxlab" for thread in set(threading.enumerate()) - threads)
     assert open_widgets() == known
 
 

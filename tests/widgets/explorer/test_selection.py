@@ -133,6 +133,15 @@ def test_a_click_meant_for_an_earlier_picture_does_nothing(pair):
     assert drawing.crumbs == ["model"]
 
 
+def test_a_click_outlives_new_colours(pair):
+    view = explore(*pair, run=False)
+    drawing = the_map(view)
+    key, version = next(key for key, label in boxes(drawing).items() if "×2" in label), drawing.version
+    control(view, "colour").value = "size"
+    send(drawing, key=key, side="both", version=version)
+    assert drawing.crumbs == ["model"]
+
+
 def test_the_map_opens_down_to_a_node_and_filters_the_tables(pair):
     view = explore(*pair, run=False)
     drawing, table = the_map(view), open_tab(view, "Nodes")

@@ -173,6 +173,7 @@ def test_overall_is_of_all_rules_against_the_opened_model():
 
 def test_apply_is_for_the_text_that_was_checked():
     lab = PatternLab(MODEL, TO_RELU, synchronous=False)
+    lab._refresh = lambda: None  # The check of the new text never arrives.
     lab.text = f"{SILU}\n=>\ny = Abs(x)"
     control(lab, "Apply").click()
     assert lab.overall is None and "Sigmoid" in ops(lab)
