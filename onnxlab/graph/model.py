@@ -58,7 +58,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the weights too, since their files may be gone by the time it is read."""
         contents = [b"".join(weights.read_bytes(tensor)) for tensor in _on_disk(self.proto)]
-        return _unpickled, (self.proto, replace(self.origin, spills=()), self._file, contents)
+        return _unpickled, (self.proto, replace(self.origin, spills=()), contents)
 
     def copy_proto(self) -> ModelProto:
         return deepcopy(self.proto)
@@ -129,7 +129,7 @@ class Model:
     def named_shape(self, name: str, scope: Scope | None = None) -> types.Shape | None:
         """`shape_of`, with the gaps filled that following the model's shape arithmetic can fill.
 
-        It is for showing. The first shape with a gap costs a pass over the model.
+        The first shape with a gap costs a pass over the model.
         """
         shape, home = self.shape_of(name, scope), (scope or self.main).home(name)
         if home is None or name not in home.producers or (shape is not None and None not in shape):
@@ -235,10 +235,8 @@ def _on_disk(proto: ModelProto) -> list[TensorProto]:
     return [tensor for tensor in stored if "unread" not in weights.entries(tensor)]
 
 
-def _unpickled(proto: ModelProto, origin: Origin, file: Source | None, contents: list[bytes]) -> Model:
-    """The model reads from its own file while that is unchanged, and otherwise from a temporary one."""
-    if file and not (model := Model(proto, origin, file)).is_stale():
-        return model
+def _unpickled(proto: ModelProto, origin: Origin, contents: list[bytes]) -> Model:
+    """The model gets a temporary file of its own. The one that it came from may go at any time."""
     if not contents:
         return Model(proto, origin)
     spill, places = external.write_temporary(contents)

@@ -65,6 +65,8 @@ def _locate(tensor: TensorProto, path: Path | None) -> weights.Place | str:
     if path is None:
         return f"its data is in {location!r}, and a model in memory has no folder; pass the model's path"
     file = _data_file(location, path)
+    if path.parent.joinpath(location).is_symlink() and not file.is_file():
+        return f"its data file {location!r} is a broken symbolic link; put the file itself beside {path.name}"
     if not file.is_file():
         return f"its data file {location!r} is missing; put it beside {path.name}"
     if not os.access(file, os.R_OK):

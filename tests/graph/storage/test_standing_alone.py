@@ -35,8 +35,9 @@ def test_a_copy_of_a_graph_keeps_its_weights(duplicate):
 def test_a_pickle_outlives_its_file(tmp_path):
     onnx.save(weights_everywhere(), path := tmp_path / "m.onnx")
     data = pickle.dumps(Graph(path))
+    early = revived(data)
     path.unlink()
-    assert revived(data).to_onnx() == weights_everywhere()
+    assert early.to_onnx() == revived(data).to_onnx() == weights_everywhere()
 
 
 @pytest.mark.parametrize("duplicate", COPIES)
@@ -105,6 +106,10 @@ def test_a_data_file_that_links_elsewhere_is_refused_as_a_link(tmp_path):
     (folder / "data.bin").symlink_to((folder / "data.bin").rename(tmp_path / "elsewhere.bin"))
     with pytest.raises(ModelError, match=r"symbolic link.*elsewhere\.bin"):
         Graph(path)
+    (folder / "data.bin").unlink()
+    (folder / "data.bin").symlink_to("gone.bin")
+    with pytest.raises(ModelError, match="broken symbolic link"):
+        Graph(path).save(tmp_path / "copy.onnx")
 
 
 def test_an_ir_model_may_have_external_data_only_in_a_subgraph(tmp_path):
