@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # A path, bytes, a ModelProto, a Graph, an onnx_ir.Model, or an object with `.model_proto`.
 ModelLike = str | os.PathLike[str] | bytes | ModelProto | Any
-Part = NodeProto | TensorProto | ValueInfoProto
+Part = NodeProto | TensorProto | ValueInfoProto | Entry
 
 
 def as_model(source: ModelLike) -> Model:
@@ -135,8 +135,7 @@ class Graph:
             >>> graph.producer("logits").op_type
             'Gemm'
         """
-        node = find_tensor(self._editor.knowing(name), name, scope).producers.get(name)
-        return detached(node) if node else None
+        return self._editor.producer(name, scope)
 
     def consumers(self, name: str, *, scope: str | None = None) -> list[NodeProto]:
         """The nodes that read the tensor `name`. An If or a Loop counts when one of its bodies does.
@@ -145,8 +144,7 @@ class Graph:
             >>> [node.op_type for node in graph.consumers("images")]
             ['Conv']
         """
-        home = find_tensor(self._editor.knowing_readers(name), name, scope)
-        return [detached(node) for node in home.consumers.get(name, ())]
+        return self._editor.consumers(name, scope)
 
     def shape(self, name: str, *, scope: str | None = None) -> types.Shape | None:
         """The declared or inferred shape of the tensor `name`; None if even its rank is unknown.
@@ -176,7 +174,7 @@ class Graph:
             >>> graph.is_constant("conv1.weight")
             True
         """
-        model = self._editor.knowing_value(name)
+        model = self._editor.knowing_constants(name)
         return constants.is_constant(model, name, find_tensor(model, name, scope))
 
     def value(self, name: str, *, scope: str | None = None) -> Any:
@@ -228,7 +226,7 @@ class Graph:
 
         Args:
             old: Nodes, inputs and initializers: each as a protobuf, a name, an entry or an entry's index.
-            new: `NodeProto`s, `TensorProto`s for initializers, and `ValueInfoProto`s for inputs.
+            new: `NodeProto`s, `TensorProto`s for initializers, `ValueInfoProto`s for inputs, or entries.
             opsets: The versions of domains that the new nodes need and the model lacks.
             scope: The subgraph or function that the parts are in.
 

@@ -10,12 +10,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 from onnxlab.graph import walk
 from onnxlab.graph.editing import proto_steps
+from onnxlab.graph.editing.local_edit import LocalEdit
 from onnxlab.graph.model import Model
+from onnxlab.graph.names import detached
 from onnxlab.graph.ops import checks, schemas, types
 from onnxlab.graph.scope import Node, Scope
 from onnxlab.graph.storage import weights
@@ -26,21 +29,6 @@ _INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 _MOST_BYTES = 1 << 28  # of new weights that wait in memory
 
 
-class _Edit:
-    """One replacement, with the tensors that are defined `before` and `after` it."""
-
-    def __init__(self, old: Sequence[Node], new: Sequence[NodeProto | TensorProto]) -> None:
-        self.old, self.scope = old, old[0].scope
-        self.nodes = [item for item in new if isinstance(item, NodeProto)]
-        self.tensors = [item for item in new if isinstance(item, TensorProto)]
-        self.stored: dict[str, weights.Weight] = {tensor.name: tensor for tensor in self.tensors}
-        if constants := [node for node in self.nodes if node.op_type == "Constant"]:
-            self.stored |= Scope(GraphProto(node=constants), "", self.scope.opsets).weights
-        self.before = {name for node in old for name in node.outputs if name}
-        self.after = [name for node in self.nodes for name in node.output if name]
-        self.after += [tensor.name for tensor in self.tensors]
-
-
 @dataclass
 class _Pending:
     """What is to change in one scope."""
@@ -49,6 +37,9 @@ class _Pending:
     nodes: dict[int, list[NodeProto]] = field(default_factory=dict)  # by the index that they go before
     tensors: list[TensorProto] = field(default_factory=list)
     values: dict[str, TensorProto] = field(default_factory=dict)  # new ones for weights that stay
+    producers: dict[str, NodeProto] = field(default_factory=dict)  # the new nodes, by their outputs
+    # The new nodes by their inputs, each with the index that it goes before.
+    readers: dict[str, list[tuple[int, NodeProto]]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Batch:
@@ -58,11 +49,11 @@ class Batch:
         self.model = model
         self.defined: set[str] = set()  # the tensors and nodes that were defined anew or removed
         self.gone: set[str] = set()  # the tensors that nothing defines any more
-        self.read: set[str] = set()  # the tensors whose readers have changed
         self.same_shapes = True  # whether inference would still find the same types
         self.same_places = True  # whether each node and weight that was not replaced has kept its index
         self._pending: dict[Scope, _Pending] = defaultdict(_Pending)
         self._newly_read: set[str] = set()
+        self._unjudged: list[LocalEdit] = []  # the edits that may have changed what is constant
         self._bytes = 0
 
     def __bool__(self) -> bool:
@@ -72,11 +63,11 @@ class Batch:
         """Note the edit and return True, or decline it."""
         if not old or not all(isinstance(item, NodeProto | TensorProto) for item in new):
             return False
-        edit = _Edit(old, new)
-        scope, kept = edit.scope, edit.before.intersection(edit.after)
+        edit = LocalEdit(old, new)
+        scope, kept = edit.scope, edit.kept
         if scope.owner or scope.cyclic or any(node.scope is not scope or node.bodies for node in old):
             return False
-        if not (self._has_room(edit.tensors) and self._names_fit(edit) and self._keeps_order(edit)):
+        if not (self._has_room(edit.tensors) and self._names_fit(edit) and edit.keeps_order(self.gone)):
             return False
         if not all(self._shapes_ignore_values(scope, name) for name in kept.intersection(edit.stored)):
             return False
@@ -89,10 +80,15 @@ class Batch:
         self._note(edit)
         return True
 
-    def _note(self, edit: _Edit) -> None:
+    def _note(self, edit: LocalEdit) -> None:
         old, nodes, pending = edit.old, edit.nodes, self._pending[edit.scope]
         pending.removed.update(old)
-        pending.nodes[min(node.index for node in old)] = deepcopy(nodes)
+        pending.nodes[edit.place] = nodes
+        for node in nodes:
+            pending.producers |= dict.fromkeys(filter(None, node.output), node)
+            for name in set(node.input):
+                pending.readers[name].append((edit.place, node))
+        self._unjudged.append(edit)
         pending.tensors += deepcopy(edit.tensors)
         self._bytes += sum(map(weights.stored_size, edit.tensors))
         self._newly_read.update(*(node.input for node in nodes))
@@ -101,7 +97,6 @@ class Batch:
             edit.before, edit.after, (node.name for node in old), (node.name for node in nodes)
         )
         self.defined.discard("")
-        self.read.update(*(node.inputs for node in old), *(node.input for node in nodes))
         self.same_places &= len(old) == len(nodes) == 1 and not edit.tensors and edit.scope.is_sorted
 
     def set_value(self, scope: Scope, tensor: TensorProto) -> bool:
@@ -122,6 +117,23 @@ class Batch:
 
     def has_new_value(self, name: str) -> bool:
         return any(name in pending.values for pending in self._pending.values())
+
+    def new_producer(self, name: str) -> NodeProto | None:
+        """A copy of the waiting node that makes a tensor of the main graph."""
+        return deepcopy(self._noted(self.model.main).producers.get(name))
+
+    def consumers(self, scope: Scope, name: str) -> list[NodeProto]:
+        """Copies of the nodes that will read one of the model's tensors."""
+        pending = self._noted(scope)
+        old = (node for node in scope.consumers.get(name, ()) if node not in pending.removed)
+        placed = [*deepcopy(pending.readers.get(name, [])), *((node.index, detached(node)) for node in old)]
+        return [node for _, node in sorted(placed, key=itemgetter(0))]
+
+    @property
+    def same_constants(self) -> bool:
+        """Whether each tensor that stays is constant just if it was. It is worked out only when asked."""
+        self._unjudged = [edit for edit in self._unjudged if not edit.keeps_constants(self.model)]
+        return not self._unjudged
 
     def apply(self) -> Model:
         """The model with all the edits."""
@@ -148,7 +160,7 @@ class Batch:
             return False
         return self._bytes + sum(map(weights.stored_size, tensors)) <= _MOST_BYTES
 
-    def _names_fit(self, edit: _Edit) -> bool:
+    def _names_fit(self, edit: LocalEdit) -> bool:
         """Whether each name will be defined once, and each that is dropped has no reader left."""
         scope, before, after = edit.scope, edit.before, edit.after
         if "" in after or len(set(after)) < len(after) or not self.defined.isdisjoint((*before, *after)):
@@ -163,26 +175,7 @@ class Batch:
                 return False
         return True
 
-    def _keeps_order(self, edit: _Edit) -> bool:
-        """Whether each old tensor still depends only on those that came before it, which rules out cycles."""
-        scope = edit.scope
-        ranks = dict.fromkeys((tensor.name for tensor in edit.tensors), -1)  # of what the edit defines
-        for node in edit.nodes:
-            needs = -1  # the rank of the last old node that this one depends on
-            for name in filter(None, node.input):
-                if name in ranks:
-                    needs = max(needs, ranks[name])
-                elif name in edit.before or name in self.gone or name not in scope.defined:
-                    return False
-                elif name in scope.producers:
-                    needs = max(needs, scope.rank[scope.producers[name]])
-            for name in filter(None, node.output):
-                ranks[name] = scope.rank[scope.producers[name]] if name in edit.before else needs
-                if name in edit.before and ranks[name] <= needs:
-                    return False
-        return True
-
-    def _infer(self, edit: _Edit) -> dict[str, TypeProto | None] | None:
+    def _infer(self, edit: LocalEdit) -> dict[str, TypeProto | None] | None:
         """The types of what the edit defines; None unless all of its nodes are known to be valid."""
         model, scope = self.model, edit.scope
         found: dict[str, TypeProto | None] = {}
@@ -203,7 +196,7 @@ class Batch:
             found |= {name: results.get(name) for name in node.output if name}
         return found
 
-    def _stored(self, edit: _Edit, name: str) -> TensorProto | None:
+    def _stored(self, edit: LocalEdit, name: str) -> TensorProto | None:
         """A tensor's value, if inference would read it."""
         newer = edit.stored.get(name) or self._noted(edit.scope).values.get(name)
         weight = newer or (None if name in edit.before else self.model.constant(name, edit.scope))

@@ -13,7 +13,7 @@ from onnxlab.graph.editing import edits
 from onnxlab.graph.editing.batch import Batch
 from onnxlab.graph.entries import Entry
 from onnxlab.graph.model import Model
-from onnxlab.graph.names import FreshNames, NodeLike, find_nodes, find_scope, find_tensor, listed
+from onnxlab.graph.names import FreshNames, NodeLike, detached, find_nodes, find_scope, find_tensor, listed
 from onnxlab.graph.scope import Scope
 
 Target = NodeLike | TensorProto | ValueInfoProto | Entry | int  # what `Graph.replace` can take out
@@ -61,13 +61,25 @@ class Editor:
         )
         return self.model if outdated else self._batch.model
 
-    def knowing_readers(self, name: str) -> Model:
-        return self.model if isinstance(name, str) and name in self._batch.read else self.knowing(name)
-
     def knowing_type(self, name: str) -> Model:
-        batch = self._batch
-        is_kept = isinstance(name, str) and name in batch.model.names and name not in batch.gone
-        return batch.model if is_kept and batch.same_shapes else self.model
+        return self._batch.model if self._stays(name) and self._batch.same_shapes else self.model
+
+    def knowing_constants(self, name: str) -> Model:
+        return self._batch.model if self._stays(name) and self._batch.same_constants else self.model
+
+    def _stays(self, name: str) -> bool:
+        """Whether the model has this name both before and after the waiting edits."""
+        return isinstance(name, str) and name in self._batch.model.names and name not in self._batch.gone
+
+    def producer(self, name: str, path: str | None) -> NodeProto | None:
+        if isinstance(name, str) and not path and (new := self._batch.new_producer(name)):
+            return new
+        node = find_tensor(self.knowing(name), name, path).producers.get(name)
+        return detached(node) if node else None
+
+    def consumers(self, name: str, path: str | None) -> list[NodeProto]:
+        home = find_tensor(self._batch.model if self._stays(name) else self.model, name, path)
+        return self._batch.consumers(home, name)
 
     def knowing_value(self, name: str) -> Model:
         """A computed value may depend on any edit, but a stored one does not."""
@@ -93,6 +105,7 @@ class Editor:
         self.edit(edits.set_value, name, find_tensor(self.model, name, path), value)
 
     def replace(self, old: list[Target], new: list[Any], opsets: Mapping[str, int], path: str | None) -> None:
+        new = [each.proto if isinstance(each, Entry) else each for each in new]
         targets = [self._entry(each) if isinstance(each, Integral) else each for each in old]
         model = self.knowing(*(each.name if isinstance(each, Entry) else each for each in targets))
         nodes, sources = _split(model, targets, path)

@@ -43,10 +43,14 @@ def play(seed):
     """What each edit and each look-up gave, and the graph in the end."""
     choose, graph, story = random.Random(seed), Graph(parse(MODEL)), []
     for _ in range(8):
-        name, question = choose.choice(NAMES), choose.choice(["shape", "dtype", "producer", "is_constant"])
+        name, question = (
+            choose.choice(NAMES),
+            choose.choice(["shape", "dtype", "producer", "consumers", "is_constant"]),
+        )
         for step in (random_edit(choose), lambda graph: getattr(graph, question)(name)):  # noqa: B023
             try:
-                story.append(step(graph))
+                answer = step(graph)
+                story.append(sorted(map(str, answer)) if isinstance(answer, list) else answer)
             except OnnxLabError as error:
                 story.append(type(error))
     return story, graph
@@ -77,6 +81,19 @@ def test_a_loop_of_look_ups_and_edits_copies_the_model_once(monkeypatch):
     assert len(copies) == 1
 
 
+def test_a_loop_may_ask_about_what_it_has_just_replaced(monkeypatch):
+    graph, copies, copy = Graph(parse(MODEL)), [], Model.copy_proto
+    graph.shape("y")
+    monkeypatch.setattr(Model, "copy_proto", lambda model: copies.append(1) or copy(model))
+    graph.replace("b", first := helper.make_node("Sub", ["x", "w"], ["b"]))
+    graph.replace("c", second := helper.make_node("Div", ["b", "k"], ["c"]))
+    assert graph.producer("b") == first and graph.consumers("b") == [second]
+    assert [node.op_type for node in graph.consumers("x")] == ["Relu", "Sub"]
+    assert not graph.is_constant("c") and not copies
+    graph.replace("d", helper.make_node("Neg", ["v"], ["d"]))
+    assert graph.is_constant("d")
+
+
 def test_entries_describe_themselves_and_can_be_replaced():
     graph = Graph(parse(MODEL))
     index = next(index for index, entry in enumerate(graph) if entry.op_type == "Add")
@@ -89,6 +106,8 @@ def test_entries_describe_themselves_and_can_be_replaced():
     graph.replace(index, helper.make_node("Sub", entry.inputs, entry.outputs))
     graph.replace(graph[index + 1], helper.make_node("Div", ["b", "k"], ["c"]))
     assert [entry.op_type for entry in graph[index : index + 2]] == ["Sub", "Div"]
+    graph.replace(index, entry)
+    assert graph[index].op_type == "Add"
     with pytest.raises(OptionError, match="no entry 99"):
         graph.replace(99, [])
     with pytest.raises(OptionError, match="is an output"):
