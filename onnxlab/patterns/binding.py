@@ -206,7 +206,11 @@ def _bind_outline(line: Line, node: Node, bound: Bound) -> str | None:
         return reason
     given = len(node.inputs)
     if given < line.fewest_inputs or (given > len(line.inputs) and not line.more_inputs):
-        return _miscount(given, "input", line.fewest_inputs, line.more_inputs)
+        reason = _miscount(given, "input", line.fewest_inputs, line.more_inputs)
+        if node.label in opsets.MOVED and given > len(line.inputs) == 1:
+            name = opsets.MOVED[node.op].names[0]
+            reason += f"; in this opset {name} is an input, which {node.op}<...> allows"
+        return reason
     return None
 
 

@@ -12,6 +12,7 @@ from onnxlab.graph.editing.splice import BYPASS, Splice
 from onnxlab.graph.names import FreshNames
 from onnxlab.graph.ops import computing, constants, schemas
 from onnxlab.patterns import inheriting, literals, opsets, spelling
+from onnxlab.patterns.functions import Tensor
 from onnxlab.patterns.inference import Inference, Unfit
 from onnxlab.patterns.replacement import Replacement, ordered
 from onnxlab.patterns.search import Found
@@ -40,7 +41,7 @@ class _Builder:
         made = {name for node in found.nodes for name in node.outputs}
         self.sources = {name for node in found.nodes for name in node.inputs} - made
         self.pending: dict[str, np.ndarray] = {}  # the literal inputs that have no type yet
-        lines = found.rule.right
+        lines = _lines_in_force(found)
         redefined = [self.bound[name] for line in lines for name in line.defines if name in self.bound]
         if not redefined or not made.issuperset(redefined) or len(set(redefined)) < len(redefined):
             raise Unfit("the rule redefines the output of an optional node that is not there")
@@ -96,6 +97,8 @@ class _Builder:
     def _computed(self, line: Line) -> np.ndarray:
         """The value of a line such as `$both = Gather($first, $second)`."""
         node, (name,) = _empty_node(line), line.outputs
+        if line.ops == ("Shape",) and line.reads:
+            return self._sizes(line)
         values = [self._value(self._given(operand), name) for operand in line.inputs]
         inputs = {f"input {n}": spelling.as_array(value) for n, value in enumerate(values)}
         node.input.extend(inputs)
@@ -110,6 +113,16 @@ class _Builder:
             return computing.compute(self.model, Node(node, self.change.scope, -1), inputs, budget)[name]
         except ModelError as error:
             raise Unfit(str(error)) from error
+
+    def _sizes(self, line: Line) -> np.ndarray:
+        """The value of a line such as `$width = Shape<start=-1>(x)`, in any opset."""
+        tensor = Tensor(self.model, self.change.scope, self.bound.get(line.reads[0], ""))
+        given = {key: self._value(self._given(operand), key) for key, operand in line.attributes.items()}
+        bounds = {key: literals.attribute(key, value, AttributeProto.INT).i for key, value in given.items()}
+        sizes = None if tensor.shape is None else tensor.shape[bounds.get("start") : bounds.get("end")]
+        if sizes is None or not all(isinstance(size, int) for size in sizes):
+            raise Unfit(f"{line.outputs[0]} needs sizes of {tensor.name!r} that are not fixed")
+        return np.array(sizes, np.int64)
 
     def _output(self, variable: str) -> str:
         if variable not in self.bound:
@@ -195,6 +208,18 @@ class _Builder:
         for node in self.found.nodes:
             ties.add(node.proto, schemas.schema(node.domain, node.op, node.version))
         return ties
+
+
+def _lines_in_force(found: Found) -> list[Line]:
+    """The right side, without the stand-ins for optional inputs that are there and what only they need."""
+    rule = found.rule
+    definers = {name: line for line in rule.right for name in line.defines if name not in found.bound}
+    outputs = {name for line in rule.lines for name in line.defines}
+    needed = [line for line in rule.right if not outputs.isdisjoint(line.defines)]
+    for line in needed:
+        needed += filter(None, (definers.pop(name, None) for name in (*line.reads, *line.captures)))
+    numbers = {line.number for line in needed}
+    return [line for line in rule.right if line.number in numbers]
 
 
 def _empty_node(line: Line) -> NodeProto:

@@ -1,10 +1,10 @@
 """The grammar of one line of a pattern."""
 
 import json
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
+from lark import Lark, Token, Transformer, Tree, UnexpectedInput, UnexpectedToken, v_args
 
 from onnxlab.graph.ops import types
 from onnxlab.patterns.functions import FUNCTIONS
@@ -73,9 +73,15 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, parser="lalr", propagate_positions=True)
 
 
+@lru_cache(maxsize=1024)
+def _tree(text: str) -> Tree:
+    """Rules repeat most of their lines, and so does a pattern while it is typed."""
+    return _parser().parse(text)
+
+
 def parse_line(text: str, number: int) -> Statement:
     try:
-        tree = _parser().parse(text)
+        tree = _tree(text)
     except UnexpectedInput as error:
         raise _unexpected(error, text) from None
     return _Builder(text, number).transform(tree)

@@ -21,16 +21,19 @@ class Loss(NamedTuple):
 
     node: Node
     attributes: dict[str, Any]
+    new_op: str
 
     @property
     def message(self) -> str:
         spelled = ", ".join(
-            f"{name}={spelling.brief(name, value)}" for name, value in self.attributes.items()
+            name if value is None else f"{name}={spelling.brief(name, value)}"
+            for name, value in self.attributes.items()
         )
-        op, name = self.node.op, self.node.name or self.node.id
+        old, new, name = self.node.op, self.new_op, self.node.name or self.node.id
+        marks = f"{new}<...> after '=>'" if new == old else f"{old}<...> before '=>' and {new}<...> after it"
         return plain(
-            f"The new {op} loses {spelled} of {quote(name)}. To keep all attributes, write {op}<...> after "
-            "'=>', or copy them in the function. To change one, set it."
+            f"The new {new} loses {spelled} of {quote(name)}. To keep all attributes, write {marks}, "
+            "or copy them in the function. To change one, set it."
         )
 
 
@@ -44,11 +47,16 @@ def other_attributes(found: Found, new: NodeProto, reads: Sequence[Any]) -> Inhe
         raise Unfit(f"it is unclear whose attributes {new.op_type} takes; write <...> on just that line")
     line = found.lines[found.nodes.index(old)]
     taken: Inherited = {attribute.name: attribute for attribute in old.proto.attribute}
-    if opsets.spelled_otherwise(line, old):
-        moved = zip(opsets.MOVED[old.op].names, old.inputs[1:], strict=False)
-        taken |= {name: tensor for name, tensor in moved if tensor}
+    if new.op_type in opsets.MOVED or opsets.spelled_otherwise(line, old):
+        taken |= _moved_inputs(old.label, old.inputs)
     named = line.attributes if line.more_attributes else ()
     return {name: value for name, value in taken.items() if name not in named}
+
+
+def _moved_inputs(op: str, inputs: Sequence[str]) -> dict[str, str]:
+    """The tensors that give what an earlier opset has as attributes, by the names of those."""
+    names = opsets.MOVED[op].names if op in opsets.MOVED else ()
+    return {name: tensor for name, tensor in zip(names, inputs[1:], strict=False) if tensor}
 
 
 def further_inputs(found: Found, new: NodeProto) -> Inherited:
@@ -65,17 +73,34 @@ def further_inputs(found: Found, new: NodeProto) -> Inherited:
 
 def losses(found: Found, new_nodes: Sequence[NodeProto]) -> Iterator[Loss]:
     """The matched nodes that are made anew without an attribute which was not at its default."""
-    if not any(node.proto.attribute for node in found.nodes):
+    if not any(node.proto.attribute or node.op in opsets.MOVED for node in found.nodes):
         return
     for new in new_nodes:
         # A single node of that operator is remade too if it now reads or writes a helper tensor.
         is_alone = sum(other.op_type == new.op_type for other in new_nodes) == 1
         old = _remade(list(found.nodes), new, new.input, alone_will_do=is_alone)
-        if old is None or old.op == "Constant":
-            continue
-        kept = {attribute.name for attribute in new.attribute}
-        if lost := {name: value for name, value in attributes.non_default(old).items() if name not in kept}:
-            yield Loss(old, lost)
+        settings = _settings(old) if old else {}
+        if old is None:
+            old = next((node for node in found.nodes if [*node.inputs[:1]] == new.input[:1]), None)
+            settings = _settings_for(new, old, found) if old else {}
+        kept = {attribute.name for attribute in new.attribute}.union(_moved_inputs(new.op_type, new.input))
+        lost = {name: value for name, value in settings.items() if name not in kept}
+        if old and old.op != "Constant" and lost:
+            yield Loss(old, lost, new.op_type)
+
+
+def _settings(node: Node) -> dict[str, Any]:
+    """A node's attributes that are not at their defaults. Those that its opset has as inputs are None."""
+    return attributes.non_default(node) | dict.fromkeys(_moved_inputs(node.label, node.inputs))
+
+
+def _settings_for(new: NodeProto, old: Node, found: Found) -> dict[str, Any]:
+    """What the pattern leaves open about a node, and another operator in its place could be told too."""
+    schema = schemas.schema(schemas.domain(new.domain), new.op_type, old.scope.opsets.get(new.domain))
+    # A runtime's operator has no schema here, but is named after the one that it extends, as FusedConv is.
+    known = schema.attributes if schema else old.attributes if new.op_type.endswith(old.op) else ()
+    named = found.lines[found.nodes.index(old)].attributes
+    return {name: value for name, value in _settings(old).items() if name in known and name not in named}
 
 
 def _remade(

@@ -30,6 +30,8 @@ class Ties:
         self._groups: dict[str, list[list[str]]] = {}
 
     def add(self, node: NodeProto, schema: defs.OpSchema | None) -> None:
+        if schema is None and node.op_type == "SimplifiedLayerNormalization":
+            schema = defs.get_schema("LayerNormalization")  # whose inputs and first output it shares
         if schema is None:
             return
         groups: dict[str, list[str]] = {}  # by the schema's type variable

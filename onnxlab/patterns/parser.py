@@ -167,7 +167,7 @@ class _Parser:
         known = {name for line in rule.lines for name in line.names}
         new = self.definers(rule.right)
         for name, number in new.items():
-            if name in known - made:
+            if name in known - made - rule.optional_inputs:
                 raise self.error(
                     number, name, f"{name} is an input of the pattern, so it cannot be redefined."
                 )

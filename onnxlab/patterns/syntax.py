@@ -90,7 +90,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Call:
-    """Such as `rank(x)` or `last_axis(x, $axes)`, in a condition."""
+    """Such as `rank(x)` or `last_axes(x, $axes)`, in a condition."""
 
     function: str
     arguments: tuple[Operand, ...]
@@ -141,6 +141,13 @@ class Rule:
     def variants(self) -> list[Variant]:
         """Those with the most nodes first."""
         return list(self._variants())
+
+    @cached_property
+    def optional_inputs(self) -> set[str]:
+        """The names that only optional nodes read, so that a match may lack them."""
+        read = {name for line in self.lines if line.optional for name in line.reads[1:]}
+        sure = (name for line in self.lines for name in (line.reads[:1] if line.optional else line.reads))
+        return read.difference(sure, *(line.defines for line in self.lines))
 
     def _variants(self) -> Iterator[Variant]:
         optional = [line for line in self.lines if line.optional]

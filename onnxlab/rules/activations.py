@@ -1,13 +1,14 @@
 """Activations that exporters spell out in several nodes."""
 
-from onnxlab.rules.composing import joined, lines
+from onnxlab.rules.composing import NOT_DOUBLE, joined, lines
 
 # Each of these computes `gate`, which is twice the share of `x` that GELU lets through.
 _EXACT_GATES = [
     """
-    scaled = Div(x, 1.4142135623730951)
+    scaled = Div(x, $root)
     erf = Erf(scaled)
-    gate = Add(erf, 1)""",
+    gate = Add(erf, 1)
+    where $root >= 1.41421, $root <= 1.41422, scalar(x, $root)  # the root of 2, which some cut short""",
     """
     scaled = Mul(x, 0.7071067811865476)
     erf = Erf(scaled)
@@ -38,7 +39,7 @@ _TANH_GATES = [
         _TANH,
     ),
 ]
-_ROOT = "where $root >= 0.7978845, $root <= 0.7978846  # the root of 2/pi, rounded either way"
+_ROOT = "where $root >= 0.7978845, $root <= 0.7978846, scalar(x, $root)  # the root of 2/pi"
 # The three orders in which `x`, `gate` and a half are multiplied.
 _PRODUCTS = [
     "product = Mul(x, gate)\ny = Mul(product, 0.5)",
@@ -49,9 +50,13 @@ _PRODUCTS = [
 gelu = joined(
     "GELU, exact or by tanh, becomes one Gelu node. It needs opset 20.",
     [
-        *(lines(gate, product, "=>", "y = Gelu(x)") for gate in _EXACT_GATES for product in _PRODUCTS),
         *(
-            lines(gate, product, _ROOT, "=>", 'y = Gelu<approximate="tanh">(x)')
+            lines(gate, product, NOT_DOUBLE, "=>", "y = Gelu(x)")
+            for gate in _EXACT_GATES
+            for product in _PRODUCTS
+        ),
+        *(
+            lines(gate, product, _ROOT, NOT_DOUBLE, "=>", 'y = Gelu<approximate="tanh">(x)')
             for gate in _TANH_GATES
             for product in _PRODUCTS
         ),
@@ -86,5 +91,8 @@ _HARD_SIGMOID = """
 
 hard_swish = joined(
     "x * relu6(x + 3) / 6 becomes one HardSwish node. It needs opset 14.",
-    [lines(left, "=>", "y = HardSwish(x)") for left in (_HARD_SIGMOID, *(lines(_RELU6, s) for s in _SIXTHS))],
+    [
+        lines(left, NOT_DOUBLE, "=>", "y = HardSwish(x)")
+        for left in (_HARD_SIGMOID, *(lines(_RELU6, sixth) for sixth in _SIXTHS))
+    ],
 )

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from textwrap import dedent
 
+# ONNX Runtime runs most fused operators in float64 with the constants of float32, or not at all.
+NOT_DOUBLE = "where not known_double(x)"
+
 
 def lines(*parts: str) -> str:
     """The parts one below the other, without their indentation."""

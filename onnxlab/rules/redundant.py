@@ -21,6 +21,14 @@ where lossless(x, wide), floating(y), single_use(wide)
 where dtype(wide) != dtype(x), dtype(y) != dtype(x), dtype(y) != dtype(wide)
 =>
 y = Cast<...>(x)
+---
+# A detour on the way to an integer type that holds every value too.
+wide = Cast(x)
+y = Cast<...>(wide)
+where lossless(x, wide), lossless(x, y), not floating(y), single_use(wide)
+where dtype(wide) != dtype(x), dtype(y) != dtype(x), dtype(y) != dtype(wide)
+=>
+y = Cast<...>(x)
 """
 
 redundant_transposes = """\

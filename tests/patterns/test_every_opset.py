@@ -24,6 +24,7 @@ MEANS = [model(13, "y = ReduceMean<axes=[-1]>(x)"), model(18, "y = ReduceMean(x,
         "y = ReduceMean(x, [-1])\n=>\ns = ReduceSum(x, [-1])\ny = Div(s, 4)",
         "y = ReduceMean<axes=$a>(x)\n=>\nn = Neg(x)\nm = ReduceMean(n, $a)\ny = Neg(m)",
         "y = ReduceMean<...>(x)\n=>\ns = ReduceSum<...>(x)\ny = Div(s, 4)",
+        "y = ReduceMean(x, ...)\n=>\nn = Neg(x)\nm = ReduceMean<...>(n)\ny = Neg(m)",
         "y = ReduceMean(x, ...)\n=>\ns = ReduceSum(x, ...)\ny = Div(s, 4)",
     ],
 )
@@ -55,6 +56,42 @@ def test_a_lost_attribute_is_warned_of_unless_it_is_passed_on(recwarn):
         assert rewrite(CONV, rule.format("")).warnings
     with pytest.warns(UserWarning, match="loses strides"):
         rewrite(CONV, "y = Conv(x, w)", lambda match: helper.make_node("Conv", ["x", "w"], ["y"]))
+
+
+@pytest.mark.parametrize(
+    ("source", "rule", "lost"),
+    [
+        *((mean, "y = ReduceMean(x, ...)\n=>\ny = ReduceMean(x)", "axes") for mean in MEANS),
+        (CONV, "y = Conv(x, w)\n=>\ny = com.microsoft.FusedConv(x, w)", "strides"),
+        (
+            model(13, "s = Softmax<axis=2>(x) y = Log(s)"),
+            "s = Softmax(x)\ny = Log(s)\n=>\ny = LogSoftmax(x)",
+            "axis",
+        ),
+    ],
+)
+def test_an_attribute_is_also_lost_as_an_input_or_to_a_like_operator(source, rule, lost):
+    with pytest.warns(UserWarning, match=f"loses {lost}"):
+        rewrite(source, rule)
+
+
+def test_a_near_miss_says_that_an_attribute_became_an_input():
+    assert "ReduceMean<...> allows" in Pattern("y = ReduceMean(x)").explain(MEANS[1]).reason[0]
+
+
+def test_the_right_side_stands_in_for_the_input_of_a_missing_node():
+    rule = "r = Relu(x)\ny = Mul?(r, f)\n=>\nf = 1\nm = Max(x, 0)\ny = Mul(m, f)"
+    for nodes, factor in (("r = Relu(x) y = Mul(r, k)", 2), ("y = Relu(x)", 1)):
+        graph = rewrite(model(13, nodes), rule).graph
+        assert graph.value(graph.producer("y").input[1]) == factor
+
+
+def test_ranks_and_sizes_are_known_through_any_number_of_computed_reshapes():
+    step = """s{0} = Shape(t{0}) a{0} = Slice(s{0}, zero, last)
+        c{0} = Concat<axis=0>(a{0}, four) t{1} = Reshape(t{0}, c{0})"""
+    nodes = " ".join(["t0 = Neg(x)", *(step.format(n, n + 1) for n in range(8)), "y = Relu(t8)"])
+    deep = model(11, nodes, weights="int64[1] zero = {0}, int64[1] last = {-1}, int64[1] four = {4}")
+    assert Pattern("y = Relu(x)\nwhere rank(x) == 4, dim(x, -1) == 4").find(deep)
 
 
 def test_dots_need_a_line_to_take_from():

@@ -13,13 +13,29 @@ from onnxlab.patterns import starters
 NUMBERS = """float half = {0.5}, float one = {1}, float two = {2}, float three = {3}, float six = {6}, float zero = {0},
     float root2 = {1.4142135}, float by_root2 = {0.70710677}, float small = {0.044715}, float pi = {0.7978846},
     float pi_low = {0.7978845}, float sixth = {0.16666667}, float eps = {1e-5}, float[1] ones = {1},
-    int64[4] rows = {1,-1,8,1}, int64[3] across = {0,2,3}, int64[1] eight = {8}"""
+    int64[4] rows = {1,-1,8,1}, int64[3] across = {0,2,3}, int64[1] eight = {8}, int64[3] fixed = {2,4,8},
+    float[8] all_ones = {1,1,1,1,1,1,1,1}, float[8] all_zeros = {0,0,0,0,0,0,0,0}, float[1,1,1,1] deep = {0.7978846},
+    int64[4] last = {0,2,3,1}, int64[1] start = {0}, int64[1] end = {3}, int64[1] unit = {1}"""
 WEIGHTS = {"g": [8], "b": [8], "m": [8, 8], "k": [8, 8, 3, 3], "image": [1, 8, 1, 1], "image2": [1, 8, 1, 1]}
+WEIGHTS |= {
+    "plane": [4, 8],
+    "line": [1, 8, 1],
+    "line2": [1, 1, 8],
+    "k1": [8, 8, 1, 3],
+    "halves": [8, 4, 2, 3],
+}
 SEQUENCE, IMAGE, ROWS = "2,4,8", "2,8,5,5", "3,8"
 ERF = "d = Div(x, root2) e = Erf(d) a = Add(e, one)"
 TANH = "c = Mul(small, cube) s = Add(x, c) i = Mul({}, s) t = Tanh(i) a = Add(one, t)"
 ROOT = "p = Add(v, eps) r = Sqrt(p)"
 NORM = "y = BatchNormalization(c, g, b, b, g)"
+MOMENTS = f"u = ReduceMean<axes=[-1]>(x) d = Sub(x, u) q = Pow(d, two) v = ReduceMean<axes=[-1]>(q) {ROOT}"
+POOLED = (
+    f"u = GlobalAveragePool(x) d = Sub(x, u) q = Mul(d, d) v = GlobalAveragePool(q) {ROOT} i = Reciprocal(r)"
+)
+SQUARES = f"q = Pow(x, two) v = ReduceMean<axes=[-1]>(q) {ROOT}"
+KERAS = """rs = Shape(r) u = ReduceMean<axes=[0,2,3]>(r) d = Sub(r, u) q = ReduceSumSquare<axes=[0,2,3], keepdims=0>(d)
+    us = Squeeze<axes=[0,2,3]>(u) ga = Gather(rs, across) n = ReduceProd<keepdims=0>(ga) nf = Cast<to=1>(n) v = Div(q, nf)"""
 RELU6 = "a = Add(x, three) c = Clip(a, zero, six)"
 
 # The rule, who spells it so, the input's shape, the nodes in opset 11, and the operators that are left.
@@ -40,11 +56,26 @@ CASES = [
         v = ReduceMean<axes=[2]>(q) {ROOT} n = Div(d, r) s = Mul(n, g) y = Add(s, x)""", "LayerNormalization Add"),
     ("layer_norm", "tf", SEQUENCE, f"""u = GlobalAveragePool(x) d = Sub(x, u) q = Mul(d, d) v = GlobalAveragePool(q)
         {ROOT} i = Reciprocal(r) f = Mul(i, g) o = Mul(u, f) s = Mul(x, f) t = Sub(b, o) y = Add(s, t)""", "LayerNormalization"),
-    ("layer_norm", "keras", SEQUENCE, """h = Shape(x) h32 = Cast<to=6>(h) h64 = Cast<to=7>(h32) r = Reshape(x, rows)
-        zs = Expand(zero, eight) os = Expand(one, eight) rs = Shape(r) u = ReduceMean<axes=[0,2,3]>(r) d = Sub(r, u)
-        q = ReduceSumSquare<axes=[0,2,3], keepdims=0>(d) us = Squeeze<axes=[0,2,3]>(u) ga = Gather(rs, across)
-        n = ReduceProd<keepdims=0>(ga) nf = Cast<to=1>(n) v = Div(q, nf) o = BatchNormalization(r, os, zs, us, v)
+    ("layer_norm", "keras", SEQUENCE, f"""h = Shape(x) h32 = Cast<to=6>(h) h64 = Cast<to=7>(h32) r = Reshape(x, rows)
+        zs = Expand(zero, eight) os = Expand(one, eight) {KERAS} o = BatchNormalization(r, os, zs, us, v)
         back = Reshape(o, h64) s = Mul(back, g) y = Add(s, b)""", "LayerNormalization"),
+    ("layer_norm", "keras, fixed batch", SEQUENCE, f"""r = Reshape(x, rows) {KERAS}
+        o = BatchNormalization(r, all_ones, all_zeros, us, v) y = Reshape(o, fixed)""", "LayerNormalization"),
+    ("layer_norm", "keras after a conv", "N,8,2,3", f"""t = Transpose<perm=[0,2,3,1]>(x) h = Shape(x) moved = Gather(h, last)
+        front = Slice(moved, start, end) count = ReduceProd(front) back = Slice(moved, end, eight) width = ReduceProd(back)
+        to = Concat<axis=0>(unit, count, width, unit) r = Reshape(t, to) zs = Expand(zero, count) os = Expand(one, count)
+        {KERAS} o = BatchNormalization(r, os, zs, us, v) y = Reshape(o, moved)""", "Transpose LayerNormalization"),
+    ("layer_norm", "no scale", "N,1000", f"{MOMENTS} y = Div(d, r)", "LayerNormalization"),
+    ("layer_norm", "scale that widens", "4,1", f"{MOMENTS} n = Div(d, r) y = Mul(n, g)", "LayerNormalization Mul"),
+    ("layer_norm", "two axes", SEQUENCE, f"{MOMENTS.replace('[-1]', '[-2,-1]')} n = Div(d, r) y = Mul(n, plane)", "LayerNormalization"),
+    ("layer_norm", "by hand", SEQUENCE, f"{MOMENTS} e = Sub(x, u) i = Reciprocal(r) n = Mul(e, i) y = Mul(line2, n)", "LayerNormalization"),
+    ("layer_norm", "tf, no scale", SEQUENCE, f"{POOLED} o = Mul(u, i) s = Mul(x, i) t = Sub(b, o) y = Add(s, t)", "LayerNormalization"),
+    ("layer_norm", "tf, no bias", SEQUENCE, f"{POOLED} f = Mul(i, g) s = Mul(x, f) n = Neg(u) o = Mul(n, f) y = Add(s, o)", "LayerNormalization"),
+    ("layer_norm", "torch float16", SEQUENCE, f"""h = Cast<to=10>(x) u = ReduceMean<axes=[-1]>(h) d = Sub(h, u) w = Cast<to=1>(d)
+        q = Pow(w, two) v = ReduceMean<axes=[-1]>(q) {ROOT} n = Div(w, r) y = Cast<to=10>(n)""", "Cast LayerNormalization"),
+    ("rms_norm", "no scale", SEQUENCE, f"{SQUARES} y = Div(x, r)", "SimplifiedLayerNormalization"),
+    ("rms_norm", "t5 float16", SEQUENCE, f"""h = Cast<to=10>(x) w = Cast<to=1>(h) {SQUARES.replace('(x,', '(w,')} i = Div(one, r)
+        again = Cast<to=1>(h) n = Mul(again, i) y = Cast<to=10>(n)""", "Cast SimplifiedLayerNormalization"),
     ("rms_norm", "torch", SEQUENCE, f"""w = Cast<to=1>(x) q = Pow(w, two) v = ReduceMean<axes=[-1]>(q) {ROOT}
         i = Div(one, r) n = Mul(w, i) c = Cast<to=1>(n) y = Mul(g, c)""", "SimplifiedLayerNormalization"),
     ("rms_norm", "dynamo", SEQUENCE, f"""q = Pow(x, two) v = ReduceMean<axes=[2]>(q) {ROOT}
@@ -58,10 +89,15 @@ CASES = [
     ("fold_batch_norm", "paddle linear", ROWS, f"p = MatMul(x, m) c = Add(p, b) {NORM}", "Gemm"),
     ("fold_batch_norm", "tf linear", ROWS, "p = MatMul(x, m) c = Add(p, b) s = Mul(c, g) y = Add(s, b)", "Gemm"),
     ("fold_batch_norm", "tf", IMAGE, "c = Conv(x, k) s = Mul(c, image) y = Add(s, image2)", "Conv"),
+    ("fold_batch_norm", "tf Conv1D", "2,8,1,5", "t = Conv(x, k1) q = Squeeze<axes=[2]>(t) c = Add(q, line) s = Mul(c, line) y = Add(s, line)", "Conv Squeeze"),
+    ("fold_batch_norm", "tf, fixed batch", ROWS, "c = Gemm(x, m, b) s = Mul(c, g) y = Add(s, b)", "Gemm"),
+    ("fold_batch_norm", "linear, no bias", ROWS, f"c = Gemm<transB=1>(x, m) {NORM}", "Gemm"),
+    ("fold_batch_norm", "groups", IMAGE, f"c = ConvTranspose<group=2>(x, halves, b) {NORM}", "ConvTranspose"),
     ("gemm", "tf, paddle", ROWS, "p = MatMul(x, m) y = Add(b, p)", "Gemm"),
     ("redundant_casts", "same type", ROWS, "c = Cast<to=1>(x) y = Neg(c)", "Neg"),
     ("redundant_casts", "round trip", ROWS, "c = Cast<to=11>(x) d = Cast<to=1>(c) y = Neg(d)", "Neg"),
     ("redundant_casts", "detour", ROWS, "p = Less(x, zero) c = Cast<to=7>(p) y = Cast<to=1>(c)", "Less Cast"),
+    ("redundant_casts", "integers", ROWS, "p = Less(x, zero) c = Cast<to=6>(p) y = Cast<to=7>(c)", "Less Cast"),
     ("redundant_transposes", "inverse", IMAGE, "t = Transpose<perm=[0,2,3,1]>(x) u = Transpose<perm=[0,3,1,2]>(t) y = Neg(u)", "Neg"),
     ("redundant_transposes", "merged", IMAGE, "t = Transpose<perm=[0,2,3,1]>(x) y = Transpose<perm=[1,0,3,2]>(t)", "Transpose"),
     ("redundant_transposes", "reversed twice", IMAGE, "t = Transpose(x) u = Transpose(t) y = Neg(u)", "Neg"),
@@ -70,6 +106,14 @@ LOOKALIKES = [
     ("layer_norm", "8,8,8", f"""u = ReduceMean<axes=[1]>(x) d = Sub(x, u) q = Pow(d, two)
         v = ReduceMean<axes=[1]>(q) {ROOT} n = Div(d, r) s = Mul(n, g) y = Add(s, b)"""),
     ("rms_norm", IMAGE.replace("5,5", "8,8"), f"q = Mul(x, x) v = GlobalAveragePool(q) {ROOT} i = Reciprocal(r) f = Mul(i, g) y = Mul(x, f)"),
+    ("layer_norm", SEQUENCE, f"{MOMENTS.replace('eps', 'deep')} y = Div(d, r)"),
+    ("layer_norm", SEQUENCE, f"r = Reshape(x, rows) {KERAS} o = BatchNormalization(r, g, all_zeros, us, v) y = Reshape(o, fixed)"),
+    ("layer_norm", "4,2,8", f"r = Reshape(x, rows) {KERAS} o = BatchNormalization(r, all_ones, all_zeros, us, v) y = Reshape(o, fixed)"),
+    ("gelu", ROWS, f"cube = Pow(x, three) {TANH.format('deep')} h = Mul(half, a) y = Mul(x, h)"),
+    ("hard_swish", ROWS, "d = Cast<to=11>(x) s = HardSigmoid<alpha=0.16666667>(d) y = Mul(d, s)"),
+    ("fold_batch_norm", "2,8,10,10", "c = Conv(x, k) s = Mul(c, g) y = Add(s, b)"),
+    ("fold_batch_norm", ROWS, "n = Cast<to=6>(x) w = Cast<to=6>(m) f = Cast<to=6>(g) c = MatMul(n, w) s = Mul(c, f) y = Add(s, f)"),
+    ("fold_batch_norm", IMAGE, f"q = QuantizeLinear(k, small) w = DequantizeLinear(q, small) c = Conv(x, w) {NORM}"),
     ("hard_swish", IMAGE, "s = HardSigmoid(x) y = Mul(x, s)"),
     ("fold_batch_norm", IMAGE, "c = Conv(x, k) y, mean, var, a, d = BatchNormalization(c, g, b, b, g)"),
     ("fold_batch_norm", "2,8,8", f"c = MatMul(x, m) {NORM}"),
@@ -105,6 +149,16 @@ def test_a_spelling_is_fused_in_an_early_and_a_late_opset(name, _, shape, nodes,
 @pytest.mark.parametrize(("name", "shape", "nodes"), LOOKALIKES)
 def test_a_lookalike_is_left_alone(name, shape, nodes):
     assert not Pattern(getattr(rules, name)).find(build(shape, nodes))
+
+
+def test_a_norm_is_found_behind_a_fused_silu():
+    model = build(SEQUENCE, f"s = Sigmoid(x) a = Mul(x, s) {SQUARES.replace('(x,', '(a,')} y = Div(a, r)")
+    assert rewrite(rewrite(model, rules.silu).graph, rules.rms_norm).count == 1
+
+
+def test_a_norm_without_a_scale_needs_a_fixed_width():
+    result = rewrite(build("2,N", f"{MOMENTS} y = Div(d, r)"), rules.layer_norm, upgrade=True)
+    assert result.skipped.reason.tolist() == ["$sizes needs sizes of 'x' that are not fixed"]
 
 
 def test_minilm_lists_and_takes_its_rules(minilm):

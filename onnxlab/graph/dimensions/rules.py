@@ -107,6 +107,8 @@ def values(node: Node, inputs: Sequence[Known], dims: tuple[int, ...]) -> Any:
             return None
         case "Expand":
             return np.broadcast_to(arrays[0], dims)
+        case "ReduceProd" if arrays[0].ndim == 1 and dims in ((), (1,)):
+            return sizes.product(arrays[0])
         case "Transpose":
             return np.transpose(arrays[0], node.attributes.get("perm"))
         case "Gather":

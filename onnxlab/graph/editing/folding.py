@@ -22,6 +22,7 @@ from onnxlab.graph.storage import weights
 from onnxlab.wording import count
 
 _FREE_BYTES = 1024  # A stored result may exceed its credit by this much.
+_FREE_BYTES_OF_RULES = 1 << 16  # A rule may make up a whole vector, such as a norm's scale of ones.
 _WORKING_BYTES = 1 << 24  # A tensor on the way to one may exceed it by this much.
 _WASTED_SECONDS = 2 * computing.MOST_SECONDS  # in all, on constants that turn out not to be computable
 
@@ -57,15 +58,16 @@ class _Folder:
         self.folded: set[Node] = set()
         self.values: dict[_Tensor, Any] = {}
         self.failures: list[ModelError] = []
+        self._free = _FREE_BYTES if only is None else _FREE_BYTES_OF_RULES
         self._wasted = 0.0
         self._credit: dict[_Tensor, float] = {}
-        self._readers = Counter(t for scope in model.scopes for node in scope.nodes for t in _reads(node))
+        self._readers = Counter(t for each in model.scopes for n in each.nodes for t in _tensors(n, n.reads))
         self._readers.update(_Tensor(scope.home(n), n) for scope in model.scopes for n in scope.outputs)
-        self._waiting = Counter(tensor for node in self.nodes for tensor in _reads(node))
+        self._waiting = Counter(tensor for node in self.nodes for tensor in self._needs(node))
         self._staying = self._readers.copy()  # the readers that are not folded
 
     def visit(self, node: Node) -> None:
-        reads = _reads(node)
+        reads = self._needs(node)
         credit = sum(map(self._share, reads))
         if results := self._compute(node, credit):
             sizes = {name: computing.size_of(value) for name, value in results.items()}
@@ -74,13 +76,16 @@ class _Folder:
                 self._credit[_Tensor(node.scope, name)] = credit * sizes[name] / max(sum(sizes.values()), 1)
             are_tensors = all(isinstance(value, np.ndarray) for value in results.values())
             wanted = self._only is None or node.id in self._only
-            if wanted and are_tensors and sum(sizes.values()) <= credit + _FREE_BYTES:
+            if wanted and are_tensors and sum(sizes.values()) <= credit + self._free:
                 self.folded.add(node)
                 self._staying.subtract(reads)
         self._waiting.subtract(reads)
         for tensor in (*reads, *(_Tensor(node.scope, name) for name in node.outputs)):
             if tensor in self.values and not (self._waiting[tensor] or self._must_be_stored(tensor)):
                 del self.values[tensor]
+
+    def _needs(self, node: Node) -> list[_Tensor]:
+        return _tensors(node, constants.needs(self._model, node))
 
     def _must_be_stored(self, tensor: _Tensor) -> bool:
         assert tensor.scope
@@ -94,7 +99,7 @@ class _Folder:
 
     def _compute(self, node: Node, credit: float) -> dict[str, Any]:
         """The node's results; none if they are too large, or if it or a node before it has failed."""
-        model, reads = self._model, _reads(node)
+        model, reads = self._model, self._needs(node)
         stored = [tensor for tensor in reads if model.constant(tensor.name, tensor.scope) is not None]
         inputs = {tensor.name: self.values[tensor] for tensor in reads if tensor in self.values}
         if len(inputs) + len(stored) < len(reads):
@@ -115,8 +120,8 @@ class _Folder:
             return {}
 
 
-def _reads(node: Node) -> list[_Tensor]:
-    return [_Tensor(node.scope.home(name), name) for name in node.reads]
+def _tensors(node: Node, names: Collection[str]) -> list[_Tensor]:
+    return [_Tensor(node.scope.home(name), name) for name in names]
 
 
 def _constant_nodes(model: Model, only: Collection[str] | None) -> list[Node]:

@@ -112,20 +112,19 @@ def infer_node(
 
 def infer_types(proto: ModelProto) -> ModelProto:
     """A sorted model with all the types that can be inferred. `proto` is used up."""
-    if checker_message(proto):
-        _stand_in_for_runtime_norms(proto)
-        if checker_message(proto, for_runtime=True):
-            _drop_malformed(proto)
+    _stand_in_for_runtime_operators(proto)
+    if checker_message(proto, for_runtime=True):
+        _drop_malformed(proto)
     try:
         return shape_inference.infer_shapes(proto)
     except REFUSALS:
         return proto
 
 
-def _stand_in_for_runtime_norms(proto: ModelProto) -> None:
-    """Inference would stop at each of ONNX Runtime's norms, whose result is shaped like its input."""
+def _stand_in_for_runtime_operators(proto: ModelProto) -> None:
+    """Inference would stop at those that the rule library makes, whose results are like their inputs."""
     for node in (node for body in walk.bodies(proto) for node in body.node):
-        if node.op_type == "SimplifiedLayerNormalization" and len(node.output) == 1:
+        if node.op_type in ("SimplifiedLayerNormalization", "QuickGelu") and len(node.output) == 1:
             node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
 
 

@@ -66,7 +66,10 @@ class Budget:
 
 
 def compute(model: Model, node: Node, inputs: dict[str, Any], budget: Budget) -> dict[str, Any]:
-    """A node's results by name, from the values of all that it reads. Raises `ModelError` if it cannot."""
+    """A node's results by name, from the values that it needs. Raises `ModelError` if it cannot."""
+    if node.label == "CastLike" and (like := node.input(1)) not in inputs:
+        element_type = types.element_type(model.type_of(like, node.scope))
+        inputs = inputs | {like: np.empty(0, helper.tensor_dtype_to_np_dtype(element_type))}
     inferred = _infer(node, inputs)
     shapes = {name: _fixed_shape(type_) for name, type_ in inferred.items()}
     expected = 0
@@ -96,6 +99,8 @@ def compute(model: Model, node: Node, inputs: dict[str, Any], budget: Budget) ->
 
 def size_of(value: Any) -> int:
     """The bytes of an array, or of a sequence of them."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.nbytes + sum(map(len, value.flat))  # The array only points to its strings.
     return sum(map(size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxlab.errors import ModelError
 from onnxlab.graph.model import Model
-from onnxlab.graph.ops import schemas
+from onnxlab.graph.ops import schemas, types
 from onnxlab.graph.ops.computing import Budget, compute
 from onnxlab.graph.scope import Node, Scope
 from onnxlab.graph.storage import weights
@@ -32,11 +32,18 @@ def is_constant(model: Model, name: str, scope: Scope) -> bool:
     if home not in _computed:
         found: set[str] = set()
         for node in home.order:
-            reads = (n in found if n in home.producers else is_constant(model, n, home) for n in node.reads)
-            if all(reads) and _repeatable(model, node):
+            reads = needs(model, node)
+            known = (n in found if n in home.producers else is_constant(model, n, home) for n in reads)
+            if all(known) and _repeatable(model, node):
                 found.update(node.outputs)
         _computed[home] = found
     return name in _computed[home]
+
+
+def needs(model: Model, node: Node) -> Collection[str]:
+    """The tensors whose values decide a node's results. A CastLike takes only the type of its second."""
+    is_typed = node.label == "CastLike" and types.element_type(model.type_of(node.input(1), node.scope))
+    return node.inputs[:1] if is_typed else node.reads
 
 
 def _repeatable(model: Model, node: Node) -> bool:
@@ -64,15 +71,15 @@ def value(model: Model, name: str, scope: Scope, budget: Budget | None = None) -
     if not is_constant(model, name, scope):
         raise ModelError(f"{name!r} is not constant: it depends on an input or on chance. Run the model.")
     budget, nodes = budget or Budget(), list(recipe(model, name, scope))
-    uses = Counter([name, *(read for node in nodes for read in node.reads)])
+    uses = Counter([name, *(read for node in nodes for read in needs(model, node))])
     values: dict[str, Any] = {}
     for node in nodes:
-        for read in node.reads:
+        for read in needs(model, node):
             if read not in values:
                 values[read] = stored_value(model, read, node.scope, budget)
-        values |= compute(model, node, {read: values[read] for read in node.reads}, budget)
-        uses.subtract(node.reads)
-        for spent in (*node.reads, *node.outputs):
+        values |= compute(model, node, {read: values[read] for read in needs(model, node)}, budget)
+        uses.subtract(needs(model, node))
+        for spent in (*needs(model, node), *node.outputs):
             if not uses[spent]:
                 values.pop(spent, None)
         budget.check_held(name, values.values())
@@ -124,4 +131,4 @@ def recipe(model: Model, name: str, scope: Scope) -> Iterator[Node]:
             yield node
         elif node and node not in seen:
             seen.add(node)
-            pending += [(node, True), *((producer(read, node.scope), False) for read in node.reads)]
+            pending += [(node, True), *((producer(read, node.scope), False) for read in needs(model, node))]

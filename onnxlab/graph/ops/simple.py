@@ -5,6 +5,7 @@ shape that ONNX infers for its result, and its inputs. It returns None to leave 
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,19 @@ def _elementwise(function: Callable[..., Any], kinds: str = _PLAIN) -> Callable[
     return operator
 
 
-def _cast(node: Node, shape: Shape, x: np.ndarray) -> np.ndarray | None:
-    dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
+def _sum(*terms: np.ndarray) -> np.ndarray | None:
+    """The order in which more than two are added is up to the runtime."""
+    return reduce(np.add, terms) if len(terms) <= 2 else None
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    if a.dtype.kind == "f":
+        return a / b
+    return a // b if (a >= 0).all() and (b > 0).all() else None  # Otherwise the runtime rounds towards zero.
+
+
+def _cast(node: Node, shape: Shape, x: np.ndarray, like: np.ndarray | None = None) -> np.ndarray | None:
+    dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"]) if like is None else like.dtype
     if not (_is_plain(x.dtype) and _is_plain(dtype)) or (x.dtype.itemsize > 4 and dtype == np.float16):
         return None  # The runtime may round twice on the way to float16.
     result = x.astype(dtype)
@@ -85,7 +97,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Shape": _shape,
     "Slice": _slice,
     "ConstantOfShape": _filled,
-    "Cast": _cast,
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
+    "Sum": _elementwise(_sum),
     "Add": _elementwise(np.add),
     "Sub": _elementwise(np.subtract),
     "Mul": _elementwise(np.multiply),
@@ -93,6 +106,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Equal": _elementwise(np.equal),
     "Not": _elementwise(np.logical_not),
     "Where": _elementwise(np.where, kinds="biu"),
-    "Div": _elementwise(np.divide, kinds="f"),
+    "Div": _elementwise(_divide),
     "Sqrt": _elementwise(np.sqrt, kinds="f"),
 }

@@ -20,6 +20,9 @@ NODES = [
     *(f"y = Cast<to={to}>({name})" for name in "fnd" for to in (1, 2, 6, 9, 10)),
     *(f"y = {op}(f)" for op in ("Sqrt", "Neg", "Transpose", "Flatten<axis=0>", "Shape<start=-1>")),
     "y = Div(n, far)",
+    "y = Div(wide, wide)",
+    "y = Sum(f, g)",
+    "y = CastLike(n, f)",
     "y = Where(mask, n, far)",
     "y = Gather<axis=1>(f, at)",
     "y = Gather(text, back)",
@@ -70,6 +73,7 @@ def test_a_loop_that_doubles_is_stopped(monkeypatch):
     monkeypatch.setattr(computing, "MOST_BYTES", 1 << 24)
     with pytest.raises(ModelError, match="memory"):
         Graph(loop(29, "Concat<axis=0>(old, old)")).value("v")
+    monkeypatch.undo()  # A new worker's first session may take that much by itself.
     assert Graph(loop(3, "Concat<axis=0>(old, old)")).value("v").shape == (8,)
 
 
@@ -120,3 +124,19 @@ def test_an_early_opset_gets_integers_as_initializers():
     graph.fold_constants()
     assert graph.op_counts == {"Reshape": 1}
     assert compare(model, graph)
+
+
+def test_a_constant_that_is_cast_like_an_input_is_constant():
+    graph = Graph(
+        parse("g (float16[2] x) => (float16[2] y) <int64 k = {3}> { c = CastLike(k, x) y = Mul(x, c) }")
+    )
+    assert graph.value("c").dtype == np.float16
+    graph.fold_constants()
+    assert graph.op_counts == {"Mul": 1} and graph.value("c") == 3
+
+
+def test_a_long_string_is_not_repeated_in_the_file():
+    weights = f'string[1] text = {{"{"x" * 5000}"}}, int64[1] times = {{50}}'
+    graph = Graph(parse(f"g () => (string[50] y) <{weights}> {{ y = Expand(text, times) }}"))
+    graph.fold_constants()
+    assert graph.op_counts == {"Expand": 1}
