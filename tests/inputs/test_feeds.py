@@ -1,5 +1,7 @@
+import ml_dtypes
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from support import parse
 
 from onnxlab import RunError, compare
@@ -173,8 +175,10 @@ def test_a_float8_infinity_arrives_as_one():
     assert compare(test, expected, inputs={"x": [np.inf, 1]})
 
 
-def test_a_bfloat16_default_can_be_overridden():
-    model = parse("g (bfloat16[2] w) => (y) <bfloat16[2] w = {16256, 16256}> { y = Cast<to = 1>(w) }")
+@pytest.mark.parametrize("size", [2, 4096])  # The larger one stays on disk.
+def test_a_bfloat16_default_can_be_overridden(size):
+    model = parse(f"g (bfloat16[{size}] w) => (y) {{ y = Cast<to = 1>(w) }}")
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(size, ml_dtypes.bfloat16), "w"))
     first = {"first": lambda a, _: a[0]}
     assert compare(model, model, metrics=first).samples["first"][0] == 1
-    assert compare(model, model, metrics=first, inputs={"w": [5, 6]}).samples["first"][0] == 5
+    assert compare(model, model, metrics=first, inputs={"w": np.full(size, 5)}).samples["first"][0] == 5

@@ -20,6 +20,11 @@ def is_foreign(dtype: np.dtype | None) -> bool:
     return dtype is not None and dtype.type.__module__ != "numpy"
 
 
+ELEMENT_TYPES = {
+    each for each in helper.get_all_tensor_dtypes() if is_foreign(helper.tensor_dtype_to_np_dtype(each))
+}
+
+
 def to_runtime(value: Any) -> Any:
     return value.astype(np.float32) if isinstance(value, np.ndarray) and is_foreign(value.dtype) else value
 
@@ -32,10 +37,8 @@ def with_casts(model: bytes, output_dtypes: Sequence[np.dtype | None]) -> bytes:
     defaults = {tensor.name: tensor for tensor in graph.initializer}
     for value in graph.input:
         wanted = value.type.tensor_type.elem_type
-        if wanted and is_foreign(helper.tensor_dtype_to_np_dtype(wanted)):
+        if wanted in ELEMENT_TYPES:
             default = defaults.get(value.name)
-            if default is not None and default.external_data:
-                continue  # its bytes are on disk, in its own type
             outer, inner = value.name, _unused(value.name, taken)
             rename(graph, {outer: inner})
             value.name, value.type.tensor_type.elem_type = outer, TensorProto.FLOAT

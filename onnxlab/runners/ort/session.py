@@ -15,7 +15,7 @@ from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model, walk
 from onnxlab.graph.storage import scratch, weights
 from onnxlab.runners.lending import borrow
-from onnxlab.runners.ort import engine, loading, messages
+from onnxlab.runners.ort import engine, foreign_types, loading, messages
 from onnxlab.runners.process.shelves import Held
 from onnxlab.runners.process.worker import Worker
 from onnxlab.runners.runner import Crash, Signature, Timeout
@@ -150,6 +150,11 @@ class Prepared(NamedTuple):
 def prepare(proto: ModelProto) -> Prepared:
     """Point the model's weights at their files by paths from one folder, as ONNX Runtime wants them."""
     proto = deepcopy(proto)
+    inputs = {value.name for value in proto.graph.input}
+    for tensor in proto.graph.initializer:
+        # The worker converts such a default to float32, so that NumPy arrays can override it.
+        if tensor.name in inputs and tensor.data_type in foreign_types.ELEMENT_TYPES:
+            weights.inline(tensor)
     stored = [
         (tensor, weights.place_of(tensor)) for tensor, _ in walk.tensors(proto) if weights.is_external(tensor)
     ]
