@@ -72,6 +72,7 @@ class Criteria:
         growth, floor = 1.0, 0.0
         if rtol is None:
             floor = precision.floor if bits < 64 or "float32" in precision.floats else 0.0
+            floor = max(floor, reading.noise)
             if precision.narrow or bits <= 16:
                 # The largest of many rounding errors grows with their number, and 16 bits leave no slack.
                 rtol, growth = NARROW_RTOL, max(1.0, math.log10(reading.size or 1) / 2.5)

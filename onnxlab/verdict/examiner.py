@@ -11,18 +11,20 @@ from onnx import ModelProto
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model
+from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import measure
 from onnxlab.runners import Crash, Runtime, Timeout
 from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.ort.session import OrtRunner
 from onnxlab.runners.process.worker import Worker
-from onnxlab.verdict import float16, reading, seeding, visits
+from onnxlab.verdict import float16, noise, reading, seeding, visits
 from onnxlab.verdict.changes import Body
 from onnxlab.verdict.criteria import Criteria
+from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pair import Letter, Side
 from onnxlab.verdict.reading import Context
-from onnxlab.verdict.records import Outputs, Sample, Trial
+from onnxlab.verdict.records import Outputs, Reading, Sample, Trial
 from onnxlab.wording import count, quote
 
 # An `ordinary` sample is also run in real float16. On an `edge`, a function may raise. For a `glance` at an
@@ -58,6 +60,7 @@ class LocalExaminer:
 
     def __init__(self, criteria: Criteria, bodies: Collection[Body], worker: Worker) -> None:
         self._criteria, self._pair, self._worker = criteria, criteria.pair, worker
+        self._defaults = Criteria(self._pair, Tolerances())
         self._unvisited = set(bodies)
         self._seeder = seeding.Seeder(self._pair)
         self._runners: dict[tuple[Letter, str], OrtRunner] = {}
@@ -85,9 +88,10 @@ class LocalExaminer:
                 spoilt, overflow = self._in_float16(task, a, b)
             except RunError as error:
                 notes.append(f"B could not be run in real float16, so an overflow may be hidden: {error}")
+        readings = reading.read(self._criteria, a, spoilt or b, task.context)
         sample = Sample(
             task.number,
-            reading.read(self._criteria, a, spoilt or b, task.context),
+            readings | self._with_noise(task, a, readings),
             errors,
             timed_out,
             fed=tuple(reading.fed(task.feed)) if task.purpose == "ordinary" else (),
@@ -170,6 +174,20 @@ class LocalExaminer:
             return held, f"{quote(name)} overflows"
         is_lost = any(measure(b[port.b or ""], held[port.b or ""]).unmatched for port in changed)
         return (held, "a tensor overflows") if is_lost else (None, "")
+
+    def _with_noise(self, task: Task, a: Outputs, readings: dict[Port, Reading]) -> dict[Port, Reading]:
+        """The readings that A's own rounding may explain. The search vets its edges in its own way."""
+        near = {
+            port: each
+            for port, each in readings.items()
+            if noise.may_explain(each, self._defaults.limits(port, each))
+        }
+        side = self._pair.a
+        if near and task.purpose in ("ordinary", "deployed") and side.is_onnx and noise.sums(side.model):
+            with suppress(RunError):  # Then nothing is excused, which is the safe side to err on.
+                shaken = self._run_altered(side, task, "shaken", noise.shaken)
+                return {port: noise.with_noise(near[port], a[port.name], shaken[port.name]) for port in near}
+        return {}
 
     def _run_altered(self, side: Side, task: Task, form: str, make: Callable[[Model], ModelProto]) -> Outputs:
         """Run the `form` that `make` gives a model. No optimiser may undo it."""

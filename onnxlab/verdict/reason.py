@@ -36,7 +36,11 @@ def _lead(judge: Judge) -> str:
     if judge.conditions:
         return _conditions(judge)
     outputs, samples = len(judge.outputs), len(judge.evidence.samples)
-    subject = "the output agrees" if outputs == 1 else f"all {outputs} outputs agree"
+    subject = (
+        "the output agrees"
+        if outputs == 1
+        else f"{'both' if outputs == 2 else f'all {outputs}'} outputs agree"
+    )
     largest = max(
         finding.reading.gap.max_abs if finding.reading.gap.bits else 0 for finding in judge.findings
     )
@@ -110,6 +114,9 @@ def _about_a_match(judge: Judge) -> Iterator[str]:
     limits = (judge.criteria.tolerances.of("max_rel_l2", (port.a, port.b)) for port in pair.outputs)
     if math.inf in limits:
         yield "the size of the error was not limited, and cosine is blind to scale"
+    noisy = (each for each in judge.findings if each.reading.noise and judge.criteria.is_default(each.port))
+    if noise := max((each.reading.noise for each in noisy), default=0):
+        yield f"atol is up to {noise:.2g} because A amplifies its own rounding"
     if lone := [port.name for port in pair.inputs if None in (port.a, port.b)]:
         yield f"only one of the models takes {quoted(lone, 3)}"
     yield from evidence.caveats

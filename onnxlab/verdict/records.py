@@ -45,6 +45,7 @@ class Reading(NamedTuple):
     counted: Count | None = None  # of values that differ, under the tolerances of the first comparison
     tallies: tuple[Tally | None, ...] = ()  # for each metric; None where it does not suit the output
     flips: tuple[Flip, ...] = ()
+    noise: float = 0.0  # the error that rounding in A explains; measured only where it may decide the verdict
 
 
 class Fed(NamedTuple):
