@@ -1,6 +1,7 @@
 """The edges that the graphs point to. Because something in a graph provides for them, they count as real."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +20,7 @@ from onnxlab.wording import quote
 _MOST_ATTEMPTS = 24  # for one edge
 _MOST_GUESSED_DIMS = 3
 _LARGEST_COUNT = 5000  # for an input that sets a size, or how long a loop runs
+_NARROW = 70_000  # Only for types that end below this are sizes and floats made too large on purpose.
 _HUGE = 2048  # From here on, float16 does not even hold every integer.
 _EXTREME = {"large values", "large integers", "small values", "infinity"}
 _CLAUSES = {
@@ -80,8 +82,9 @@ class Aiming:
 
     def _from_aims(self) -> Iterator[Edge]:
         for node, model in self.changed.items():
-            # Asking a Cast takes type inference, which is slow, and only a free integer can be made large.
-            casts = aims.of_cast(model, node) if self._ground.ports("integer") else ()
+            # Asking a Cast takes type inference, which is slow, and only a free integer can be made huge.
+            may_overflow = self._ground.ports("integer") or aims.casts_narrowly(node)
+            casts = aims.of_cast(model, node) if may_overflow else ()
             for aim in (*aims.of_any_node(model, node), *aims.of_changed_node(model, node), *casts):
                 yield self._edge(model, node, aim, is_changed=True)
         for model in self._ground.models:
@@ -92,10 +95,15 @@ class Aiming:
         sources = tracing.trace(model, node, aim.position, aim.values)
         attempts: list[Attempt] = []
         for source in sources:
-            if source.kind == "size" and aim.edge == "limits":
-                attempts += self._sizes(node, aim, source)
-            elif source.kind == "input" and (port := self._ground.port(model, source.name or "")):
+            port = self._ground.port(model, source.name or "") if source.kind == "input" else None
+            if port and port in self._ground.ports("mask", "flags") and source.wish.spread == "sum":
+                attempts += self._token_counts(node, aim, port, source)
+            elif port:
                 attempts += self._values(node, aim, port, source.wish, is_changed)
+            elif source.kind == "size":
+                attempts += self._sizes(node, aim, source)
+        # A long row is the more telling find than a large batch.
+        attempts.sort(key=lambda attempt: not attempt.sizes.keys().isdisjoint(self._ground.dims("batch")))
         is_traced = sources and all(source.kind != "blocked" for source in sources)
         if (
             not is_traced
@@ -117,6 +125,8 @@ class Aiming:
         return is_new
 
     def _sizes(self, node: Node, aim: Aim, source: Source) -> Iterator[Attempt]:
+        if aim.edge not in ("limits", "large integers"):
+            return
         ground = self._ground
         name = source.name and ground.feeds.dimensions.main(source.name)
         if name in ground.feeds.dimensions.roles and name not in ground.feeds.dimensions.following():
@@ -125,7 +135,9 @@ class Aiming:
             names = (ground.dims("other", "image", "audio") or list(ground.sizes))[:_MOST_GUESSED_DIMS]
         # A size of 0 is only meant where that is the very thing that a node tests for or prevents.
         provides_for_empty = aim.values[0] == 0 or (aim.values[0] == 1 and node.op in _BELOW_ONE)
-        values = source.wish.values
+        values = source.wish.values[:1] if aim.edge == "large integers" else source.wish.values
+        if aim.edge == "large integers" and not values.max() < _NARROW:
+            return
         for size in sorted({int(size) for size in np.ceil(values[np.isfinite(values)])}):
             for name in names:
                 if size >= (0 if provides_for_empty else 1) and self._is_new(name, size):
@@ -135,11 +147,19 @@ class Aiming:
                         beside=ground.small_batch() if size > usual.LONG else {},
                     )
 
+    def _token_counts(self, node: Node, aim: Aim, mask: Port, source: Source) -> Iterator[Attempt]:
+        """A mask's sum is a count of tokens, which only a longer input can raise."""
+        for attempt in self._sizes(node, aim, source._replace(name=None)):
+            when = f"a row of {{0}} has {max(attempt.sizes.values()):,} tokens"
+            yield replace(attempt, when=when, changes={mask: filled(1)})
+
     def _values(self, node: Node, aim: Aim, port: Port, wish: Wish, is_changed: bool) -> list[Attempt]:
         ground, values = self._ground, wish.values.tolist()
         spec = ground.feeds.specs[port]
         if spec.role not in _ROLES.get(aim.edge, ("float",)):
             return []
+        if aim.edge == "large integers" and spec.role == "float":
+            values = [value for value in values if abs(value) < _NARROW]
         if port in ground.sizing:
             values = [value for value in values if abs(value) <= _LARGEST_COUNT]
         if not values or not self._is_new(port, repr(values), wish.spread):
@@ -175,7 +195,7 @@ _BELOW_ONE = {"Less", "GreaterOrEqual", "Max", "Clip"}
 # The inputs whose values an edge may set. It is only floats for those that are not listed.
 _ROLES = {
     "limits": ("float", "integer", "index", "bounded", "position", "category"),
-    "large integers": ("integer",),
+    "large integers": ("integer", "float"),
     "index −1": ("index",),
 }
 

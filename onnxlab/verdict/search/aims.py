@@ -47,6 +47,8 @@ def of_any_node(model: Model, node: Node) -> Iterator[Aim]:
     elif node.op == "Imputer":
         missing = node.attributes.get("replaced_value_float", 0.0)
         yield Aim("NaN" if math.isnan(missing) else "limits", "replaces missing values", 0, [missing])
+    elif node.op == "Mod":
+        yield from _multiples(model, node)
     elif node.op == "Equal" or node.op in uses.COMPARING:
         for position in (0, 1):
             yield from _limits(node, "compares with", position, uses.constant(model, node, 1 - position))
@@ -76,8 +78,8 @@ def of_changed_node(model: Model, node: Node) -> Iterator[Aim]:
             [_PAST_EXP, -1.1 * _PAST_EXP] if op != "Log" else [],
             (30, 300),
         )
-    if op in ("Mod", "Div") and (step := uses.number(model, node, 1, "int")) and step > 1:
-        yield Aim("limits", f"divides by {step:g}", 0, [step, step + 1, 2 * step + 1])
+    if op == "Div":
+        yield from _multiples(model, node)
     if op in ("Mod", "Abs"):
         yield Aim("index −1", "turns negative numbers into positive ones", 0, [-1])
     yield from _epsilons(model, node)
@@ -110,6 +112,11 @@ def _limits(node: Node, verb: str, position: int, constant: np.ndarray | None) -
             yield Aim("limits", f"{verb} {limit:g}", position, near, factors)
 
 
+def _multiples(model: Model, node: Node) -> Iterator[Aim]:
+    if (step := uses.number(model, node, 1, "int")) and step > 1:
+        yield Aim("limits", f"divides by {step:g}", 0, [step, step + 1, 2 * step + 1])
+
+
 def _around(limit: float, is_integer: bool) -> list[float]:
     """A limit itself, and values on both sides of it: near ones, and ones that pass it clearly."""
     if is_integer:
@@ -119,23 +126,33 @@ def _around(limit: float, is_integer: bool) -> list[float]:
 
 
 def of_cast(model: Model, node: Node) -> Iterator[Aim]:
-    """Integers that the type which they are cast to does not hold."""
+    """Integers that the type which they are cast to does not hold, or that need the room which it gives."""
     if node.op not in ("Cast", "CastLike"):
         return
     source, target = (
         types.element_type(model.type_of(name, node.scope)) for name in (node.inputs[0], node.id)
     )
-    if _kind(source) != "int" or not target:
+    if _kind(source) != "int" or not (target in _SIGNIFICAND_BITS or _kind(target) == "int"):
         return
-    largest = elements.extremes(helper.tensor_dtype_to_np_dtype(source))[1]
-    if target in _SIGNIFICAND_BITS:
-        exact = 2 ** _SIGNIFICAND_BITS[target]
-    elif _kind(target) == "int":
-        exact = int(elements.extremes(helper.tensor_dtype_to_np_dtype(target))[1])
-    else:
-        return
+    largest, exact = _largest_integer(source), _largest_integer(target)
     if values := [value for value in (exact + 1, exact + 3, 101 * exact + 1) if value <= min(largest, 2**53)]:
         yield Aim("large integers", f"keeps integers only up to {exact:,}", 0, values)
+    elif largest < exact and _kind(target) == "int":
+        # At the very end of the range even adding 1 would overflow, and no real data lies there.
+        yield Aim("large integers", f"makes room for results beyond {largest:,}", 0, [largest // 4])
+
+
+def casts_narrowly(node: Node) -> bool:
+    """Whether it casts to a type of so few bits that even a size or a count can be too large for it."""
+    target = node.attributes.get("to", 0) if node.op == "Cast" else 0
+    return _kind(target) in ("int", "float") and helper.tensor_dtype_to_np_dtype(target).itemsize <= 2
+
+
+def _largest_integer(element_type: int) -> int:
+    """Up to this, the type holds every integer."""
+    if element_type in _SIGNIFICAND_BITS:
+        return 2 ** _SIGNIFICAND_BITS[element_type]
+    return int(elements.extremes(helper.tensor_dtype_to_np_dtype(element_type))[1])
 
 
 def _epsilons(model: Model, node: Node) -> Iterator[Aim]:
