@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 from support import real_models, real_pairs, unavailable
+
+# A shell starts its background jobs with interrupts ignored, and the tests of interrupts would then hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _downloaded(find, names):
