@@ -1,28 +1,24 @@
 """Choose the parts: add them in order until the target is met, and then drop those that are not needed."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from onnxlab import progress
-from onnxlab.repairing.parts import Part
+from onnxlab.repairing.parts import Part, Stage
 from onnxlab.repairing.trying import Choice, Tester
 from onnxlab.wording import count
 
-_WEIGHTS = 2  # the stage that is ordered by worth, so that a part of it may do
 
-
-def choose(tester: Tester, stages: Sequence[Sequence[Part]]) -> Choice | None:
+def choose(tester: Tester, stages: Iterable[Stage]) -> Choice | None:
     """The cheapest choice found that passes on all samples; None if even all of A does not."""
-    chosen = Choice()
-    for number, stage in enumerate(stages):
+    chosen, order = Choice(), []
+    for stage in stages:
+        new = [part for part in stage.parts if part not in chosen]
+        chosen = _shortest(tester, chosen, new) if stage.is_ranked else chosen.union(new)
+        order += [part for part in new if part in chosen]
         if tester.passes(chosen) and tester.confirm(chosen):
             break
-        chosen = _shortest(tester, chosen, stage) if number == _WEIGHTS else chosen.union(stage)
-    return (
-        _pruned(tester, chosen, [part for stage in stages for part in stage])
-        if tester.confirm(chosen)
-        else None
-    )
+    return _pruned(tester, chosen, order) if tester.confirm(chosen) else None
 
 
 def _shortest(tester: Tester, chosen: Choice, parts: Sequence[Part]) -> Choice:
@@ -51,7 +47,7 @@ def _pruned(tester: Tester, chosen: Choice, order: Sequence[Part]) -> Choice:
         if not parts:
             return
         progress.report(f"Dropping what is not needed from {count(len(history[-1]), 'piece')}")
-        if tester.passes(history[-1] - parts, saves_bytes=not all(part.is_free for part in parts)):
+        if tester.can_spare(history[-1], parts):
             history.append(history[-1] - parts)
         elif len(groups) > 1:
             drop(groups[: len(groups) // 2])

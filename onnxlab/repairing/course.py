@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -90,7 +90,6 @@ class _Course:
         self._grafter = Grafter(a, b, self._target.pair.inputs, self._target.pair.outputs, [])
         self._tester = Tester(self._target, self._graft, deadline, self._report)
         self._parts: list[Part] = []
-        self._stages: list[list[Part]] = []
 
     def run(self) -> Repair:
         try:
@@ -102,11 +101,11 @@ class _Course:
 
     def _search(self) -> Repair:
         choice: Choice | None = Choice()
-        blamed = self._target
+        blamed, harm = self._target, None
         for attempt in range(1, _MOST_SEEDS + 1):
             if not self._tester.confirm(Choice()):
-                self._stages = self._stages or self._plan(blamed)
-                choice = choosing.choose(self._tester, self._stages)
+                harm = harm or cache(partial(self._harm, self._find_parts(blamed)))
+                choice = choosing.choose(self._tester, parts.stages(self._parts, harm))
             found = self._best() if choice is None else choice
             comparison = self._compare(found, attempt)
             if comparison or choice is None or self._has_given_inputs or attempt == _MOST_SEEDS:
@@ -115,11 +114,11 @@ class _Course:
             self._tester.add_samples(blamed)
         return self._result(found, comparison, "")
 
-    def _plan(self, target: Target) -> list[list[Part]]:
+    def _find_parts(self, target: Target) -> Blame:
         blame, self._grafter = blame_for_grafting(target)
         self._tester.check_time()
         self._parts = parts.find(blame, self._grafter.seams)
-        return parts.stages(self._parts, self._harm(blame))
+        return blame
 
     def _harm(self, blame: Blame) -> dict[Part, float]:
         """For each culprit with weights, the error of an output when it alone is B's."""

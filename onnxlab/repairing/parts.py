@@ -1,7 +1,7 @@
 """The pieces of A that can go into B, the seams at which they fit, and the order in which to try them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,6 +55,13 @@ class Part:
         return *(re.sub(r"\d+", "", name) for name in names), self.layer.a.op
 
 
+class Stage(NamedTuple):
+    """Parts that are restored together. If they are ranked by their worth, the first few may do."""
+
+    parts: list[Part]
+    is_ranked: bool = False
+
+
 def seams(blame: Blame) -> list[Seam]:
     """In B's order. A layout that only holds for the blamed sample's sizes makes no seam."""
     found = []
@@ -96,22 +103,20 @@ def find(blame: Blame, joints: Sequence[Seam]) -> list[Part]:
     return parts
 
 
-def stages(parts: Sequence[Part], harm: Mapping[Part, float]) -> list[list[Part]]:
+def stages(parts: Sequence[Part], harm: Callable[[], Mapping[Part, float]]) -> Iterator[Stage]:
     """All parts, in groups that are restored one after the other until the target is met.
 
     What costs nothing comes first and all at once, because one cause may be spread over many such pieces.
     Then come the weights, by the squared error that each byte removes, since independent errors add up so.
+    Their `harm` is slow to measure, and is asked for only when their turn comes.
     """
     free = [part for part in parts if part.is_free]
-    groups = [
-        [part for part in free if part.is_culprit],
-        [part for part in free if part.is_coarser],
-        sorted(harm, key=lambda part: -(harm[part] ** 2) / part.cost),
-        [part for part in parts if part.is_coarser or part.layer.region is not None],
-        list(parts),
-    ]
-    first_stage = {part: number for number, group in reversed(list(enumerate(groups))) for part in group}
-    return [[part for part in group if first_stage[part] == number] for number, group in enumerate(groups)]
+    yield Stage([part for part in free if part.is_culprit])
+    yield Stage([part for part in free if part.is_coarser])
+    error = harm()
+    yield Stage(sorted(error, key=lambda part: -(error[part] ** 2) / part.cost), is_ranked=True)
+    yield Stage([part for part in parts if part.is_coarser or part.layer.region is not None])
+    yield Stage(list(parts))
 
 
 def _weight_bytes(model: Model, sides: Sequence[pieces.Side]) -> int:

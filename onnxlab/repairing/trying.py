@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -49,6 +50,8 @@ class Tester:
         self._few = self._hardest(self._trials)
         self.points: dict[Choice, Point] = {}
         self._errors: dict[Choice, Assessment] = {}  # on the few samples
+        self._refuted: set[Choice] = set()  # by a run that was given up
+        self._failures: Counter[int] = Counter()  # how many mixtures each sample has failed
         self._highest_passing, self._lowest_failing = -1.0, math.inf
         self._record(Choice(), 0, target, [trial.sample for trial in self._trials])
 
@@ -57,13 +60,45 @@ class Tester:
         """Whether there are so few samples that every answer comes from all of them."""
         return len(self._few) == len(self._trials)
 
-    def passes(self, choice: Choice, saves_bytes: bool = True) -> bool:
-        """A quick answer, which `confirm` may overturn.
+    def passes(self, choice: Choice) -> bool:
+        """A quick answer, which `confirm` may overturn."""
+        guess = self._guess(choice)
+        return self.confirm(choice) if guess is None else guess
 
-        A choice that saves no bytes gets less of a chance.
+    def can_spare(self, choice: Choice, parts: Collection[Part]) -> bool:
+        """A quick answer to whether a choice still passes without some parts.
+
+        Most such tries fail, and are not worth a row of the trade-off, so their runs end as soon as they can.
         """
+        rest = choice.difference(parts)
+        if (guess := self._guess(rest)) is not None:
+            return guess
+        return self.confirm(rest, gives_up=not self._is_small)
+
+    def confirm(self, choice: Choice, gives_up: bool = False) -> bool:
+        """Whether a choice passes on all samples. One that `gives_up` stops when it is sure to fail."""
+        if choice not in self.points:
+            try:
+                model = self._graft(choice)
+            except Tangled:
+                return False
+            target, samples = self._run(model, self._telling_first, gives_up)
+            self._bring_forward(target, samples)
+            if len(samples) < len(self._trials):
+                self._refuted.add(choice)
+                self._narrow(self._on_few(choice), passed=False)
+                return False
+            samples.sort(key=lambda sample: sample.number)
+            self._record(choice, _size(model) - self._size_b, target, samples)
+            self._on_point()
+        return self.points[choice].assessment.passed
+
+    def _guess(self, choice: Choice) -> bool | None:
+        """What the few samples say; None if it takes all of them."""
+        if choice in self._refuted:
+            return False
         if choice in self.points or self.is_exact:
-            return self.confirm(choice)
+            return None
         try:
             quick = self._on_few(choice)
         except Tangled:
@@ -73,21 +108,17 @@ class Tester:
         error = self._error(quick)
         if error <= self._highest_passing:
             return True
-        if error >= self._lowest_failing or self._lowest_failing < _CLOSE * self._highest_passing:
-            return False
-        is_nearer_to_failing = error**2 > self._highest_passing * self._lowest_failing
-        return (saves_bytes or not is_nearer_to_failing) and self.confirm(choice)
+        is_open = error < self._lowest_failing and _CLOSE * self._highest_passing <= self._lowest_failing
+        return None if is_open else False
 
-    def confirm(self, choice: Choice) -> bool:
-        """Whether a choice passes on all samples."""
-        if choice not in self.points:
-            try:
-                model = self._graft(choice)
-            except Tangled:
-                return False
-            self._record(choice, _size(model) - self._size_b, *self._run(model, self._trials))
-            self._on_point()
-        return self.points[choice].assessment.passed
+    def _bring_forward(self, target: Target, samples: Iterable[Sample]) -> None:
+        """A sample that has failed one mixture is likely to fail the next."""
+        for sample in samples:
+            self._failures[sample.number] += target.is_failed_by(sample)
+
+    @property
+    def _telling_first(self) -> list[Trial]:
+        return sorted(self._trials, key=lambda trial: -self._failures[trial.sample.number])
 
     def add_samples(self, more: Target) -> None:
         """Take in new samples, on which a choice that passed so far has failed."""
@@ -117,10 +148,14 @@ class Tester:
         return self._errors[choice]
 
     def _record(self, choice: Choice, added_bytes: int, target: Target, samples: Sequence[Sample]) -> None:
-        """Keep a run on all samples, and narrow the band of errors that need such a run."""
+        """Keep a run on all samples."""
         self.points[choice] = Point(choice, added_bytes, target.assess(samples))
         self._errors[choice] = quick = target.assess([samples[trial.sample.number] for trial in self._few])
-        error, passed = self._error(quick), self.points[choice].assessment.passed
+        self._narrow(quick, self.points[choice].assessment.passed)
+
+    def _narrow(self, quick: Assessment, passed: bool) -> None:
+        """Narrow the band of errors on the few samples that need a run on all."""
+        error = self._error(quick)
         if passed:
             self._highest_passing = max(self._highest_passing, error)
         else:
@@ -137,10 +172,12 @@ class Tester:
 
         return list(trials) if self._is_small else sorted(trials, key=badness, reverse=True)[:_FEW]
 
-    def _run(self, model: Model, trials: Sequence[Trial]) -> tuple[Target, list[Sample]]:
+    def _run(
+        self, model: Model, trials: Sequence[Trial], gives_up: bool = False
+    ) -> tuple[Target, list[Sample]]:
         target, samples = self._target.against(model), []
         with closing(target.run(trials)) as runs:
-            for sample in runs:
+            for sample in target.until_missed(runs) if gives_up else runs:
                 samples.append(sample)
                 self.check_time()
         return target, samples

@@ -1,7 +1,8 @@
 """A comparison's samples and tolerances as a fixed target, to hold many candidates for B against."""
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from onnxlab.runners.lending import borrow
 from onnxlab.verdict import reading
 from onnxlab.verdict.criteria import Criteria, Finding
 from onnxlab.verdict.examiner import LocalExaminer, Task
-from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.judging import Judge, is_share
 from onnxlab.verdict.reading import Context
 from onnxlab.verdict.records import Evidence, Sample, Trial
 
@@ -59,6 +60,27 @@ class Target:
                     yield trial.sample._replace(
                         readings=reading.read(self.criteria, trial.a, {}, context), errors={"B": str(error)}
                     )
+
+    def is_failed_by(self, sample: Sample) -> bool:
+        """Whether the target would be missed if all samples were like this one."""
+        return any(finding.status != "match" for finding in self.criteria.findings(sample))
+
+    def until_missed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """These samples, up to the one after which the target is missed, whatever the others show."""
+        rows = sum(trial.sample.rows for trial in self.trials)
+        wrong: dict[object, float] = defaultdict(float)
+        for sample in samples:
+            yield sample
+            for finding in self.criteria.findings(sample):
+                if finding.status != "match" and not finding.is_averaged:
+                    return
+                for requirement, tally in self.criteria.requirements(finding.reading.tallies):
+                    # A share is at most 1 in each of the rows to come.
+                    if is_share(self.pair.options.metrics[requirement.metric]) and requirement.holds(1):
+                        key = finding.port, requirement
+                        wrong[key] += (tally.rows - tally.total) * sample.rows / tally.rows
+                        if not requirement.holds((rows - wrong[key]) / rows):
+                            return
 
     def assess(self, samples: Sequence[Sample]) -> Assessment:
         """How far some samples are from the tolerances, or from what is required."""
