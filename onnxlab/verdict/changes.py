@@ -50,17 +50,20 @@ class Changes:
     def alignment(self) -> Alignment:
         return align(self._pair.a.model, self._pair.b.model, self._pair.names)
 
+    def align(self) -> None:
+        """Pair the nodes and the tensors ahead of their first use."""
+        if self._pair.has_two_graphs and not self._is_one_model:
+            _ = self.alignment.tensors
+
     @cached_property
     def same_graph(self) -> bool:
-        a, b = self._pair.a.model, self._pair.b.model
-        if not self._pair.has_two_graphs:
-            return False
-        is_one_model = a.proto == b.proto and all(port.a == port.b for port in self._ports)
-        return is_one_model or Diff(self.alignment).same_graph
+        return self._pair.has_two_graphs and (self._is_one_model or Diff(self.alignment).same_graph)
 
-    @property
-    def _ports(self) -> list[Port]:
-        return [*self._pair.inputs, *self._pair.outputs]
+    @cached_property
+    def _is_one_model(self) -> bool:
+        pair = self._pair
+        ports = (*pair.inputs, *pair.outputs)
+        return pair.a.model.proto == pair.b.model.proto and all(port.a == port.b for port in ports)
 
     @cached_property
     def regions(self) -> list[Region]:

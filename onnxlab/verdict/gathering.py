@@ -36,7 +36,9 @@ def gather(
     pair, options = criteria.pair, criteria.pair.options
     feeds, data = _sources(pair, inputs)
     changes, keeper = Changes(pair), Keeper(criteria, keeps_all)
-    with progress.shown(), _examiner(criteria, changes, client) as examiner:
+    with progress.shown(), ThreadPoolExecutor(1) as pool, _examiner(criteria, changes, client) as examiner:
+        # The search and blame both need the alignment, and this process is idle while the worker runs.
+        pool.submit(changes.align)
         sampler = Sampler(data, feeds, options.samples, examiner)
         samples, first = [], None
         for trial in sampler.trials():
@@ -60,10 +62,8 @@ def gather(
         judge.check_metrics()
         if judge.verdict != "match":
             return replace(evidence, search_is_due=bool(options.search))
-        # Aligning the graphs takes this process about as long as loading B takes the worker.
-        with ThreadPoolExecutor(1) as pool:
-            may_differ = pool.submit(_may_differ, pair, changes)
-            evidence = replace(evidence, deployed=list(_deployed(evidence, examiner)))
+        may_differ = pool.submit(_may_differ, pair, changes)
+        evidence = replace(evidence, deployed=list(_deployed(evidence, examiner)))
         if may_differ.result() and options.search:
             evidence = replace(evidence, search=Search(judge, feeds, sampler.choice, first, examiner).run())
     if evidence.search is None or evidence.search.found is None:
