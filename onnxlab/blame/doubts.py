@@ -18,7 +18,7 @@ from onnxlab.blame.quantisation import has_infinite_range
 from onnxlab.blame.statistics import Question
 from onnxlab.metrics import Gap
 
-_FAR = 4  # times
+FAR = 4  # times, by which one error must exceed another to mean anything
 _DEPTH, _WIDEST = 8, 64  # how far a difference is followed: layers in a row, and in all
 _LARGEST_GROUP = 6  # differences that are tried together
 _FADED = 10  # machine epsilons; an error below that has died out
@@ -76,7 +76,7 @@ class Doubts:
         found: set[Piece] = set()
         for piece, gap in plain.items():
             if self._does_better(piece, gap):
-                found |= self._differing_before(piece, plain, _FAR * gap.badness)
+                found |= self._differing_before(piece, plain, FAR * gap.badness)
         return found
 
     def _refuted_by_trials(self) -> set[Piece]:
@@ -113,7 +113,7 @@ class Doubts:
         measurement = self._measured[piece]
         on_values_of_a = measurement.own.badness if measurement.own else math.inf
         return measurement.is_wrong and (
-            on_own_values.rounding or _FAR * on_own_values.badness < on_values_of_a
+            on_own_values.rounding or FAR * on_own_values.badness < on_values_of_a
         )
 
     def _is_only_layout(self, group: Sequence[Piece], reader: Piece, gaps: Mapping[Piece, Gap]) -> bool:
@@ -122,7 +122,7 @@ class Doubts:
         The reader then has a fault of its own, which would hide that the layout is intended.
         """
         own = self._measured[reader].own
-        if len(group) > 1 or (own and _FAR * own.badness < gaps[reader].badness):
+        if len(group) > 1 or (own and FAR * own.badness < gaps[reader].badness):
             return False
         bench, pair = self._bench, group[0].pair
         needed = [each.name_a for each in (pair, *group[0].sources)]
@@ -137,9 +137,7 @@ class Doubts:
             return False
         as_it_stands = self._measured[group[0]].own
         # The piece may hold a fault as well, so it is enough that the layout makes the two far more alike.
-        return fit.gap.rounding or bool(
-            as_it_stands and _FAR * (1 - fit.gap.cosine) < 1 - as_it_stands.cosine
-        )
+        return fit.gap.rounding or bool(as_it_stands and FAR * (1 - fit.gap.cosine) < 1 - as_it_stands.cosine)
 
     def _differing_before(self, piece: Piece, gaps: Mapping[Piece, Gap], bar: float) -> set[Piece]:
         """The pieces that carry a difference above `bar` to this one, back to where it starts."""

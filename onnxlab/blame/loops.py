@@ -105,7 +105,7 @@ def differing_iterations(
             return
         if iteration == 0:
             bodies = _body_case(case, a, b, feed_a, feed_b, order, pairs)
-            runners = [OrtRunner(bench.worker, run.model.proto, run.runtime) for run in (bodies.a, bodies.b)]
+            runners = [OrtRunner(bench.worker, run.model, run.runtime) for run in (bodies.a, bodies.b)]
         made_a, made_b = (
             _attempt(runner, feed) for runner, feed in zip(runners, (feed_a, feed_b), strict=True)
         )

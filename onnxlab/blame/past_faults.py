@@ -12,6 +12,7 @@ from onnxlab.alignment.tensors.pairs import Layout, Shape, TensorPair
 from onnxlab.blame import capture, layouts, pieces
 from onnxlab.blame.bench import Bench
 from onnxlab.blame.by_value import Matcher, coding_of, is_like
+from onnxlab.blame.doubts import FAR
 from onnxlab.blame.layouts import Fit
 from onnxlab.blame.pieces import Piece, Side
 from onnxlab.graph import Node
@@ -21,7 +22,6 @@ _NEAREST_B, _NEAREST_A = 32, 10  # tensors after the last pair that are tried
 _MOST_GUESSES = 40
 _REACH = 20  # nodes after the guess that are run to test it
 _ALIKE = 0.5  # a cosine
-_FAR = 4  # times
 
 
 def find(
@@ -114,7 +114,7 @@ def _goes_on(bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, gues
     sources, following = [*piece.sources, guess], _following(piece.b, guess.name_b)
     if len(following) <= _REACH:
         gap = bench.compare([piece], sources).get(piece)
-        if gap and (gap.rounding or (piece.quantised and own and _FAR * gap.badness < own.badness)):
+        if gap and (gap.rounding or (piece.quantised and own and FAR * gap.badness < own.badness)):
             return True
     # A's values pass through a Relu or a Reshape unchanged whatever tensor they are, so those show nothing.
     from_weights = itertools.dropwhile(lambda node: not pieces.is_heavy(node), following[:_REACH])

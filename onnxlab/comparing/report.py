@@ -52,8 +52,10 @@ def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:
         for stem in ("name", "shape")
         if f"{stem}_b" in table and table[f"{stem}_a"].equals(table[f"{stem}_b"])
     ]
-    table = table.drop(columns=[*idle, *(f"{stem}_b" for stem in twins)])
-    return table.rename(columns={f"{stem}_a": stem for stem in twins})
+    left_out, stems = {*idle, *(f"{stem}_b" for stem in twins)}, {f"{stem}_a": stem for stem in twins}
+    return pd.DataFrame(
+        {stems.get(name, name): table[name] for name in table.columns if name not in left_out}
+    )
 
 
 def scores(means: pd.DataFrame, flipped: pd.DataFrame, limit: int) -> html.Html:

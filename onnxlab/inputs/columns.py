@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import types
 from onnxlab.inputs.uses import constant, items, operand_shape
 
@@ -55,10 +56,11 @@ def follow(model: Model) -> dict[str, Row]:
     return rows
 
 
+@once_per_model
 def spreads(model: Model) -> dict[str, dict[int, Spread]]:
     """For each input, the spread of its columns, as a scaler or the splits of trees reveal it."""
     rows, found = follow(model), dict[str, dict[int, Spread]]()
-    for node in model.main.order:
+    for node in model.main.order if rows else ():
         if node.domain != "ai.onnx.ml" or not node.inputs or not (row := rows.get(node.inputs[0])):
             continue
         for number, spread in _expected(node, len(row)):

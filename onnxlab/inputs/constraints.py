@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.facts import once_per_model
 from onnxlab.inputs.uses import COMPARING, PASSING, Use, items, number, operand_shape, producer, readers, uses
 
 LONGEST = "the longest sequence"  # stands for a size: that of the inputs' sequence dimension
@@ -125,6 +126,7 @@ def vocabulary(model: Model, name: str, textual: bool) -> list[Any]:
     return [key for use in uses(model, name) for f in fields_in_use for key in items(use.node, f)]
 
 
+@once_per_model
 def thresholds(model: Model) -> set[float]:
     """The magnitudes at which a model clips or compares its floats."""
     found = set()

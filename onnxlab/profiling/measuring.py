@@ -42,7 +42,7 @@ class Spread(NamedTuple):
 
 def whole_runs(worker: Worker, sides: Sequence[Run], runs: int | None) -> list[list[float]]:
     """Each side's milliseconds in each round. The sides take turns, and who goes first changes."""
-    runners = [OrtRunner(worker, side.model.proto, side.runtime) for side in sides]
+    runners = [OrtRunner(worker, side.model, side.runtime) for side in sides]
     turns = [runner.turn(side.feed) for runner, side in zip(runners, sides, strict=True)]
     for _ in range(_WARM_UP):
         worker.call(timing.seconds, turns)

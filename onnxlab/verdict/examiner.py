@@ -31,6 +31,7 @@ from onnxlab.wording import count, quote
 # edge, random operators carry on from the last run, which spares loading the models again.
 Purpose = Literal["ordinary", "edge", "glance", "deployed"]
 
+_Maker = Callable[[Model], Model | ModelProto]
 _Result = TypeVar("_Result")
 _NO_BODIES: frozenset[Body] = frozenset()  # shared, since each new one would add to every sample's record
 
@@ -117,7 +118,7 @@ class LocalExaminer:
                 return {}
         is_deployed = task.purpose == "deployed"
         runtime = replace(side.runtime, optimization="all") if is_deployed else side.runtime
-        runner = self._runner(side, runtime.optimization, task.draw, lambda model: model.proto, runtime)
+        runner = self._runner(side, runtime.optimization, task.draw, lambda model: model, runtime)
         if not is_deployed:  # If only the optimisers keep B from loading, that is a finding and no error.
             _twice(lambda: runner.load(f"{side.letter} ({side.model.name})"))
         try:
@@ -128,12 +129,10 @@ class LocalExaminer:
             errors[side.letter] = str(error).rstrip(".")
             return {}
 
-    def _runner(
-        self, side: Side, form: str, draw: int, make: Callable[[Model], ModelProto], runtime: Runtime
-    ) -> OrtRunner:
+    def _runner(self, side: Side, form: str, draw: int, make: _Maker, runtime: Runtime) -> OrtRunner:
         if (key := (side.letter, form)) not in self._runners:
-            proto = make(self._seeder.model(side, draw))
-            self._runners[key] = OrtRunner(self._worker, proto, runtime, reusable=not self._seeder.draws)
+            model = make(self._seeder.model(side, draw))
+            self._runners[key] = OrtRunner(self._worker, model, runtime, reusable=not self._seeder.draws)
         return self._runners[key]
 
     def _reseed(self, task: Task) -> None:
@@ -189,7 +188,7 @@ class LocalExaminer:
                 return {port: noise.with_noise(near[port], a[port.name], shaken[port.name]) for port in near}
         return {}
 
-    def _run_altered(self, side: Side, task: Task, form: str, make: Callable[[Model], ModelProto]) -> Outputs:
+    def _run_altered(self, side: Side, task: Task, form: str, make: _Maker) -> Outputs:
         """Run the `form` that `make` gives a model. No optimiser may undo it."""
         runner = self._runner(side, form, task.draw, make, replace(side.runtime, optimization="none"))
         return _twice(lambda: runner.run(_feed(side, task)))

@@ -1,7 +1,7 @@
 """How far float32's rounding alone moves A's outputs.
 
-A deep model, such as a vocoder, can amplify the last bit of its sums beyond any fixed tolerance. Every correct
-change to the order of those sums would then be a false alarm.
+A deep model, such as a vocoder, can amplify the last bit of its sums beyond any fixed tolerance. Every
+correct change to the order of those sums would then be a false alarm.
 """
 
 from typing import Any

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
 
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import types
 from onnxlab.graph.storage import weights
 from onnxlab.inputs import uses
@@ -34,16 +34,8 @@ class Precision(NamedTuple):
         return Precision(self.floats | other.floats, max(self.floor, other.floor))
 
 
-_known: WeakKeyDictionary[Model, dict[str, Precision]] = WeakKeyDictionary()
-
-
+@once_per_model
 def of_outputs(model: Model) -> dict[str, Precision]:
-    if model not in _known:  # A view compares the same models again and again.
-        _known[model] = _of_outputs(model)
-    return _known[model]
-
-
-def _of_outputs(model: Model) -> dict[str, Precision]:
     """A type counts only for the outputs that its values reach: not those that only take a shape from it."""
     known: dict[str, Precision] = {}
     for node in model.main.order:

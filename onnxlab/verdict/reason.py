@@ -36,11 +36,7 @@ def _lead(judge: Judge) -> str:
     if judge.conditions:
         return _conditions(judge)
     outputs, samples = len(judge.outputs), len(judge.evidence.samples)
-    subject = (
-        "the output agrees"
-        if outputs == 1
-        else f"{'both' if outputs == 2 else f'all {outputs}'} outputs agree"
-    )
+    subject = {1: "the output agrees", 2: "both outputs agree"}.get(outputs, f"all {outputs} outputs agree")
     largest = max(
         finding.reading.gap.max_abs if finding.reading.gap.bits else 0 for finding in judge.findings
     )

@@ -7,6 +7,7 @@ from onnx import helper, inliner
 
 from onnxlab.alignment import align
 from onnxlab.graph import Model, Node
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.storage import weights
 from onnxlab.verdict.pair import Pair, Side
@@ -29,6 +30,7 @@ class Seeder:
         return self._last[1][side.letter == "B"]
 
 
+@once_per_model
 def random_nodes(model: Model) -> list[Node]:
     nodes = (node for scope in model.scopes for node in scope.order)
     return [node for node in nodes if node.op in schemas.RANDOM and not node.domain and _draws(model, node)]

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.names import FreshNames
 from onnxlab.inputs import uses
 
@@ -57,6 +58,7 @@ def idle(model: Model, report: Any) -> set[str]:
     return {scope.path for scope, ran in zip(model.scopes, report.reshape(-1), strict=True) if not ran}
 
 
+@once_per_model
 def certain(model: Model) -> Collection[Scope]:
     """The scopes that run whatever the inputs are: the main graph, and the functions that it always calls."""
     found, pending = {model.main}, [model.main]

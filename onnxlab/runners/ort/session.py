@@ -13,6 +13,7 @@ from onnx import ModelProto, TypeProto
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model, walk
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.storage import scratch, weights
 from onnxlab.runners.lending import borrow
 from onnxlab.runners.ort import engine, foreign_types, loading, messages
@@ -32,13 +33,19 @@ class OrtRunner:
     """
 
     def __init__(
-        self, worker: Worker, proto: ModelProto, runtime: Runtime, lean: bool = False, reusable: bool = False
+        self,
+        worker: Worker,
+        model: Model | ModelProto,
+        runtime: Runtime,
+        lean: bool = False,
+        reusable: bool = False,
     ) -> None:
         self._worker, self._runtime, self._lean = worker, runtime, lean
-        self._prepared = prepare(proto)
+        self._prepared = _prepared(model) if isinstance(model, Model) else prepare(model)
+        self._check_files()
+        graph = (model.proto if isinstance(model, Model) else model).graph
         self.signature = Signature(
-            {value.name: value.type for value in proto.graph.input},
-            [value.name for value in proto.graph.output],
+            {value.name: value.type for value in graph.input}, [value.name for value in graph.output]
         )
         self._kept = reusable and 0 < self._prepared.size <= worker.keep_bytes
         self._key: Hashable = (self._prepared.fingerprint, repr(runtime)) if self._kept else next(_numbers)
@@ -112,8 +119,11 @@ class OrtRunner:
         except RunError as error:
             raise RunError(messages.readable(str(error))) from None
         finally:  # A file that was overwritten meanwhile explains any result, and any crash.
-            for place in self._prepared.files:
-                weights.check_fresh(place)
+            self._check_files()
+
+    def _check_files(self) -> None:
+        for place in self._prepared.files:
+            weights.check_fresh(place)
 
 
 def optimized(model: Model, runtime: Runtime) -> ModelProto:
@@ -174,6 +184,11 @@ def prepare(proto: ModelProto) -> Prepared:
         tensor.external_data.add(key="length", value=str(place.length))
     model = proto.SerializeToString()
     return Prepared(loading.Source(model, root), files, len(model) + sum(place.length for _, place in stored))
+
+
+@once_per_model
+def _prepared(model: Model) -> Prepared:
+    return prepare(model.proto)
 
 
 def _is_reachable(location: str, first: str) -> bool:
