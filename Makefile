@@ -2,6 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
+# Two processes suit the smallest machine. Each needs about 2 GiB.
+PYTEST = $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist loadfile
+# Libraries are compiled when they are first imported, since most of their files never are.
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: lab test test-oldest bench
 
 lab: $(VENV)/.lab
@@ -12,7 +18,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(PYTEST)
 
 # The tests again, with each dependency at the oldest version that pyproject.toml allows.
 # Of the browser's tests, one is enough to show that the widgets work on ipywidgets 7.
@@ -22,8 +28,8 @@ test-oldest:
 	$(PYTHON) -m venv $(VENV)
 	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(VENV)/oldest.txt
 	echo 'jupyterlab-widgets<3' >> $(VENV)/oldest.txt # the front end of ipywidgets 7
-	$(BIN)/python -m pip install --quiet --constraint $(VENV)/oldest.txt --editable ".[test]"
-	$(BIN)/pytest --ignore tests/browser
+	$(INSTALL) --constraint $(VENV)/oldest.txt --editable ".[test]"
+	$(PYTEST) --ignore tests/browser
 	$(BIN)/pytest tests/browser/test_jupyterlab.py -k $(ONE_BROWSER_TEST)
 
 bench: $(VENV)/.dev
@@ -32,5 +38,5 @@ bench: $(VENV)/.dev
 # One stamp per extra, so that each command installs only what it needs.
 $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@

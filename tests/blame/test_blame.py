@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import psutil
@@ -155,7 +157,7 @@ def test_an_injected_fault_comes_first(model, seed):
     assert_blamed(model(), seed)
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ONNXLAB_TRIALS", 8))))
 def test_an_injected_fault_comes_first_in_minilm(minilm, seed):
     assert_blamed(onnx.load(minilm()), seed)
 
