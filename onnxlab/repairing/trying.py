@@ -19,6 +19,9 @@ Choice = frozenset[Part]
 
 _FEW = 2  # samples to search on
 _SMALL = 1 << 21  # bytes of model times samples, below which every sample is always run
+# Dropping pieces that cost no bytes stops after this many runs of all samples, or, if that is more, after
+# this many bytes of model times samples.
+_PATIENT_ROUNDS, _PATIENT_BYTES = 6, 10 << 30
 _CLOSE = 1.03  # Errors within this factor of each other are not worth another run on all samples.
 
 
@@ -53,6 +56,8 @@ class Tester:
         self._refuted: set[Choice] = set()  # by a run that was given up
         self._failures: Counter[int] = Counter()  # how many mixtures each sample has failed
         self._highest_passing, self._lowest_failing = -1.0, math.inf
+        self._runs = self._runs_for_nothing = 0  # of one sample; the second counts those that save no bytes
+        self._patience = max(_PATIENT_ROUNDS * len(self._trials), _PATIENT_BYTES // self._size_b)
         self._record(Choice(), 0, target, [trial.sample for trial in self._trials])
 
     @property
@@ -70,10 +75,15 @@ class Tester:
 
         Most such tries fail, and are not worth a row of the trade-off, so their runs end as soon as they can.
         """
-        rest = choice.difference(parts)
-        if (guess := self._guess(rest)) is not None:
-            return guess
-        return self.confirm(rest, gives_up=not self._is_small)
+        saves_bytes, before = not all(part.is_free for part in parts), self._runs
+        if not saves_bytes and self._runs_for_nothing > self._patience:
+            return False
+        guess = self._guess(rest := choice.difference(parts))
+        # A mean can hang on a few rows near a tie, of which the few samples know nothing.
+        if guess is None or (guess and not self._is_per_sample):
+            guess = self.confirm(rest, gives_up=not self._is_small)
+        self._runs_for_nothing += 0 if saves_bytes else self._runs - before
+        return guess
 
     def confirm(self, choice: Choice, gives_up: bool = False) -> bool:
         """Whether a choice passes on all samples. One that `gives_up` stops when it is sure to fail."""
@@ -179,6 +189,7 @@ class Tester:
         with closing(target.run(trials)) as runs:
             for sample in target.until_missed(runs) if gives_up else runs:
                 samples.append(sample)
+                self._runs += 1
                 self.check_time()
         return target, samples
 
