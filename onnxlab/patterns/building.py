@@ -117,6 +117,10 @@ class _Builder:
     def _sizes(self, line: Line) -> np.ndarray:
         """The value of a line such as `$width = Shape<start=-1>(x)`, in any opset."""
         tensor = Tensor(self.model, self.change.scope, self.bound.get(line.reads[0], ""))
+        if not tensor.scope.home(tensor.name) or not line.attributes.keys() <= {"start", "end"}:
+            raise Unfit(
+                f"{line.outputs[0]} needs the Shape of a matched tensor, with at most a start and an end"
+            )
         given = {key: self._value(self._given(operand), key) for key, operand in line.attributes.items()}
         bounds = {key: literals.attribute(key, value, AttributeProto.INT).i for key, value in given.items()}
         sizes = None if tensor.shape is None else tensor.shape[bounds.get("start") : bounds.get("end")]

@@ -112,8 +112,10 @@ def _from_the_end(x: Tensor, axes: Any) -> list[int] | None:
 
 
 def _last_axes(x: Tensor, axes: Any) -> bool | None:
-    places = _from_the_end(x, axes)
-    return None if places is None else places == list(range(-len(places), 0))
+    """Whether a norm can run over these axes. Older runtimes refuse one over a single element."""
+    if (places := _from_the_end(x, axes)) is None:
+        return None
+    return places == list(range(-len(places), 0)) and any(x.size(axis) != 1 for axis in places)
 
 
 def _along(x: Tensor, axes: Any, w: Tensor) -> bool | None:
@@ -122,7 +124,7 @@ def _along(x: Tensor, axes: Any, w: Tensor) -> bool | None:
     if places is None or sizes is None:
         return None
     rank = x.rank or -min(places)
-    if len(sizes) > rank:
+    if len(sizes) > rank or min(places) < -rank or max(places) >= 0:
         return False
     for axis, size in zip(range(-rank, 0), (1,) * (rank - len(sizes)) + sizes, strict=True):
         wanted = x.size(axis) if axis in places else 1
@@ -148,7 +150,8 @@ def _filled(x: Tensor, number: Any) -> bool | None:
         values = constants.value(x.model, source, x.scope)
     except ModelError:
         return None
-    return isinstance(values, np.ndarray) and spelling.equals(number, np.unique(values))
+    is_number = isinstance(number, int | float) and isinstance(values, np.ndarray)
+    return is_number and spelling.equals(number, np.unique(values))
 
 
 def _unmoved(x: Tensor, *permutations: Any) -> bool | None:

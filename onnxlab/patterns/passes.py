@@ -74,6 +74,13 @@ def run(model: Model, rules: list[Rule], function: Function | None, again: bool 
     ) from failure
 
 
+def count_replaceable(model: Model, rules: list[Rule]) -> int:
+    """How many matches the rules could replace, each by itself, in this or a later opset."""
+    fresh = FreshNames()
+    outcomes = (_prepare(model, found, None, fresh) for found in search.find(model, rules))
+    return sum(bool(outcome.replacement or outcome.needs_opset) for outcome in outcomes)
+
+
 def _prepare(model: Model, found: search.Found, function: Function | None, fresh: FreshNames) -> Outcome:
     try:
         if function is None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from onnxlab import rules
 from onnxlab.errors import PatternError
 from onnxlab.graph import Model
-from onnxlab.patterns import parser, search
+from onnxlab.patterns import parser, passes
 
 LIBRARY: dict[str, str] = {name: getattr(rules, name) for name in rules.__all__}
 
@@ -46,9 +46,9 @@ y = MatMul/com.microsoft.FusedMatMul(weights, v)""",
 
 
 def applicable(model: Model) -> dict[str, int]:
-    """How often each rule of the `LIBRARY` matches, for those that do."""
+    """How many matches each rule of the `LIBRARY` can replace, for those that have any."""
     counts = {}
     for name, text in LIBRARY.items():
         with suppress(PatternError):  # A search that runs out of steps offers nothing.
-            counts[name] = len(search.find(model, parser.parse(text)))
+            counts[name] = passes.count_replaceable(model, parser.parse(text))
     return {name: count for name, count in counts.items() if count}

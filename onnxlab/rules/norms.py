@@ -15,7 +15,7 @@ class _Mean(NamedTuple):
 
 
 _REDUCE = _Mean("ReduceMean<axes=$axes, keepdims=1>", "last_axes(x, $axes)", "$axes", "Gather($axes, 0)")
-_POOL = _Mean("GlobalAveragePool", "rank(x) == 3", "[-1]", "-1")  # as tf2onnx writes it
+_POOL = _Mean("GlobalAveragePool", "rank(x) == 3, last_axes(x, [-1])", "[-1]", "-1")  # as tf2onnx writes it
 
 _ROOT = """
     padded = Add(variance, $epsilon)
@@ -78,7 +78,8 @@ _KERAS = """
     variance = Div(total, divisor)
     means = Squeeze(mean, ...)
     channels = BatchNormalization<epsilon=$epsilon, training_mode=0>(rows, ones, zeros, means, variance)
-    where shape(rows) == [1, ?, ?, 1], dim(rows, 2) == dim(x, -1), filled(ones, 1), filled(zeros, 0)"""
+    where shape(rows) == [1, ?, ?, 1], dim(rows, 2) == dim(x, -1), dim(x, -1) > 1
+    where filled(ones, 1), filled(zeros, 0)"""
 _MEASURED = "narrow = Cast?(shape)\nwide = Cast?(narrow)\nnormed = Reshape(channels, wide)"
 # The ways back to the shape of `x`: a fixed one, a measured one, and one measured before a Transpose.
 _KERAS_ENDINGS = [

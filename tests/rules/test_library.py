@@ -66,7 +66,7 @@ CASES = [
         to = Concat<axis=0>(unit, count, width, unit) r = Reshape(t, to) zs = Expand(zero, count) os = Expand(one, count)
         {KERAS} o = BatchNormalization(r, os, zs, us, v) y = Reshape(o, moved)""", "Transpose LayerNormalization"),
     ("layer_norm", "no scale", "N,1000", f"{MOMENTS} y = Div(d, r)", "LayerNormalization"),
-    ("layer_norm", "scale that widens", "4,1", f"{MOMENTS} n = Div(d, r) y = Mul(n, g)", "LayerNormalization Mul"),
+    ("layer_norm", "scale that adds an axis", ROWS, f"{MOMENTS} n = Div(d, r) y = Mul(n, line2)", "LayerNormalization Mul"),
     ("layer_norm", "two axes", SEQUENCE, f"{MOMENTS.replace('[-1]', '[-2,-1]')} n = Div(d, r) y = Mul(n, plane)", "LayerNormalization"),
     ("layer_norm", "by hand", SEQUENCE, f"{MOMENTS} e = Sub(x, u) i = Reciprocal(r) n = Mul(e, i) y = Mul(line2, n)", "LayerNormalization"),
     ("layer_norm", "tf, no scale", SEQUENCE, f"{POOLED} o = Mul(u, i) s = Mul(x, i) t = Sub(b, o) y = Add(s, t)", "LayerNormalization"),
@@ -109,6 +109,7 @@ LOOKALIKES = [
     ("layer_norm", SEQUENCE, f"{MOMENTS.replace('eps', 'deep')} y = Div(d, r)"),
     ("layer_norm", SEQUENCE, f"r = Reshape(x, rows) {KERAS} o = BatchNormalization(r, g, all_zeros, us, v) y = Reshape(o, fixed)"),
     ("layer_norm", "4,2,8", f"r = Reshape(x, rows) {KERAS} o = BatchNormalization(r, all_ones, all_zeros, us, v) y = Reshape(o, fixed)"),
+    ("layer_norm", "4,1", f"{MOMENTS} n = Div(d, r) y = Mul(n, g)"),
     ("gelu", ROWS, f"cube = Pow(x, three) {TANH.format('deep')} h = Mul(half, a) y = Mul(x, h)"),
     ("hard_swish", ROWS, "d = Cast<to=11>(x) s = HardSigmoid<alpha=0.16666667>(d) y = Mul(d, s)"),
     ("fold_batch_norm", "2,8,10,10", "c = Conv(x, k) s = Mul(c, g) y = Add(s, b)"),
@@ -157,7 +158,9 @@ def test_a_norm_is_found_behind_a_fused_silu():
 
 
 def test_a_norm_without_a_scale_needs_a_fixed_width():
-    result = rewrite(build("2,N", f"{MOMENTS} y = Div(d, r)"), rules.layer_norm, upgrade=True)
+    model = build("2,N", f"{MOMENTS} y = Div(d, r)")
+    assert not starters.applicable(as_model(model))
+    result = rewrite(model, rules.layer_norm, upgrade=True)
     assert result.skipped.reason.tolist() == ["$sizes needs sizes of 'x' that are not fixed"]
 
 
