@@ -27,7 +27,8 @@ class Tensor(NamedTuple):
         if inferred is None or followed is None:
             return followed
         # A name that inference made up stays, since two tensors may share it.
-        return tuple(old if new is None else new for old, new in zip(inferred, followed, strict=True))
+        pairs = zip(inferred, followed, strict=True)
+        return tuple(new if types.is_nameless(old) and new is not None else old for old, new in pairs)
 
     @property
     def rank(self) -> int | None:

@@ -156,3 +156,8 @@ def test_only_a_look_up_with_a_gap_pays(monkeypatch):
     assert "Concat" in str(onnxlab.diff(a, b))
     assert load(a).shape_of("y") == (None,) * 4
     assert load(a).named_shape("out") == ("B", "S", 8)
+
+
+def test_the_inputs_names_win_over_those_made_up_for_an_output():
+    model = load(parse("g (float[batch,3] x) => (float[Reluy_dim_0,3] y) { y = Relu(x) }"))
+    assert model.named_shape("y") == ("batch", 3)
