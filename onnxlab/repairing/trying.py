@@ -79,8 +79,10 @@ class Tester:
         if not saves_bytes and self._runs_for_nothing > self._patience:
             return False
         guess = self._guess(rest := choice.difference(parts))
-        # A mean can hang on a few rows near a tie, of which the few samples know nothing.
-        if guess is None or (guess and not self._is_per_sample):
+        if rest not in self.points and self._errors.get(rest, "not run") == self._errors.get(choice):
+            guess = rest not in self._refuted  # These parts change no digit of the figures.
+        elif guess is None or (guess and not self._is_per_sample):
+            # A mean can hang on a few rows near a tie, of which the few samples know nothing.
             guess = self.confirm(rest, gives_up=not self._is_small)
         self._runs_for_nothing += 0 if saves_bytes else self._runs - before
         return guess
