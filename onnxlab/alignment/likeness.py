@@ -1,5 +1,6 @@
 """Give the vertices of two models their edges, and the keys by which they are alike."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 from onnx import AttributeProto
@@ -10,6 +11,7 @@ from onnxlab.graph import Node
 from onnxlab.graph.ops import attributes, operators
 
 _TELLING_SIZE = 8  # elements; smaller weights recur all over a model
+_LARGEST_BLOCK = 16  # channels
 
 
 def label(flows: Sequence[Flow], values: Values) -> None:
@@ -19,6 +21,7 @@ def label(flows: Sequence[Flow], values: Values) -> None:
     for tensor, number in zip(stored, numbers, strict=True):
         tensor.value = number
     settings: dict[Hashable, int] = {}
+    is_padded = any(v.node and "nchwc" in v.node.domain for flow in flows for v in flow.vertices)
     for flow in flows:
         for vertex in flow.vertices:
             if vertex.node:
@@ -26,7 +29,7 @@ def label(flows: Sequence[Flow], values: Values) -> None:
             else:
                 vertex.setting = values.number(("role", vertex.role))
             _connect(vertex)
-            _set_keys(vertex)
+            _set_keys(vertex, is_padded)
 
 
 def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
@@ -57,7 +60,7 @@ def _add_edge(source: Tensor, port: Hashable, reader: Vertex) -> None:
     source.maker.edges[DOWN].append((tag, reader))
 
 
-def _set_keys(vertex: Vertex) -> None:
+def _set_keys(vertex: Vertex, is_padded: bool) -> None:
     # The weights' hashes are added up, so that the order of swappable operands does not count.
     values = shapes = int(vertex.adapter)
     to_beat = _TELLING_SIZE - 1
@@ -71,5 +74,9 @@ def _set_keys(vertex: Vertex) -> None:
         if root.size > to_beat and not vertex.adapter:
             vertex.main_weight, to_beat = root, root.size
     family = hash((operators.family(vertex.op) or vertex.role, vertex.adapter))
-    form = hash((family, vertex.main_weight and vertex.main_weight.shape))
+    shape = vertex.main_weight and vertex.main_weight.shape
+    if shape and is_padded and operators.family(vertex.op) == "Conv":
+        # ONNX Runtime's blocked layout pads a kernel's channels up to whole blocks.
+        shape = (*(math.ceil(size / _LARGEST_BLOCK) for size in shape[:2]), *shape[2:])
+    form = hash((family, shape))
     vertex.keys = hash((vertex.setting, values)), hash((vertex.setting, shapes)), form, family

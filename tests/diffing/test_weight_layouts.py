@@ -55,4 +55,4 @@ def test_blocked_weights_are_put_back_in_order(tmp_path):
     onnx.save(cnn(), tmp_path / "a.onnx")
     real_pairs.blocked(tmp_path / "a.onnx", tmp_path / "b.onnx")
     weights = diff(tmp_path / "a.onnx", tmp_path / "b.onnx").weights
-    assert weights.set_index("name_a").rel_l2[["w0", "w2", "w3"]].tolist() == [0] * 3
+    assert weights.set_index("name_a").rel_l2[["w0", "w1", "w2", "w3"]].tolist() == [0] * 4
