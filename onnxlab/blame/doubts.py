@@ -94,7 +94,9 @@ class Doubts:
             for group in _groups(nearest, leading_to) if found.isdisjoint(nearest) else ():
                 gaps = self._trial(group)
                 if piece in gaps and (
-                    self._does_better(piece, gaps[piece]) or self._is_only_layout(group, piece, gaps)
+                    self._does_better(piece, gaps[piece])
+                    or self._mends_shape(group, gaps[piece])
+                    or self._is_only_layout(group, piece, gaps)
                 ):
                     found |= self._differing_before(
                         piece,
@@ -115,6 +117,14 @@ class Doubts:
         return measurement.is_wrong and (
             on_own_values.rounding or FAR * on_own_values.badness < on_values_of_a
         )
+
+    def _mends_shape(self, group: Sequence[Piece], on_own_values: Gap) -> bool:
+        """Whether a reader that is wrong on A's tensor makes the right shape of B's, which has another.
+
+        It was then built for B's tensor, even if a fault further up keeps its values from agreeing.
+        """
+        own = self._measured[group[0]].own
+        return len(group) == 1 and own is not None and own.problem == "shape" and not on_own_values.problem
 
     def _is_only_layout(self, group: Sequence[Piece], reader: Piece, gaps: Mapping[Piece, Gap]) -> bool:
         """Whether a difference is A's values in another layout, and A's layout does its wrong reader no good.

@@ -21,6 +21,7 @@ _BLOCKS = (8, 16, 4)  # the channels in a block of ONNX Runtime's NCHWc layout, 
 _MOST_AXES = 5  # that are permuted; there are 120 orders of five
 _PROBES = 256  # elements on which a layout is tried
 _LEAST_DISTINCT = 6  # A tensor with fewer different values agrees with others by accident.
+_LEAST_IRREGULAR = 3
 
 
 class Summary(NamedTuple):
@@ -39,7 +40,7 @@ class Fit(NamedTuple):
 
 def summaries(wanted: Sequence[tuple[Held, Quantization | None]]) -> list[Summary | None]:
     """None for a tensor that proves nothing: one that is tiny, nearly constant, or not of real numbers."""
-    return [_summary(dequantized(shelves.get(held), quantization)) for held, quantization in wanted]
+    return [_summary(dequantized(shelves.get(held), coding), coding is None) for held, coding in wanted]
 
 
 def fits(questions: Sequence[Question]) -> list[Fit | None]:
@@ -84,11 +85,18 @@ def _orders(shape: Shape) -> Iterator[tuple[int, ...]]:
     return itertools.permutations(range(len(shape)))
 
 
-def _summary(value: np.ndarray) -> Summary | None:
+def _is_telling(probes: np.ndarray, is_exact: bool) -> bool:
+    """A few values are enough if they use all their digits, as a squeeze layer's do after its Relu."""
+    distinct = np.unique(probes.astype(np.float64))
+    irregular = np.count_nonzero(np.frexp(distinct[np.isfinite(distinct)])[0] * 2**12 % 1) if is_exact else 0
+    return len(distinct) >= _LEAST_DISTINCT or irregular >= _LEAST_IRREGULAR
+
+
+def _summary(value: np.ndarray, is_exact: bool) -> Summary | None:
     if not isinstance(value, np.ndarray) or elements.kind(value.dtype) != "float" or value.dtype.kind == "c":
         return None
     flat = value.reshape(-1)
-    if len(np.unique(flat[_probes(flat.size)].astype(np.float64))) < _LEAST_DISTINCT:
+    if not _is_telling(flat[_probes(flat.size)], is_exact):
         return None
     norm = total = 0.0
     for start in range(0, flat.size, metrics.CHUNK):

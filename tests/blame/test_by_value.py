@@ -216,3 +216,32 @@ def test_a_node_that_only_b_has_is_named_as_such():
     b = parse("g (float[8] x) => (y) { h = Tanh(x) r = Relu(h) y = Exp(r) }")
     (culprit,) = compare(a, b).culprits.itertuples()
     assert (culprit.op, culprit.span, culprit.detail) == ("Relu", 0, "only B has this Relu")
+
+
+def test_a_squeeze_layer_with_few_values_gets_its_own_layer():
+    body = "{ p = MatMul(x, u) r = Relu(p) y = MatMul(r, v) }"
+    einsum = (
+        '{ e = Einsum<equation="ik,kj->ij">(x, u) f = Clip(e, zero) y = Einsum<equation="ik,kj->ij">(f, v) }'
+    )
+    shapes, head = {"u": (16, 4), "v": (4, 16)}, "g (float[1,16] x) => (y) <float zero = {0}> "
+    result = compare(with_weights(head + body, shapes), with_weights(head + einsum, shapes, {"v": 2}))
+    assert result.culprits.name_a.tolist() == ["y"] and "p" in result.layers.name_a.tolist()
+
+
+def test_a_fault_before_a_flattened_gemm_does_not_blame_the_gemm():
+    head = "g (float[2,5,8] x) => (y) <int64[2] flat = {10,8}, int64[3] back = {2,5,6}> "
+    a = "{ t = Tanh(x) s = Add(t, x) m = MatMul(s, w) y = Add(m, c) }"
+    b = "{ t = Tanh(x) s = Sub(t, x) f = Reshape(s, flat) g = Gemm(f, w, c) y = Reshape(g, back) }"
+    shapes = {"w": (8, 6), "c": (6,)}
+    assert summary(compare(with_weights(head + a, shapes), with_weights(head + b, shapes))) == [
+        ["s", "culprit"]
+    ]
+
+
+def test_rows_of_a_quantised_table_are_a_layer_of_their_own(tmp_path):
+    text = "g (int64[2,9] x) => (y) { [look] e = Gather(t, x) [mix] m = MatMul(e, w) [sum] y = Add(e, m) }"
+    onnx.save(a := with_weights(text, {"t": (50, 16), "w": (16, 16)}), tmp_path / "a.onnx")
+    feed = {"x": np.arange(18).reshape(2, 9)}
+    real_pairs.quantize(tmp_path / "a.onnx", tmp_path / "b.onnx", [feed], "qoperator", reduce_range=True)
+    layers = compare(a, tmp_path / "b.onnx", inputs=feed).layers.drop_duplicates("node_a").set_index("node_a")
+    assert layers.op_b[["look", "mix", "sum"]].tolist() == ["Gather", "QLinearMatMul", "QLinearAdd"]

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from onnx import TensorProto
+
 from onnxlab.alignment.alignment import align
 from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.graph import Model, Node
 from onnxlab.graph.ops import operators
 from onnxlab.graph.ops.quantization import Quantization, quantization
+from onnxlab.graph.storage import weights
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,15 @@ def _across_quantisation(a: Model, b: Model, partners: Mapping[Node, Node]) -> I
 
 def _integer_tensors(model: Model) -> dict[str, Quantization]:
     """The computed tensors that hold quantised values with a constant scale."""
-    made: set[str] = set()
+    tables = model.main.weights.items()  # Rows that are looked up in a quantised table keep its scale.
+    made = {
+        name for name, table in tables if weights.element_type(table) in (TensorProto.INT8, TensorProto.UINT8)
+    }
     for node in model.main.order:
         selects = node.op in operators.SELECTING and not made.isdisjoint(node.inputs[:1])
         if selects or operators.result_scale(node) is not None:
             made.update(node.outputs if node.op == "Split" else node.outputs[:1])
-    return {name: found for name in made if (found := quantization(model, name))}
+    return {name: found for name in made - model.main.weights.keys() if (found := quantization(model, name))}
 
 
 def _past_clamp(model: Model, name: str, partners: Mapping[Node, Node]) -> str:
