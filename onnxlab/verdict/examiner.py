@@ -175,14 +175,15 @@ class LocalExaminer:
         return (held, "a tensor overflows") if is_lost else (None, "")
 
     def _with_noise(self, task: Task, a: Outputs, readings: dict[Port, Reading]) -> dict[Port, Reading]:
-        """The readings that A's own rounding may explain. The search vets its edges in its own way."""
+        """The readings that A's own rounding may explain."""
         near = {
             port: each
             for port, each in readings.items()
             if noise.may_explain(each, self._defaults.limits(port, each))
         }
         side = self._pair.a
-        if near and task.purpose in ("ordinary", "deployed") and side.is_onnx and noise.sums(side.model):
+        is_repeatable = task.purpose != "glance" or not self._seeder.draws
+        if near and is_repeatable and side.is_onnx and noise.sums(side.model):
             with suppress(RunError):  # Then nothing is excused, which is the safe side to err on.
                 shaken = self._run_altered(side, task, "shaken", noise.shaken)
                 return {port: noise.with_noise(near[port], a[port.name], shaken[port.name]) for port in near}

@@ -228,3 +228,15 @@ def test_an_encoder_fused_for_right_padding_gets_a_warning(minilm):
 def test_an_input_that_sets_a_size_gets_no_extreme_value(use):
     model = parse(f"g (int64 n) => (y) <int64[1] k = {{0}}> {{ {use} }}")
     assert "large integers" not in set(compare(model, model, runtime_b=Runtime("all")).edges.edge)
+
+
+def test_an_error_just_under_the_tolerance_gets_more_samples():
+    """Only a value beyond 2.2 is off by enough, and the ordinary samples of this seed hold none."""
+    a = parse("g (float[8] x) => (y) <float k = {10}> { c = Cos(x) y = Add(c, k) }")
+    b = parse(
+        "g (float[8] x) => (y) <float k = {10}, float e = {0.0009}> "
+        "{ c = Cos(x) d = Mul(x, e) y = Sum(c, k, d) }"
+    )
+    seed = next(seed for seed in range(20) if compare(a, b, seed=seed, search=False))
+    edges = compare(a, b, seed=seed).edges
+    assert edges.edge[edges.status == "differs"].tolist() == ["a close call"]

@@ -34,6 +34,7 @@ class Search:
         self._ground = Ground(evidence.pair, feeds, choice, first.feed)
         self._aiming = Aiming(self._ground, evidence.changes)
         self._vetting = Vetting(judge, self._ground, self._aiming, self._run)
+        self._is_close_call = self._vetting.is_close_call(judge.findings)
         self._number = len(evidence.samples)  # that a find will have
         wanted = evidence.pair.options.search
         self._allowed = DEFAULT_SAMPLES if wanted is True else int(wanted)
@@ -64,6 +65,7 @@ class Search:
         return [
             *aimed,
             *real,
+            *([usual.close_call(self._ground)] if self._is_close_call else []),
             *(e for e in usual.doubtful(self._ground) if e.attempts and e.name not in names),
         ]
 

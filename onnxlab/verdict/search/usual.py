@@ -15,6 +15,7 @@ LONG = 131  # tokens: odd, and past the common block sizes of 64 and 128
 _LONG_IF_COSTLY = 67
 _LONG_IMAGE = 416
 _LARGE_BATCH = 17
+_CLOSE_CALL_DRAWS = 24
 _MOST_COMBINED = 3  # conditions
 _MOST_ALONE = 4  # dimensions
 
@@ -31,6 +32,13 @@ def real(ground: Ground) -> Iterator[Edge]:
     yield from _masks(ground)
     yield from _sizes(ground)
     yield from _structures(ground)
+
+
+def close_call(ground: Ground) -> Edge:
+    why = "the error is more than rounding, and close to the tolerance"
+    return Edge(
+        "a close call", why, [Attempt(ORDINARY.when, beside=ground.sizes)] * _CLOSE_CALL_DRAWS, "ordinary"
+    )
 
 
 def doubtful(ground: Ground) -> Iterator[Edge]:

@@ -1,6 +1,6 @@
 """Decide what a difference on an edge means: a fault, a warning, or only rounding that the edge amplified."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -52,6 +52,22 @@ class Vetting:
                 self._usual_error[finding.port] = max(self._usual_error.get(finding.port, 0), error)
                 self._is_lossy |= reading.gap.rel_l2 > _LOSSY
 
+    def is_close_call(self, findings: Iterable[Finding]) -> bool:
+        """Whether a float32 output is off by more than rounding, and just within its default tolerance."""
+        for finding in findings:
+            port, reading = finding.port, finding.reading
+            is_float32 = reading.gap.bits == 32 and not self._ground.pair.precisions[port].narrow
+            if (
+                reading.frontier
+                and is_float32
+                and not reading.gap.rounding
+                and self._criteria.is_default(port)
+            ):
+                limits = self._criteria.limits(port, reading)
+                if _MARGIN * reading.frontier.excess(limits.atol, limits.rtol) > 1 and not reading.noise:
+                    return True
+        return False
+
     def suspects(self, trial: Trial) -> list[Finding]:
         """The outputs that are beyond tolerance, as far as A handles the input."""
         if trial.sample.timed_out or "A" in trial.sample.errors:
@@ -82,6 +98,8 @@ class Vetting:
     def _vet(self, edge: Edge, trial: Trial, finding: Finding, nudging: Nudging) -> Outcome:
         gap = finding.reading.gap
         what = describe(finding) if finding.detail else f"output {finding.port.name!r} misses the requirement"
+        if edge.standing == "ordinary" and not self._only_at_padding(trial, finding):
+            return Outcome("differs", what)
         is_broken = bool(gap.problem or gap.unmatched)
         if self._is_rounding(finding, nudging, is_broken):
             if self._criteria.is_default(finding.port):
