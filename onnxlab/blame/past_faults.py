@@ -19,8 +19,10 @@ from onnxlab.graph import Node
 from onnxlab.metrics import Gap, elements
 
 _NEAREST_B, _NEAREST_A = 32, 10  # tensors after the last pair that are tried
+_FURTHEST_B = 200
 _MOST_GUESSES = 40
 _REACH = 20  # nodes after the guess that are run to test it
+_MOST_REACHES = 3
 _ALIKE = 0.5  # a cosine
 
 
@@ -58,7 +60,7 @@ def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> tuple[list[TensorP
     """Pairs of the tensors that come next on both sides, and those of them that still look alike."""
     informative = [name for name in matcher.inner_a(piece) if matcher.is_informative(name)]
     nearest_a = _nearest(piece.a, informative)[:_NEAREST_A]
-    nearest_b = _nearest(piece.b, matcher.inner_b(piece))[:_NEAREST_B] if nearest_a else []
+    nearest_b = _nearest_b(bench, matcher, piece, nearest_a) if nearest_a else []
     run = bench.cut(piece.sources)
     pairs = []
     for name_b in run.together(capture.in_graph_order(piece.b.model, nearest_b)):
@@ -84,6 +86,21 @@ def _guesses(bench: Bench, matcher: Matcher, piece: Piece) -> tuple[list[TensorP
     order = {name: place for place, name in enumerate(nearest_b)}
     unique = {pair.key: pair for pair in (*(fit.pair for fit in alike), *others)}
     return sorted(unique.values(), key=lambda pair: order[pair.name_b]), alike
+
+
+def _nearest_b(bench: Bench, matcher: Matcher, piece: Piece, nearest_a: list[str]) -> list[str]:
+    """B's next tensors. One node of A, such as an attention, can be dozens of B's.
+
+    So further ones are taken too, if they are in a shape that one of A's next tensors could have.
+    """
+    ordered = _nearest(piece.b, matcher.inner_b(piece))
+    further = capture.in_graph_order(piece.b.model, ordered[_NEAREST_B:_FURTHEST_B])
+    shapes, wanted = (
+        bench.cut(piece.sources).shapes(further),
+        {bench.reference.shapes[name] for name in nearest_a},
+    )
+    fitting = [name for name in ordered if shapes.get(name) in wanted]
+    return ordered[:_NEAREST_B] + fitting[:_NEAREST_A]
 
 
 def _plausible(piece: Piece, name_b: str, shape_a: Shape, shape_b: Shape) -> Iterator[Layout | None]:
@@ -112,13 +129,19 @@ def _nearest(side: Side, names: list[str]) -> list[str]:
 def _goes_on(bench: Bench, matcher: Matcher, piece: Piece, own: Gap | None, guess: TensorPair) -> bool:
     """Whether the piece's result comes right, or in a long piece, that of the next node with weights."""
     sources, following = [*piece.sources, guess], _following(piece.b, guess.name_b)
-    if len(following) <= _REACH:
+    reach = _reach(piece)
+    if len(following) <= reach:
         gap = bench.compare([piece], sources).get(piece)
         if gap and (gap.rounding or (piece.quantised and own and FAR * gap.badness < own.badness)):
             return True
     # A's values pass through a Relu or a Reshape unchanged whatever tensor they are, so those show nothing.
-    from_weights = itertools.dropwhile(lambda node: not pieces.is_heavy(node), following[:_REACH])
+    from_weights = itertools.dropwhile(lambda node: not pieces.is_heavy(node), following[:reach])
     return _is_witnessed(bench, matcher, piece, guess, from_weights)
+
+
+def _reach(piece: Piece) -> int:
+    """How many of B's nodes test a guess. It takes more where each of A's stands for many."""
+    return _REACH * min(max(len(piece.b.working) // max(len(piece.a.working), 1), 1), _MOST_REACHES)
 
 
 def _is_witnessed(

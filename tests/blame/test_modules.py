@@ -88,3 +88,18 @@ def test_a_right_export_has_layers_and_leaves_the_module_as_it_was(tmp_path):
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
     with pytest.raises(OptionError, match="two ONNX graphs"):
         result.impact()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("node", "op", "path"),
+    [("/0/self_attn/Softmax", "Hardmax", "0.self_attn"), ("/0/Add_1", "Sub", "0")],
+)
+def test_a_fault_in_or_before_an_attention_of_dozens_of_nodes(node, op, path, tmp_path):
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=True) for _ in range(2))
+    module, file = nn.Sequential(*layers, nn.Linear(16, 4)).eval(), tmp_path / "net.onnx"
+    torch.onnx.export(module, (torch.ones(2, 5, 16),), file, input_names=["x"], dynamo=False)
+    model = onnx.load(file)
+    next(each for each in model.graph.node if each.name == node).op_type = op
+    assert compare(module, model).culprits.name_a.tolist() == [path]
