@@ -40,7 +40,7 @@ class Html(Markup):
 
 def join(*parts: object) -> Html:
     """The parts one after another."""
-    return Html().join(parts)  # type: ignore[arg-type]
+    return Html(_joined(parts))
 
 
 def verdict(word: str, text: str, tone: str) -> Html:
@@ -139,6 +139,10 @@ def page(title: str, body: str, path: str | os.PathLike[str] | None = None) -> s
     return text
 
 
+def _joined(parts: Iterable[object]) -> str:
+    return "".join(part if isinstance(part, Markup) else _escape(part) for part in parts)
+
+
 def _escape(text: object) -> str:
     lines = text.expandtabs(4).replace("\r\n", "\n").split("\n") if isinstance(text, str) else [text]
     escaped = escape("\n".join(map(plain, lines)))
@@ -147,7 +151,7 @@ def _escape(text: object) -> str:
 
 
 def _tag(name: str, style: str, *parts: object, attributes: str = "") -> Html:
-    return Html(f'<{name} style="{style}"{attributes}>{join(*parts)}</{name}>')
+    return Html(f'<{name} style="{style}"{attributes}>{_joined(parts)}</{name}>')
 
 
 def _block(name: str, style: str, *parts: object, attributes: str = "") -> Html:

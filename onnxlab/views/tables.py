@@ -18,15 +18,20 @@ def frame(rows: Iterable[Sequence[Any] | Mapping[str, Any]], columns: Mapping[st
     """
     records = [[row.get(name) for name in columns] if isinstance(row, Mapping) else row for row in rows]
     cells = zip(*records, strict=True) if records else [()] * len(columns)
-    return pd.DataFrame(
-        {name: _column(values, dtype) for (name, dtype), values in zip(columns.items(), cells, strict=True)}
-    )
+    index = pd.RangeIndex(len(records))
+    pairs = zip(columns.items(), cells, strict=True)
+    return pd.DataFrame({name: _column(values, dtype, index) for (name, dtype), values in pairs}, index)
 
 
-def _column(values: Sequence[Any], dtype: str) -> pd.Series:
+def _column(values: Sequence[Any], dtype: str, index: pd.Index) -> Any:
+    """A bare array where one will do. A Series costs ten times as much, and a slider makes many tables."""
+    if dtype in ("float64", "int64"):
+        return np.array(values, dtype)
     if dtype not in ("string", "object"):
-        return pd.Series(values, dtype=dtype)
+        return pd.array(values, dtype=dtype)
     if dtype == "string" and _TEXT is object:
         values = [np.nan if value is None else value for value in values]
-    cells = pd.Series(np.fromiter(values, object, len(values)), dtype=object)  # keeps a tuple in one cell
-    return cells if dtype == "object" else cells.astype(_TEXT)
+    cells = np.fromiter(values, object, len(values))  # keeps a tuple in one cell
+    if dtype == "object" or _TEXT is object:
+        return pd.Series(cells, index, dtype=object)  # pandas 3 would turn a bare array of words into text.
+    return pd.array(cells, dtype=_TEXT)
