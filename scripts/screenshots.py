@@ -14,7 +14,7 @@ from onnxlab.views.figure import paletted
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "tests"))
 
-from browser.driver import jupyterlab, live  # noqa: E402
+from browser.driver import lab_at, live, server  # noqa: E402
 from support.real_models import minilm  # noqa: E402
 
 GELU = """\
@@ -47,7 +47,7 @@ def shoot(lab, name, source, with_source=False, colour=None):
 
 if __name__ == "__main__":
     page = {"viewport": {"width": 1240, "height": 2000}, "device_scale_factor": 1.5}
-    with TemporaryDirectory() as home, jupyterlab(Path(home), **page) as lab:
+    with TemporaryDirectory() as home, server(Path(home)) as jupyter, lab_at(jupyter, **page) as lab:
         shutil.copy(minilm("float"), lab.folder / "model.onnx")
         shutil.copy(minilm("quantized"), lab.folder / "model_quantized.onnx")
         lab.new()

@@ -8,7 +8,7 @@ from IPython.utils.capture import capture_output
 from support import parse
 from widgets.handling import control, ipython, open_widgets, snapshot, text, words
 
-import onnxlab
+import onnxlab.widgets
 
 A = parse("g (float[n, 4] x) => (float[n, 4] y) { t = Relu(x) y = Neg(t) }")
 B = parse("g (float[n, 4] x) => (float[n, 4] y) { t = Abs(x) y = Neg(t) }")
@@ -22,6 +22,8 @@ def shell(tmp_path, monkeypatch):
     with ipython() as shell:
         shell.run_line_magic("load_ext", "onnxlab")
         yield shell
+    for view in list(onnxlab.widgets.views.values()):
+        view.close()
 
 
 def onnxdiff(shell, line):
@@ -181,7 +183,10 @@ def test_onnxmatch_takes_one_model(shell, line):
 
 
 @pytest.mark.parametrize("cell", ["%onnxdiff a.onnx b.onnx", "x = %onnxdiff a.onnx b.onnx"])
-def test_running_a_cell_again_piles_nothing_up(shell, cell):
+def test_running_a_cell_again_piles_nothing_up(shell, cell, request):
+    gc.freeze()  # Searching all that earlier tests have made would take seconds each time.
+    request.addfinalizer(gc.unfreeze)
+
     def run():
         with capture_output(display=False):
             shell.run_cell(cell, store_history=True, cell_id="one").raise_error()

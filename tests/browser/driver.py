@@ -11,6 +11,8 @@ import sys
 import time
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
+from typing import NamedTuple
 
 import nbformat
 from playwright.sync_api import expect, sync_playwright
@@ -22,7 +24,9 @@ _SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
 }
+_UNUSED = ["@jupyterlab/debugger-extension", "@jupyterlab/lsp-extension"]  # They slow every kernel's start.
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
+KERNEL_IS_IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 DEAF = ":is(.onnxlab-controls, .onnxlab-editor):not([data-assisted])"  # parts whose scripts have yet to start
 
 
@@ -30,16 +34,23 @@ def chromium():
     return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
+class Server(NamedTuple):
+    """A JupyterLab that is running."""
+
+    url: str
+    folder: Path  # of its notebooks
+
+
 @contextmanager
-def jupyterlab(home, **page_options):
-    """A `Lab` whose notebooks are in `home / "work"`. It reads no settings of the user's."""
+def lab_at(jupyter, **page_options):
+    """A `Lab` on that server."""
     expect.set_options(timeout=PATIENCE)
-    with server(home) as url, sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium())
         page = browser.new_page(**{"viewport": {"width": 1280, "height": 1400}} | page_options)
         page.set_default_timeout(PATIENCE)
-        lab = Lab(page, home / "work", url)
-        page.goto(url)
+        lab = Lab(page, jupyter.folder, jupyter.url)
+        page.goto(jupyter.url)
         lab.wait_until_ready()
         yield lab
         browser.close()
@@ -47,7 +58,7 @@ def jupyterlab(home, **page_options):
 
 @contextmanager
 def server(home):
-    """The address of a JupyterLab on loopback."""
+    """A `Server` on loopback, which keeps its files in `home` and reads no settings of the user's."""
     folders = {"JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"}
     (home / "work").mkdir(exist_ok=True)
     for plugin, settings in _SETTINGS.items():
@@ -55,6 +66,8 @@ def server(home):
         file = home / "JUPYTER_CONFIG_DIR/lab/user-settings" / package / f"{name}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(settings))
+    (config := home / "JUPYTER_CONFIG_DIR/labconfig").mkdir()
+    (config / "page_config.json").write_text(json.dumps({"disabledExtensions": dict.fromkeys(_UNUSED, True)}))
     token = secrets.token_hex()
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
@@ -62,6 +75,7 @@ def server(home):
         "--LabApp.expose_app_in_browser=True",
         "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.news_url=None",
+        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
@@ -69,7 +83,7 @@ def server(home):
     with open(home / "server.log", "w") as log:
         process = subprocess.Popen(command, cwd=home / "work", env=environment, stdout=log, stderr=log)
     try:
-        yield f"http://127.0.0.1:{_port(home, process)}/lab?token=t{token}"
+        yield Server(f"http://127.0.0.1:{_port(home, process)}/lab?token=t{token}", home / "work")
     finally:
         process.terminate()
         process.wait(60)
@@ -121,14 +135,28 @@ class Lab:
         self.command("docmanager:open", path=path.name)
         self.wait_for_kernel()
 
+    def has_kernel(self):
+        return self.page.evaluate(f"Boolean({_NOTEBOOK}?.sessionContext?.session?.kernel)")
+
     def wait_for_kernel(self):
-        self.page.wait_for_function(f"{_NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
+        self.page.wait_for_function(KERNEL_IS_IDLE)
 
     def clear(self):
-        """Delete every cell, and keep the kernel, which is slow to start."""
+        """Leave one empty cell, and keep the kernel, which is slow to start."""
         self.page.evaluate(
-            f"(cells => cells.deleteCellRange(0, cells.cells.length))({_NOTEBOOK}.model.sharedModel)"
+            f"""() => {{
+                const notebook = {_NOTEBOOK}.model.sharedModel;
+                notebook.insertCell(0, {{ cell_type: "code", source: "" }});
+                notebook.deleteCellRange(1, notebook.cells.length);
+            }}"""
         )
+
+    def forget_runs(self):
+        """Cut the outputs off from the runs that made them, as reloading the page does.
+
+        After a real reload on a busy machine, JupyterLab does not always bring its widgets back.
+        """
+        self.page.evaluate(f"{_NOTEBOOK}.content.widgets.forEach(cell => cell.outputArea.future?.dispose())")
 
     def kernel(self, action):
         """Such as interrupt or restart."""
@@ -178,6 +206,8 @@ class Lab:
         return nbformat.read(self.path, as_version=4)
 
     def theme(self, name):
+        if self.page.locator("body").get_attribute("data-jp-theme-name") == f"JupyterLab {name}":
+            return
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")

@@ -4,7 +4,6 @@ import shutil
 
 import nbformat
 import pytest
-from browser.driver import DEAF, PATIENCE, server
 from selenium import webdriver
 from selenium.common.exceptions import (
     StaleElementReferenceException,
@@ -14,6 +13,8 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 from support import unavailable
+
+from browser.driver import DEAF, KERNEL_IS_IDLE, PATIENCE
 
 CELL = """%load_ext onnxlab
 from onnxlab import examples
@@ -36,7 +37,7 @@ for (const type of ["pointerdown", "mousedown", "pointerup", "mouseup", "click"]
 
 
 @pytest.fixture
-def firefox(tmp_path):
+def firefox(jupyter):
     program, driver = shutil.which("firefox-esr") or shutil.which("firefox"), shutil.which("geckodriver")
     if not (program and driver):
         unavailable("Firefox or geckodriver is not on the PATH")
@@ -44,13 +45,13 @@ def firefox(tmp_path):
     options.binary_location = program
     for argument in ("--headless", "--width=1300", "--height=2400"):
         options.add_argument(argument)
-    with server(tmp_path) as url, webdriver.Firefox(options, webdriver.FirefoxService(driver)) as browser:
+    with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as browser:
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
         notebook = nbformat.v4.new_notebook(
             cells=[nbformat.v4.new_code_cell(CELL)], metadata={"kernelspec": kernel}
         )
-        nbformat.write(notebook, tmp_path / "work/one.ipynb")
-        browser.get(url.replace("/lab?", "/lab/tree/one.ipynb?"))
+        nbformat.write(notebook, jupyter.folder / "one.ipynb")
+        browser.get(jupyter.url.replace("/lab?", "/lab/workspaces/firefox/tree/one.ipynb?"))
         yield browser
 
 
@@ -88,8 +89,7 @@ def test_the_explorer_and_the_lab(firefox):
             *keys
         ).perform()
 
-    state = "return window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
-    wait(lambda _: firefox.execute_script(state) == "idle")
+    wait(lambda _: firefox.execute_script(f"return {KERNEL_IS_IDLE}"))
     firefox.execute_script(
         "jupyterapp.shell.collapseLeft(); jupyterapp.commands.execute('notebook:run-all-cells')"
     )

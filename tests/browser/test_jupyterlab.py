@@ -6,23 +6,15 @@ import shutil
 import nbformat
 import onnx
 import pytest
-from browser.driver import PATIENCE, button, drag, live, node, saved, slider
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 from support import parse
 
 import onnxlab
+from browser.driver import PATIENCE, button, drag, live, node, saved, slider
 
 RULE = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = Relu(x)"
-FAULTY = "a = examples.yolo()\nb = examples.faulty(a)\nx = %onnxdiff $a $b"
-
-
-@pytest.fixture
-def lab(shared):
-    """A new notebook on a new kernel."""
-    shared.new()
-    shared.run("%load_ext onnxlab\nimport onnxlab\nfrom onnxlab import examples")
-    return shared
+FAULTY = "x = %onnxdiff $small $faulty"
 
 
 def test_minilm_from_the_magic_to_a_flipped_verdict(minilm, lab):
@@ -45,7 +37,7 @@ def test_minilm_from_the_magic_to_a_flipped_verdict(minilm, lab):
 
 
 def test_each_control_changes_its_own_view_alone(lab):
-    view, other = live(lab.run(FAULTY)), lab.run("y = %onnxdiff $a $b --atol 0.003")
+    view, other = live(lab.run(FAULTY)), lab.run("y = %onnxdiff $small $faulty --atol 0.003")
     untouched = live(other).locator(".onnxlab-result, .onnxlab-controls")
     first = untouched.all_text_contents()
     for name in ("atol", "rtol", "max_rel_l2"):
@@ -60,17 +52,17 @@ def test_each_control_changes_its_own_view_alone(lab):
     view.get_by_label("optimization").select_option("basic")
     view.get_by_label("fill").select_option("ones")
     call = "seed=1, dims={'batch': 5}, fill='ones', runtime_b=onnxlab.Runtime(optimization='basic'))"
-    expect(saved(lab.cell(2))).to_contain_text(call)
+    expect(saved(lab.cell(1))).to_contain_text(call)
     assert untouched.all_text_contents() == first
     assert "atol=0.003 " in lab.ask("y.comparison.reason")  # the slider has no notch there
 
     lab.run("x.close()")
-    expect(saved(lab.cell(2))).to_be_visible()
+    expect(saved(lab.cell(1))).to_be_visible()
     expect(saved(other)).to_be_hidden()
 
 
 def test_tables_and_the_graph(lab):
-    view = live(lab.run("a = examples.transformer()\nonnxlab.explore(a, examples.quantized(a))"))
+    view = live(lab.run("onnxlab.explore(a, b)"))
     canvas = view.locator(".onnxlab-canvas").first
     caption, svg = canvas.locator(".onnxlab-caption"), canvas.locator("svg")
     button(view, "Overview").click()
@@ -92,7 +84,7 @@ def test_tables_and_the_graph(lab):
     expect(view.locator(".onnxlab-details")).to_be_hidden()  # a drag is no click
     node(view, "MatMulInteger").click()
     expect(view.locator(".onnxlab-details")).to_contain_text(
-        re.compile("own_rel_l2.*operatorMatMulMatMulInteger")
+        re.compile("culprit.*operatorMatMulMatMulInteger")
     )
 
     view.get_by_role("tab", name="Culprits").click()
@@ -116,7 +108,7 @@ def test_tables_and_the_graph(lab):
 
 
 def test_a_pattern_from_typing_to_a_saved_model(lab):
-    view = live(lab.run("p = onnxlab.PatternLab(examples.yolo())\np"))
+    view = live(lab.run("p = onnxlab.PatternLab(small)\np"))
     editor = view.locator("textarea")
     editor.press_sequentially("s = Sigmoid(x)\ny = Mul(x, s)")
     expect(view).to_contain_text("11 matches")
@@ -158,10 +150,10 @@ def test_a_pattern_from_typing_to_a_saved_model(lab):
 def test_the_last_state_reaches_every_reader(lab):
     view = live(lab.run(FAULTY))
     drag(view, "max_rel_l2", 1)
-    editor = live(lab.run("%%onnxmatch $a\ny = Conv(...)")).locator("textarea")
+    editor = live(lab.run("%%onnxmatch $small\ny = Conv(...)")).locator("textarea")
     editor.fill(RULE)
-    expect(saved(lab.cell(2))).to_contain_text("max_rel_l2=100")
-    expect(saved(lab.cell(3))).to_contain_text("Mismatch")
+    expect(saved(lab.cell(1))).to_contain_text("max_rel_l2=100")
+    expect(saved(lab.cell(2))).to_contain_text("Mismatch")
     notebook = lab.save()
 
     def check(page):
@@ -177,9 +169,7 @@ def test_the_last_state_reaches_every_reader(lab):
         assert not re.search("model not found|Loading widget", page.locator("body").inner_text())
 
     # After a reload the views are live again, but the snapshots no longer follow them.
-    lab.page.reload()
-    lab.wait_until_ready()
-    view = live(lab.cell(2))
+    lab.forget_runs()
     button(view, "Reset").click()
     warning = view.locator(".onnxlab-warning")
     expect(warning).to_contain_text("would keep an older state")
@@ -220,7 +210,7 @@ def test_names_stay_text_in_a_narrow_dark_window(lab):
     view = live(lab.run("%onnxdiff a.onnx b.onnx --layers"))
     button(view, "Open as pattern").click()
     expect(view).to_contain_text("1 match")
-    expect(saved(lab.cell(2))).to_contain_text("1 match")
+    expect(saved(lab.cell(1))).to_contain_text("1 match")
     for name in names:
         expect(view).to_contain_text(name)
     expect(view.locator(".onnxlab-free label").first).to_have_text(names[2])
@@ -233,6 +223,6 @@ def test_names_stay_text_in_a_narrow_dark_window(lab):
     lab.save()
     lab.open(lab.path)
     for name in names:
-        expect(saved(lab.cell(2))).to_contain_text(name)
+        expect(saved(lab.cell(1))).to_contain_text(name)
     expect(lab.page.locator("mjx-container, img[src=x]")).to_have_count(0)
     assert lab.page.evaluate("window.hit") is None

@@ -1,38 +1,22 @@
-"""Double clicks, small screens, busy and dead kernels. The tests share a kernel, and the last ones end it."""
+"""Double clicks, small screens, busy and dead kernels."""
 
 import re
 
 import onnx
 import pytest
-from browser.driver import PATIENCE, button, drag, live, node, saved, slider
 from playwright.sync_api import expect
 from support import parse
 
-SETUP = """%load_ext onnxlab
-import threading, time, onnxlab
-from onnxlab import examples
-a = examples.transformer()
-b, small = examples.quantized(a), examples.yolo()
-faulty = examples.faulty(small)
-gate = threading.Event()
-def slow(a, b):
-    while threading.current_thread().name == "onnxlab" and not gate.wait(0.02):
-        onnxlab.progress.tick()
-    return 0
-"""
+from browser.driver import KERNEL_IS_IDLE, PATIENCE, button, drag, live, node, saved, slider
+
 FAULTY = "view = %onnxdiff $small $faulty"
 SLOW = "gate.clear()\nview = onnxlab.explore(small, faulty, metrics={'slow': slow})\nview"
 
 
 @pytest.fixture
-def lab(shared):
-    if not shared.page.evaluate("jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.id"):
-        shared.new()
-        shared.run(SETUP)
-    shared.page.set_viewport_size({"width": 1366, "height": 768})
-    shared.clear()
-    shared.errors.clear()
-    return shared
+def lab(lab):
+    lab.page.set_viewport_size({"width": 1366, "height": 768})
+    return lab
 
 
 def type_into(field, text):
@@ -204,12 +188,16 @@ def test_a_rejected_option_leaves_the_console_clean(lab):
 
 
 def test_notebook_7_gives_a_view_its_height(lab):
-    live(lab.run(FAULTY))
+    lab.page.evaluate(
+        "text => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(text)", FAULTY
+    )
     lab.save()
     with lab.page.context.browser.new_context() as context:
         context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.goto(lab.url.replace("/lab?", f"/notebooks/{lab.path.name}?"))
+        page.wait_for_function(KERNEL_IS_IDLE)
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => {})")
         area = page.locator(".jp-Cell-outputArea", has=page.locator(".onnxlab"))
         view = live(area)
         area.evaluate("area => area.closest('.jp-Cell').classList.add('jp-mod-outputsScrolled')")
@@ -218,7 +206,7 @@ def test_notebook_7_gives_a_view_its_height(lab):
         expect(view).to_contain_text("✓ Match")
 
 
-@pytest.mark.parametrize("end", ["shutdown", "restart"])
+@pytest.mark.parametrize("end", ["restart", "shutdown"])
 def test_the_snapshot_takes_over_from_a_kernel_that_is_gone(lab, end):
     output = lab.run(FAULTY)
     view = live(output)

@@ -260,7 +260,9 @@ def test_in_the_background_a_newer_request_wins():
 
 
 @pytest.mark.parametrize("run", [True, False])
-def test_closing_frees_the_thread_the_widgets_and_the_tensors(run):
+def test_closing_frees_the_thread_the_widgets_and_the_tensors(run, request):
+    gc.freeze()  # Searching all that earlier tests have made would take seconds.
+    request.addfinalizer(gc.unfreeze)
     known, threads = open_widgets(), set(threading.enumerate())
     view = explore(ONE, MORE, synchronous=False, run=run, layers=run)
     control(view, "Open as pattern").click()
