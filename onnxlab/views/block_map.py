@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -59,6 +59,7 @@ class BlockMap:
         self._nodes = dict(graph.nodes.items())
         self._order = {key: place for place, key in enumerate(graph)}
         self._paths = {key: _split(node.get("block", "")) for key, node in self._nodes.items()}
+        self._sizes = Counter(self._paths.values())  # how many nodes each block has of its own
         self.whole = Part("block", title, tuple(graph))
 
     @cached_property
@@ -66,6 +67,11 @@ class BlockMap:
         """The path of every block, parents included."""
         paths = dict.fromkeys(self._paths.values())
         return list(dict.fromkeys("/".join(path[:n]) for path in paths for n in range(1, len(path) + 1)))
+
+    def blocks_within(self, keys: Collection[str]) -> set[str]:
+        """The paths of the blocks that hold no other nodes than these."""
+        outside = {path for key, path in self._paths.items() if key not in keys}
+        return set(self.blocks) - {"/".join(path[:n]) for path in outside for n in range(1, len(path) + 1)}
 
     def parts(self, level: Part, figures: Figures | None = None) -> list[Part]:
         """The boxes that `level` opens into."""
@@ -126,8 +132,8 @@ class BlockMap:
         blocks: list[Part] = []
         for name, members in inner.items():
             path_text = "/".join([*_split(block), name])
-            has_blocks = any(len(self._paths[key]) > depth + 1 for key in members)
-            is_most = len(members) > _MOST_OF_A_LEVEL * len(keys) and has_blocks
+            nested = sum(len(self._paths[key]) > depth + 1 for key in members)
+            is_most = len(members) > _MOST_OF_A_LEVEL * len(keys) and 2 * nested > len(members)
             if len(members) == len(keys) or (is_most and not _NUMBER.search(name)):
                 more_blocks, more_nodes = self._divide(members, path_text, level)
                 blocks, nodes = blocks + more_blocks, nodes + more_nodes
@@ -166,15 +172,21 @@ class BlockMap:
         return inner or {node["op"] for node in nodes}, changes
 
     def _gathered(self, singles: list[Part], blocks: list[Part], block: str) -> Iterator[Part]:
-        """Many inputs or outputs share a box. So do the nodes between two blocks, if there are many."""
+        """Many inputs or outputs share a box. So do the nodes between two blocks, if there are many.
+
+        A node that is a module by itself, such as `q_proj`, counts as a block.
+        """
         for kind in ("input", "output"):
             ports = [part for part in singles if part.kind == kind]
             yield from ports if len(ports) <= _MOST_PORTS else [_stretch(ports, block, kind)]
         nodes = [part for part in singles if part.kind == "node"]
-        if not blocks or len(nodes) <= _FEW_NODES:
+        modules = [part for part in nodes if self._module(part)]
+        if not (blocks or modules) or len(nodes) <= _FEW_NODES:
             yield from nodes
             return
-        ends = sorted(map(self._end, blocks))
+        yield from modules
+        nodes = [part for part in nodes if not self._module(part)]
+        ends = sorted(map(self._end, [*blocks, *modules]))
         for _, between in groupby(nodes, lambda node: bisect_left(ends, self._end(node))):
             run = list(between)
             yield from run if len(run) <= 2 else [_stretch(run, block)]
@@ -183,6 +195,11 @@ class BlockMap:
         node = self._nodes[key]
         return Part(node["kind"], node["op"], (key,), node.get("block", ""))
 
+    def _module(self, part: Part) -> str:
+        """The name of the block that a node has to itself, if any."""
+        path = self._paths[part.keys[0]]
+        return path[-1] if path and part.kind == "node" and self._sizes[path] == 1 else ""
+
     def _end(self, part: Part) -> int:
         return self._order[part.keys[-1]]
 
@@ -190,6 +207,8 @@ class BlockMap:
         if not part.opens:
             box = NodeData(**self._nodes[part.keys[0]])  # type: ignore[typeddict-item]
             box["status"] = "same" if box["status"] in _EQUAL else box["status"]
+            if module := self._module(part):
+                box["note"] = module
             return box
         nodes = [self._nodes[key] for key in part.keys]
         statuses = Counter(node["status"] for node in nodes if node["status"] not in _EQUAL)
@@ -212,7 +231,9 @@ class BlockMap:
         top = max((value for values in scale for value in values), default=0)
         for box, part, values in zip(boxes, parts, found, strict=True):
             box["status"] = "same"
-            box["note"] = count(len(part.keys), "node") if part.kind in ("block", "series") else ""
+            box["note"] = (
+                count(len(part.keys), "node") if part.kind in ("block", "series") else self._module(part)
+            )
             if any(values):
                 box["note"] = " → ".join(map(figures.spell, values))
                 if figures.status:

@@ -31,7 +31,7 @@ def number(value: float, is_cosine: bool = False) -> str:
 
 def columns(df: pd.DataFrame, limit: int) -> list[Column]:
     """The first `limit` rows as text. An index of labels comes first; row numbers are left out."""
-    shown = df.head(limit)
+    shown = df.head(limit) if len(df) > limit else df
     series = [(plain(name), values) for name, values in shown.items()]
     if not pd.api.types.is_integer_dtype(df.index) and len(df):
         series.insert(0, (plain(df.index.name or ""), shown.index.to_series()))
@@ -72,4 +72,6 @@ def cell(value: Any, column: str) -> str:
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
         return number(float(value), "cosine" in column)
+    if "bytes" in column.split("_") and isinstance(value, int | np.integer):
+        return f"{value:,}"
     return plain(value)

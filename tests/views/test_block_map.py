@@ -58,3 +58,13 @@ def test_every_level_is_small_and_every_node_is_on_one(paths):
         found += [part.keys[0] for part in parts if not part.opens]
     assert sorted(found) == sorted(blocks.graph)
     assert ("2",) in [part.keys for part in blocks.parts(blocks.way_to_node("2")[-1])]
+
+
+def test_a_block_of_loose_nodes_stays_whole_and_its_modules_keep_their_names():
+    attention = [*["attn"] * 60, "attn/q_proj", *["attn"] * 60, "attn/o_proj"]
+    blocks = chain(["norm"] * 2 + attention + ["mlp"] * 2)
+    assert labels(blocks) == ["norm", "attn", "mlp"]
+    parts = blocks.parts(blocks.way_to_node("62")[-1])
+    assert [part.label for part in parts] == ["60 nodes", "Relu", "60 nodes", "Relu"]
+    for figures in (None, Figures([{}], max, str)):
+        assert blocks.picture(parts, figures).nodes["1"]["note"] == "q_proj"

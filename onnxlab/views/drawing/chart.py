@@ -1,7 +1,7 @@
 """A chart of points that can be clicked. It is a scene, so it is painted as SVG or as a figure."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from onnxlab.views.cells import number
@@ -11,7 +11,7 @@ from onnxlab.views.palette import GREY, INK, MUTED, look
 
 _WIDTH, _HEIGHT = 760, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 30, 30, 38
-_DOT = 9
+_DOT, _LEGEND_ENTRY = 9, 120
 
 
 class Dot(NamedTuple):
@@ -28,10 +28,14 @@ def chart(
     dots: Sequence[Dot],
     title: str,
     x_label: str,
+    legend: Mapping[str, str],
     spell_x: Callable[[float], str] = lambda x: f"{x:,.0f}",
     focus: str | None = None,
 ) -> Scene:
-    """Of points that would cover each other, the highest is kept. What is not finite lies at the top."""
+    """`legend` has a word for each status.
+
+    Of points that would cover each other, the highest is kept. What is not finite lies at the top.
+    """
     heights = [dot.y for dot in dots if math.isfinite(dot.y)]
     low, high = min([0, *heights]), max(heights, default=0) or 1
     first, last = min((dot.x for dot in dots), default=0), max((dot.x for dot in dots), default=0)
@@ -50,9 +54,18 @@ def chart(
     scene.decor += [Text(across(x), _HEIGHT - _BOTTOM + 15, spell_x(x), 11, MUTED) for x in {first, last}]
     scene.decor.append(Text(_LEFT + width / 2, _HEIGHT - 9, x_label, 11, MUTED))
 
+    for place, (status, word) in enumerate(legend.items()):
+        x = _WIDTH - _RIGHT - _LEGEND_ENTRY * (len(legend) - place)
+        scene.decor += [_mark(x, 11, status), Text(x + _DOT, 11, word, 11, MUTED, align="left")]
+
     by_height = sorted(dots, key=lambda dot: (dot.key == focus, -down(dot.y)))
     visible = {(across(dot.x) // _DOT, down(dot.y) // _DOT): dot for dot in by_height}
     for dot in visible.values():
-        shape = Rect(across(dot.x), down(dot.y), _DOT, _DOT, _DOT / 2, look(dot.status).colour, 0.7, 1)
+        shape = _mark(across(dot.x), down(dot.y), dot.status)
         scene.nodes.append(Node(dot.key, "both", dot.status, dot.tooltip, [shape]))
     return scene
+
+
+def _mark(x: float, y: float, status: str) -> Rect:
+    """Round for a match and else square, so that the colour is not the only sign."""
+    return Rect(x, y, _DOT, _DOT, _DOT / 2 if status == "match" else 1, look(status).colour, 0.7, 1)

@@ -83,10 +83,10 @@ class Controls(w.Box):
         limits = result.comparison.tolerances
         if len(limits) > 1:  # The sliders show those of the first output that fails.
             limits = limits.loc[result.comparison.outputs.status.eq("match").sort_values(kind="stable").index]
-        for row in [row for row in limits.itertuples() if row.rtol][:1]:
-            for name in ("atol", "rtol"):
-                if self._options.get(name) is None:
-                    self._rest(self._sliders[name], _within_notches(getattr(row, name)))
+        usual = [(atol, rtol) for atol, rtol in zip(limits.atol, limits.rtol, strict=True) if rtol]
+        for name, value in zip(("atol", "rtol"), usual[0] if usual else (), strict=False):
+            if self._options.get(name) is None:
+                self._rest(self._sliders[name], _within_notches(value))
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -156,7 +156,8 @@ class Controls(w.Box):
         options = self._options
         whole = options.get("max_rel_l2") is not None
         for name, slider in self._sliders.items():
-            mark(slider, "onnxlab-idle", whole != (name == "max_rel_l2"))
+            replaced = bool(options.get("require")) and options.get(name) is None
+            mark(slider, "onnxlab-idle", replaced or whole != (name == "max_rel_l2"))
         for name, control in self._sizes.items():
             mark(control, "onnxlab-free", name not in (options.get("dims") or ()))
 

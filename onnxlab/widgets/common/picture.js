@@ -1,6 +1,7 @@
 // Pans and zooms the SVG that the kernel sends, keeps its selection in sight, and reports clicks.
 const LEGIBLE = 0.68; // a tall picture is not made smaller than this to fit
-const BARELY_LEGIBLE = 0.5; // nor a wide one than this
+const NEARLY_LEGIBLE = 0.58; // unless all of it then fits
+const BARELY_LEGIBLE = 0.5; // a wide picture is not made smaller than this
 const LARGEST_FIT = 1.1;
 const DRAG = 4; // pixels; a shorter move is a click
 
@@ -46,7 +47,7 @@ function render({ model, el }) {
     const { width, height } = stage.firstElementChild.viewBox.baseVal;
     const across = Math.min(stage.clientWidth / width, LARGEST_FIT);
     const both = Math.min(across, stage.clientHeight / height);
-    centre(whole ? both : Math.max(both, Math.min(LEGIBLE, across), BARELY_LEGIBLE));
+    centre(whole || both >= NEARLY_LEGIBLE ? both : Math.max(both, Math.min(LEGIBLE, across), BARELY_LEGIBLE));
   }
 
   function zoom(factor, x = stage.clientWidth / 2, y = stage.clientHeight / 2) {

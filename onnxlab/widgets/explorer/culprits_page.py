@@ -42,7 +42,8 @@ class CulpritsPage(Page):
         self._every = w.Checkbox(description="every layer", indent=False)
         self._every.observe(host.action(lambda _: self._list()), "value")
         self._listing = self._table.with_filter("name, operator or status", self._every)
-        self.widget = box("onnxlab-stack onnxlab-result", self._plot, self._listing)
+        self._notes = Text()
+        self.widget = box("onnxlab-stack onnxlab-result", self._plot, self._listing, self._notes)
         self.plot_button = host.button("Plot its values", self._ask_for_values, "This tensor in A and in B")
         self._forget()
         if viewer:
@@ -60,10 +61,10 @@ class CulpritsPage(Page):
             self._sample = sample
 
     def update(self, result: Result) -> None:
-        if self._result is None or _blamed_run(result) != _blamed_run(self._result):
+        last, self._result = self._result, result
+        if last is None or _blamed_run(result) != _blamed_run(last):
             self._sample = None
             self._forget()
-        self._result = result
         if result.comparison is None:
             self._plot.value = html.muted(NOT_COMPARED)
 
@@ -89,6 +90,7 @@ class CulpritsPage(Page):
         if self._viewer and self._layer not in rows:
             self._set_layer(next(iter(rows), None))
         self._table.choose(self._layer)
+        self._offer_plot()
 
     def restrict(self, name: str, keys: Collection[str] | None) -> None:
         self._within = name, keys
@@ -103,7 +105,7 @@ class CulpritsPage(Page):
             return html.Html()
         listed = self._table.html if self._listing.layout.display != "none" else ""
         every = html.muted("Every layer is listed, and not only the culprits.") if self._every.value else ""
-        return html.join(self._plot.html, every, listed)
+        return html.join(self._plot.html, every, listed, self._notes.html)
 
     def code(self) -> Code:
         if self._blamed is None or self._result is None:
@@ -131,7 +133,7 @@ class CulpritsPage(Page):
         self._layers = self._culprits = pd.DataFrame()  # A culprit has its layer's label.
         self._places: dict[int, Place] = {}
         self._set_layer(None)
-        self._plot.value = ""
+        self._plot.value = self._notes.value = ""
         show(self._listing, False)
         if self._viewer:
             self._viewer.offer("own error", None)
@@ -155,6 +157,9 @@ class CulpritsPage(Page):
                 layers, culprits = blamed.layers, blamed.culprits
         except OnnxLabError as error:
             self._tried, self._plot.value = True, problem(error, "No layers", "warn")
+            self._offer_plot()
+            if self._viewer:
+                self._viewer.describe()
             return
         plot = html.image(png(blamed.plot()), "Error by depth")
         about = html.muted(f"These are the culprits on sample {sample}.") if sample is not None else ""
@@ -164,7 +169,7 @@ class CulpritsPage(Page):
             if sample != self._sample:
                 return
             self._tried, self._blamed, self._plot.value = True, blamed, html.join(about, plot, clean)
-            self._layers = layers
+            self._layers, self._notes.value = layers, html.bullets(blamed.notes)
             self._culprits = culprits.set_axis([labels[identity] for identity in _identities(culprits)])
             self._places = {row: at for row, at in enumerate(self._located(layers)) if at}
             self._list()
@@ -204,13 +209,25 @@ class CulpritsPage(Page):
         self._wanted: str | None = None
         self._plotted: str | None = None
         self.values.value = ""
-        show(self.plot_button, row is not None)
+        self._offer_plot()
+
+    def _is_awaited(self, place: Place | None) -> bool:
+        """Whether its errors are yet to come. Their room is kept, so nothing moves under the pointer."""
+        has_run = self._result is not None and self._result.comparison is not None
+        return has_run and not self._tried and place is not None and place.node is not None
+
+    def _offer_plot(self) -> None:
+        awaited = self._is_awaited(self._viewer.place if self._viewer else None)
+        self.plot_button.disabled = self._layer is None
+        show(self.plot_button, awaited or (self._layer is not None and self._plotted is None))
 
     def _rows_at(self, place: Place) -> list[int]:
         return [row for row, at in self._places.items() if at.box == place.box]
 
     def _errors(self, place: Place) -> html.Html:
         """Of the node's own result or, where that has no counterpart, of its region's."""
+        if self._is_awaited(place):
+            return html.table(pd.DataFrame("…", [0], ["tensor", *_ERRORS[1:]]))
         if self._blamed is None or self._viewer is None:
             return html.Html()
         rows = self._layers.loc[self._rows_at(place)]
@@ -235,7 +252,7 @@ class CulpritsPage(Page):
         with self._host.painting:
             if name == self._wanted:
                 self.values.value, self._plotted = picture, name
-                show(self.plot_button, False)
+                self._offer_plot()
 
 
 def _blamed_run(result: Result) -> tuple[object, int | None]:

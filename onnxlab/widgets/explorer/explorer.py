@@ -184,8 +184,9 @@ class Explorer(Panel):
             self._advice,
             box("onnxlab-figures", self._summary, numbers),
             self._tabs.widget,
-            *([viewer.widget, viewer.details] if viewer else []),
+            *([viewer.widget] if viewer else []),
             *([box("onnxlab-actions", culprits.plot_button), culprits.values] if culprits else []),
+            *([viewer.details] if viewer else []),
         ]
 
     def _refresh(self) -> None:

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import networkx as nx
+import numpy as np
 
 from onnxlab import progress
 from onnxlab.comparing.shapes import measured_shapes
@@ -57,7 +58,8 @@ class FedShapes:
         for side, model in (("a", result.a), ("b", result.b)):
             progress.report("Measuring the tensors' shapes")
             runtime = replace(options.get(f"runtime_{side}") or Runtime(), optimization="none")
-            self._shapes[side] = measured_shapes(
+            fed = {name: value.shape for name, value in feeds[side].items() if isinstance(value, np.ndarray)}
+            self._shapes[side] = fed | measured_shapes(
                 model, feeds[side], runtime, options.get("timeout", DEFAULT_TIMEOUT)
             )
         self._of = sizes

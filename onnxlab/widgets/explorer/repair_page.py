@@ -26,6 +26,7 @@ from onnxlab.widgets.explorer.page import Code, Page
 from onnxlab.wording import count
 
 _TARGET = "A relative L2 error, or a requirement on a metric. Empty keeps the tolerances above."
+_LEGEND = {"match": "meets the target", "mismatch": "misses it"}
 _INVITATION = "Repair puts as few pieces of A back into B as meet the target. Neither model is changed."
 
 
@@ -117,8 +118,10 @@ class RepairPage(Page):
 
     def _announce(self, found: Repair) -> None:
         word, tone = ("Repaired", "good") if found else ("Not repaired", "warn")
+        if not found and self._checked and self._checked[1]:  # It passes, but fewer pieces might.
+            word, tone = "Stopped early", "neutral"
         self._banner.value = html.verdict(word, found.reason, tone)
-        self._restored.fill(without_blanks(found.restored))
+        self._restored.fill(without_blanks(found.restored.drop(columns="block")))
         show(self._restored, len(found.restored) > 0)
         self._plot(found.steps)
 
@@ -143,7 +146,7 @@ class RepairPage(Page):
         picked = None if self._step is None else str(self._step)
         with self._host.painting:
             self._chart.paint(
-                lambda *_: chart(dots, title, "bytes added", naming.file_size, picked), "", picked
+                lambda *_: chart(dots, title, "bytes added", _LEGEND, naming.file_size, picked), "", picked
             )
 
     def _pick(self, step: int) -> None:
@@ -164,7 +167,6 @@ class RepairPage(Page):
         progress.report("Checking that point")
         if step is None:
             graph, comparison = found.graph, found.comparison
-            self._announce(found)  # The search's own check may have been cancelled.
         else:
             graph = found.at(step)
             comparison = compare(result.a, graph, **self._runs.options(result.chosen) | target)
@@ -173,6 +175,8 @@ class RepairPage(Page):
             if step == self._step:
                 self._checked = graph, comparison
                 show(self._saving, True)
+                if step is None:
+                    self._announce(found)  # The search's own check may have been cancelled.
                 if step is None and comparison.reason in found.reason:
                     return
                 about = f"With {count(pieces, 'piece')} restored: {comparison.reason}"

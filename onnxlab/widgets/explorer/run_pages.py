@@ -19,6 +19,7 @@ from onnxlab.widgets.explorer.page import NOT_COMPARED, Code, Page
 from onnxlab.wording import plain, shorten
 
 _ENOUGH_FOR_A_PLOT = 5  # samples
+_LEGEND = {"match": "passes", "mismatch": "fails"}
 
 
 class OutputsPage(Page):
@@ -52,7 +53,7 @@ class OutputsPage(Page):
         dots = _dots(samples)
         plotted = len(dots) >= _ENOUGH_FOR_A_PLOT
         title = "Relative L2 error. Click a sample to blame it."
-        self._plot.paint((lambda *_: chart(dots, title, "sample")) if plotted else None, "")
+        self._plot.paint((lambda *_: chart(dots, title, "sample", _LEGEND)) if plotted else None, "")
         show(self._plot, plotted)
 
     def release(self) -> None:

@@ -35,6 +35,7 @@ class SpeedPage(Page):
         self._summary = Text()
         self._table = Table(host, self._open_block, rows=6)
         self._blocks = pd.DataFrame()
+        self._within: tuple[str, Collection[str] | None] = "", None
         self.widget = box("onnxlab-stack onnxlab-result", self._summary, self._table)
 
     def update(self, result: Result) -> None:
@@ -63,12 +64,13 @@ class SpeedPage(Page):
         self._blocks = blocks[blocks.block != ""].sort_values(
             "change_ms", key=abs, ascending=False, kind="stable"
         )
-        self._list("")
+        self._list()
         self._viewer.offer("time", self._figures(found.nodes))
 
     def restrict(self, name: str, keys: Collection[str] | None) -> None:
+        self._within = name, keys
         if self._profile is not None:
-            self._list(self._viewer.map.level.block if keys else "")
+            self._list()
 
     def release(self) -> None:
         self._result = self._profile = None
@@ -83,12 +85,11 @@ class SpeedPage(Page):
         feeding = {name: code for name, code in subject.options.items() if name in _FEEDING}
         return Code((f"timing = {replace(subject, options=feeding).call('profile')}",), ("timing",))
 
-    def _list(self, within: str) -> None:
-        blocks = self._blocks
+    def _list(self) -> None:
+        blocks, (name, keys) = self._blocks, self._within
         self._table.fill(blocks[["block", "ms_a", "ms_b", "change_ms"]])
-        self._table.restrict(
-            within, blocks.index[blocks.block.str.startswith(f"{within}/")] if within else None
-        )
+        inside = None if keys is None else self._viewer.places.map.blocks_within(keys)
+        self._table.restrict(name, None if inside is None else blocks.index[blocks.block.isin(inside)])
         show(self._table, len(blocks) > 0)
 
     def _open_block(self, row: int) -> None:

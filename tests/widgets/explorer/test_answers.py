@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import parse
-from widgets.handling import control, of_type, open_tab, picture, send, text, words
+from widgets.handling import click_node, control, of_type, open_tab, picture, send, text, words
 
 import onnxlab
 from onnxlab import OptionError, examples, explore
@@ -65,3 +65,23 @@ def test_edges_show_the_sizes_that_were_fed():
         control(view, "batch").value = size
         labels = {shape for *_, shape in picture(view).graph.edges(data="shape")}
         assert f"{size}×8×32" in labels and not any("?" in label for label in labels)
+
+
+def test_an_inputs_edge_shows_what_was_fed():
+    assert {shape for *_, shape in picture(explore(RELU, ABS)).graph.edges(data="shape")} == {"2×4"}
+
+
+def test_a_requirement_fades_the_tolerances_that_it_replaces():
+    view = explore(RELU, ABS, require="top1 >= 0.9")
+    assert "onnxlab-idle" in control(view, "atol")._dom_classes
+
+
+def test_blames_answer_has_its_room_before_it_arrives_and_brings_its_notes():
+    view = explore(RELU, ABS)
+    click_node(view, "Relu")
+    before = view._viewer.details.value.count("<tr")
+    view._tabs.work = lambda: None  # Blame of the next run never arrives.
+    open_tab(view, "Culprits")
+    assert "Layers compare 1 paired tensor" in text(view) and not control(view, "Plot its values").disabled
+    control(view, "seed").value = 1
+    assert view._viewer.details.value.count("<tr") == before and control(view, "Plot its values").disabled

@@ -1,7 +1,8 @@
+import re
 import threading
 
 import pytest
-from widgets.handling import boxes, control, of_type, open_tab, rows, send, text, the_map, words
+from widgets.handling import boxes, click_box, control, of_type, open_tab, rows, send, text, the_map, words
 
 import onnxlab
 from onnxlab import examples, explore
@@ -21,6 +22,7 @@ def test_a_repair_from_its_target_to_two_saved_models(pair, tmp_path, monkeypatc
     open_tab(view, "Repair")
     control(view, "target").value = str(target)
     control(view, "Repair").click()
+    assert "meets the target" in next(each for each in of_type(view, Drawing) if each.fixed).value
     assert "✓ Repaired" in text(view) and f"max_rel_l2={target}" in words(view.snapshot())
     control(view, "Save").click()
     assert onnxlab.compare(pair[0], "main_graph_repaired.onnx", samples=2, max_rel_l2=target)
@@ -52,6 +54,14 @@ def test_a_stopped_repair_keeps_the_best_so_far(pair):
     stopped.set()
     assert view.comparison is not None and "best so far" in text(view) and "restored:" in text(view)
     view.close()
+
+
+def test_speed_keeps_to_the_block_that_was_opened_before(pair):
+    view = explore(*pair, samples=1)
+    click_box(the_map(view), "layer ×2")
+    table = open_tab(view, "Speed")
+    assert rows(table) and all(row.startswith("encoder") for row in rows(table))
+    assert re.search(r"file_bytes .* \d{3},\d{3} ", text(view))
 
 
 def test_speed_by_block_in_the_table_and_on_the_map(pair):
