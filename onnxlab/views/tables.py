@@ -28,7 +28,7 @@ def _column(values: Sequence[Any], dtype: str, index: pd.Index) -> Any:
     if dtype in ("float64", "int64"):
         return np.array(values, dtype)
     if dtype not in ("string", "object"):
-        return pd.array(values, dtype=dtype)
+        return pd.Series(values, index, dtype=dtype)
     if dtype == "string" and _TEXT is object:
         values = [np.nan if value is None else value for value in values]
     cells = np.fromiter(values, object, len(values))  # keeps a tuple in one cell
