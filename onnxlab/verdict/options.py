@@ -112,6 +112,11 @@ def chosen_metrics(
             )
     for name in (each.metric for each in required if each.metric not in chosen):
         chosen[name] = _built_in(name, "require", has_labels, chosen)
+    for each in required:
+        if isinstance(score := chosen[each.metric], Score) and score.is_share and each.limit > 1:
+            raise OptionError(
+                f"require holds '{each}', but a share is at most 1. Write {each.limit:g}% for per cent."
+            )
     if has_labels and not any(isinstance(each, Score) and each.needs_labels for each in chosen.values()):
         chosen |= {name: score for name, score in BUILT_IN.items() if score.needs_labels}
     return chosen

@@ -132,6 +132,7 @@ def test_an_interrupt_leaves_everything_working():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"require": "top1 >= 98"}, "Write 98%"),
         ({"require": "__import__('os').getcwd()"}, "such as 'top1 >= 0.98'"),
         ({"require": ["top1 >= 0.9 or 1"]}, "such as"),
         ({"require": 0.98}, "require holds 0.98"),

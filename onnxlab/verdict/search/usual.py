@@ -15,7 +15,7 @@ LONG = 131  # tokens: odd, and past the common block sizes of 64 and 128
 _LONG_IF_COSTLY = 67
 _LONG_IMAGE = 416
 _LARGE_BATCH = 17
-_CLOSE_CALL_DRAWS = 24
+_CLOSE_CALL_DRAWS, _CLOSE_CALL_ROWS = 24, 8
 _MOST_COMBINED = 3  # conditions
 _MOST_ALONE = 4  # dimensions
 
@@ -35,10 +35,9 @@ def real(ground: Ground) -> Iterator[Edge]:
 
 
 def close_call(ground: Ground) -> Edge:
+    attempt = Attempt(ORDINARY.when, beside=dict.fromkeys(ground.dims("batch"), _CLOSE_CALL_ROWS))
     why = "the error is more than rounding, and close to the tolerance"
-    return Edge(
-        "a close call", why, [Attempt(ORDINARY.when, beside=ground.sizes)] * _CLOSE_CALL_DRAWS, "ordinary"
-    )
+    return Edge("a close call", why, [attempt] * _CLOSE_CALL_DRAWS, "ordinary")
 
 
 def doubtful(ground: Ground) -> Iterator[Edge]:

@@ -23,6 +23,7 @@ STATUSES = ("skipped", "agrees", "warning", "differs")  # each more telling than
 
 _STANDS_OUT = 5  # times the largest error of the ordinary samples
 _MARGIN = 3  # times the default tolerance, which was chosen for ordinary values
+_CLOSE = 0.1  # of the tolerance; an error varies about tenfold from one sample to the next
 _LOSSY = 1e-4  # a relative error on ordinary samples that float32 does not explain
 
 
@@ -64,7 +65,7 @@ class Vetting:
                 and self._criteria.is_default(port)
             ):
                 limits = self._criteria.limits(port, reading)
-                if _MARGIN * reading.frontier.excess(limits.atol, limits.rtol) > 1 and not reading.noise:
+                if reading.frontier.excess(limits.atol, limits.rtol) > _CLOSE and not reading.noise:
                     return True
         return False
 
