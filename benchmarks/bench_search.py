@@ -66,20 +66,22 @@ def polygraphy_catches(model, changed):
         return run_script(peer_python(), POLYGRAPHY, path)
 
 
-def fate(model, faulty, what, log):
+def fate(model, faulty, data, what, log):
     """Whether a fault is caught by the ordinary samples, by the search, or not at all."""
     result = compare(model, faulty, runtime_b=Runtime())
     if not result:
         return "search" if len(result.edges) else "ordinary"
-    # A fault that many more samples cannot lift above the tolerance does not count as changing an output.
-    thorough = compare(model, faulty, runtime_b=Runtime(), samples=THOROUGH_SAMPLES, seed=1, search=True)
+    # A fault changes an output if real data, or many more samples, lift it above the tolerance.
+    thorough = compare(model, faulty, runtime_b=Runtime(), inputs=data) and compare(
+        model, faulty, runtime_b=Runtime(), samples=THOROUGH_SAMPLES, seed=1, search=True
+    )
     log(f"{'inert' if thorough else 'MISSED'}: {what}; rel_l2 {thorough.samples.rel_l2.max():.2g}")
     return "inert" if thorough else "missed"
 
 
 def planted_faults(log):
     fates, by_peer, tried_by_peer = Counter(), 0, 0
-    for name, path in search_trials.faulty_models().items():
+    for name, (path, data) in search_trials.faulty_models().items():
         model, effective, seen = as_model(path), [], set()
         with closing(WarmSessions()) as warm, warm.kept():
             for seed in range(FAULTS_PER_MODEL * 3):
@@ -87,7 +89,7 @@ def planted_faults(log):
                 if what is None or what in seen or len(seen) == FAULTS_PER_MODEL:
                     continue
                 try:
-                    fates[found := fate(model, faulty, f"{name}, {what}", log)] += 1
+                    fates[found := fate(model, faulty, data, f"{name}, {what}", log)] += 1
                 except RunError:  # It does not even load.
                     continue
                 seen.add(what)

@@ -46,12 +46,15 @@ ORDERED = {"Sub", "Div", "Pow", "Where", "Concat", "Less", "LessOrEqual", "Great
 
 
 def faulty_models():
+    """Each model's path, and real data for it."""
+    text = real_pairs.tokens(real_pairs.sentences(16))
+    typed = text | {"token_type_ids": np.zeros_like(text["input_ids"])}
     return {
-        "MiniLM": real_models.minilm(),
-        "fused MiniLM": real_pairs.fused_minilm(),
-        "DistilBERT": real_pairs.distilbert("dynamo"),
-        "ResNet-50": real_pairs.resnet("export"),
-        "decoder": real_pairs.decoder(),
+        "MiniLM": (real_models.minilm(), typed),
+        "fused MiniLM": (real_pairs.fused_minilm(), typed),
+        "DistilBERT": (real_pairs.distilbert("dynamo"), text),
+        "ResNet-50": (real_pairs.resnet("export"), real_pairs.images(8)),
+        "decoder": (real_pairs.decoder(), real_pairs.prompt()),
     }
 
 

@@ -89,7 +89,7 @@ def _is_telling(probes: np.ndarray, is_exact: bool) -> bool:
     """A few values are enough if they use all their digits, as a squeeze layer's do after its Relu."""
     distinct = np.unique(probes.astype(np.float64))
     irregular = np.count_nonzero(np.frexp(distinct[np.isfinite(distinct)])[0] * 2**12 % 1) if is_exact else 0
-    return len(distinct) >= _LEAST_DISTINCT or irregular >= _LEAST_IRREGULAR
+    return len(distinct) >= _LEAST_DISTINCT or int(irregular) >= _LEAST_IRREGULAR
 
 
 def _summary(value: np.ndarray, is_exact: bool) -> Summary | None:

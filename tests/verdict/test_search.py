@@ -240,3 +240,13 @@ def test_an_error_just_under_the_tolerance_gets_more_samples():
     seed = next(seed for seed in range(20) if compare(a, b, seed=seed, search=False))
     edges = compare(a, b, seed=seed).edges
     assert edges.edge[edges.status == "differs"].tolist() == ["a close call"]
+
+
+def test_a_fault_in_a_channel_that_noise_never_wakes():
+    """It answers to an area that is more red than blue, and noise averages out over any area."""
+    text = """g (float[1,3,64,64] x) => (y) <float[1,3,1,1] w = {{1, 0, -1}}, float[1] c = {{-1.5}},
+        float k = {{{}}}>
+        {{ p = AveragePool<kernel_shape = [16,16], strides = [16,16]>(x)
+           d = Conv(p, w, c) r = Relu(d) y = Mul(r, k) }}"""
+    edges = compare(parse(text.format(1)), parse(text.format(2))).edges
+    assert edges.edge[edges.status == "differs"].tolist() == ["pictures"]

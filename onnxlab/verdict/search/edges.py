@@ -13,7 +13,7 @@ Change = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 # What a difference on an edge means. On a `real` one it is a mismatch, and on a `doubtful` one a warning. On
 # an `undefined` one, such as a row with nothing to attend to, any finite answer is as good as another. An
-# `ordinary` one amplifies nothing, so the tolerance applies as it stands.
+# `ordinary` one amplifies nothing, so float32's tolerance applies with no margin.
 Standing = Literal["ordinary", "real", "undefined", "doubtful"]
 
 

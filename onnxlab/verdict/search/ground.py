@@ -69,6 +69,11 @@ class Ground:
         """How many an input has in an ordinary sample."""
         return self._elements[port]
 
+    def shape(self, port: Port) -> tuple[int, ...]:
+        """Of a tensor in an ordinary sample; empty for any other value."""
+        value = self._first.value(port)
+        return value.shape if isinstance(value, np.ndarray) else ()
+
     def magnitude(self, port: Port) -> float:
         """The typical size of a float input's values in an ordinary sample."""
         return metrics.typical(elements.flatten(self._first.value(port))[1]) or 1.0

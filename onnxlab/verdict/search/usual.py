@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxlab.inputs.generate import integer_range
-from onnxlab.verdict.search import tracing
+from onnxlab.verdict.search import pictures, tracing
 from onnxlab.verdict.search.edges import Attempt, Edge, each, filled, first_row, literal, scaled, sprinkled
 from onnxlab.verdict.search.ground import Ground
 from onnxlab.wording import quote, shorten
@@ -28,6 +28,7 @@ def real(ground: Ground) -> Iterator[Edge]:
         yield Edge("more samples", "a fault may show on one sample in ten", [ORDINARY])
     yield Edge("conditions", "each branch of an If must run", list(_conditions(ground)))
     yield from _values(ground)
+    yield pictures.edge(ground)
     yield from _indices(ground)
     yield from _masks(ground)
     yield from _sizes(ground)

@@ -55,19 +55,21 @@ class Vetting:
 
     def is_close_call(self, findings: Iterable[Finding]) -> bool:
         """Whether a float32 output is off by more than rounding, and just within its default tolerance."""
-        for finding in findings:
-            port, reading = finding.port, finding.reading
-            is_float32 = reading.gap.bits == 32 and not self._ground.pair.precisions[port].narrow
+        for finding in filter(self._is_plain_float32, findings):
+            reading, limits = finding.reading, self._criteria.limits(finding.port, finding.reading)
+            is_unexplained = not (reading.gap.rounding or reading.noise)
             if (
                 reading.frontier
-                and is_float32
-                and not reading.gap.rounding
-                and self._criteria.is_default(port)
+                and is_unexplained
+                and reading.frontier.excess(limits.atol, limits.rtol) > _CLOSE
             ):
-                limits = self._criteria.limits(port, reading)
-                if reading.frontier.excess(limits.atol, limits.rtol) > _CLOSE and not reading.noise:
-                    return True
+                return True
         return False
+
+    def _is_plain_float32(self, finding: Finding) -> bool:
+        """Whether an output was computed in float32 and has the default tolerance."""
+        is_float32 = finding.reading.gap.bits == 32 and not self._ground.pair.precisions[finding.port].narrow
+        return is_float32 and self._criteria.is_default(finding.port)
 
     def suspects(self, trial: Trial) -> list[Finding]:
         """The outputs that are beyond tolerance, as far as A handles the input."""
@@ -99,10 +101,8 @@ class Vetting:
     def _vet(self, edge: Edge, trial: Trial, finding: Finding, nudging: Nudging) -> Outcome:
         gap = finding.reading.gap
         what = describe(finding) if finding.detail else f"output {finding.port.name!r} misses the requirement"
-        if edge.standing == "ordinary" and not self._only_at_padding(trial, finding):
-            return Outcome("differs", what)
         is_broken = bool(gap.problem or gap.unmatched)
-        if self._is_rounding(finding, nudging, is_broken):
+        if self._is_rounding(edge, finding, nudging, is_broken):
             if self._criteria.is_default(finding.port):
                 return Outcome("agrees", "they are apart only by rounding, which this edge amplifies")
             return Outcome("warning", f"{what}, though rounding explains that")
@@ -110,17 +110,17 @@ class Vetting:
             if edge.standing != "real":
                 return Outcome("agrees", "they differ only at padded positions")
             return Outcome("warning", f"{what}, but only at padded positions")
-        is_real = edge.standing == "real" or (edge.standing == "undefined" and is_broken)
+        is_real = edge.standing in ("ordinary", "real") or (edge.standing == "undefined" and is_broken)
         if not is_real or (edge.is_extreme and self._is_lossy) or finding.is_averaged:
             return Outcome("warning", what)
         return Outcome("differs", what)
 
-    def _is_rounding(self, finding: Finding, nudging: Nudging, is_broken: bool) -> bool:
+    def _is_rounding(self, edge: Edge, finding: Finding, nudging: Nudging, is_broken: bool) -> bool:
         port, reading = finding.port, finding.reading
         limits = self._criteria.limits(port, reading)
         if is_broken:
             return not self._tie_rule_changed and nudging.breaks_a(port)
-        if reading.frontier:
+        if reading.frontier and not (edge.standing == "ordinary" and self._is_plain_float32(finding)):
             if reading.gap.max_abs <= _STANDS_OUT * self._usual_error.get(port, 0) * (reading.typical or 1):
                 return True
             if (
@@ -128,7 +128,12 @@ class Vetting:
                 and reading.frontier.excess(limits.atol, limits.rtol) <= _MARGIN
             ):
                 return True
-        elif self._is_lossy and finding.fraction < 0.5 and not self._ground.ports("float"):
+        elif (
+            not reading.frontier
+            and self._is_lossy
+            and finding.fraction < 0.5
+            and not self._ground.ports("float")
+        ):
             return True  # A class flipped between near-equal scores, and there is no float input to nudge.
         return not self._tie_rule_changed and not nudging.withstands(port, limits.atol, limits.rtol)
 
