@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -5,6 +6,16 @@ from support import real_models, real_pairs, unavailable
 
 # A shell starts its background jobs with interrupts ignored, and the tests of interrupts would then hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """The imported libraries stay for good, and scanning them would slow every collection of garbage."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    """Each IPython shell that a test made collects the garbage several times on exit."""
+    gc.freeze()
 
 
 def _downloaded(find, names):

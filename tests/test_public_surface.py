@@ -26,7 +26,7 @@ def signature(function):
 def members(owner):
     """What a class defines itself, leaving out what it inherits from other libraries."""
     ours = [base for base in owner.__mro__ if base.__module__.startswith("onnxlab")]
-    names = {name for base in ours for name in (*vars(base), *vars(base).get("__annotations__", ()))}
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
     for name in sorted(name for name in names if not name.startswith("_")):
         member = getattr(owner, name, None)
         yield f"{owner.__name__}.{name}{signature(member) if callable(member) else ''}"

@@ -86,8 +86,10 @@ def _by_status(
     table = table.sort_values(
         "status", key=lambda column: column.map(order).fillna(len(order)), kind="stable"
     )
+    plural = {"agrees": "agree", "differs": "differ", "warning": "warnings"}
     counts = ", ".join(
-        f"{number:,} {status}" for status, number in table.status.value_counts(sort=False).items()
+        f"{number:,} {status if number == 1 else plural.get(str(status), status)}"
+        for status, number in table.status.value_counts(sort=False).items()
     )
     return html.section(f"{title} ({counts})", html.table(table, 40), open=any(table.status.isin(alarming)))
 

@@ -130,6 +130,6 @@ def _tensor(model: Model, node: Node, name: str) -> str:
     type_, weight = model.type_of(name, node.scope), model.constant(name, node.scope)
     if type_ is None:
         return name
-    described = f"{types.type_name(type_)} {attributes.shape_text(type_)}".strip()
+    described = f"{types.type_name(type_)} {types.shape_text(model.named_shape(name, node.scope))}".strip()
     values = described if weight is None else attributes.weight_text(weight)
     return f"{name}: {described}" + f" = {values}" * (values != described)
