@@ -22,6 +22,7 @@ from onnxlab.metrics import elements
 
 FILLS = ("random", "zeros", "ones")
 MAX_ELEMENTS = 1 << 29  # of one sample's generated inputs
+_ALWAYS_FITS = 1 << 16
 _BYTES_EACH = 32  # that an element may take in this process, while it is drawn, cast and sent
 
 
@@ -186,7 +187,9 @@ def _check_range(spec: InputSpec, limits: Any) -> None:
 def _check_size(shapes: Mapping[Port, tuple[int, ...]]) -> None:
     # A zero in a shape must not excuse the other sizes: NumPy refuses those too.
     counts = {port: math.prod(filter(None, shape)) for port, shape in shapes.items()}
-    limit = min(MAX_ELEMENTS, psutil.virtual_memory().available // _BYTES_EACH)
+    limit = _ALWAYS_FITS
+    if sum(counts.values()) > limit:  # Asking for the free memory takes longer than drawing a small sample.
+        limit = min(MAX_ELEMENTS, psutil.virtual_memory().available // _BYTES_EACH)
     if sum(counts.values()) > limit or any(len(shape) > 32 for shape in shapes.values()):
         port = max(counts, key=counts.__getitem__)
         raise TooLarge(

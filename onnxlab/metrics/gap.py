@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab.metrics.distance import CHUNK, Distance, count_failing, typical
+from onnxlab.metrics.distance import Distance, count_failing, typical
 from onnxlab.metrics.elements import flatten, float_bits, kind, shape
+
+_ROW = 2048  # elements
+_STEP = 15 * _ROW  # Arrays under 128 KiB are reused by the allocator, and larger ones are mapped anew.
 
 
 class Gap(NamedTuple):
@@ -69,9 +72,9 @@ def measure_quickly(a: Any, b: Any, eps: float = 0) -> Gap:
     x, y = a.reshape(-1), b.reshape(-1)
     signal = noise = along = largest = 0.0
     with np.errstate(all="ignore"):
-        for start in range(0, x.size, CHUNK):
-            part = x[start : start + CHUNK]
-            error = y[start : start + CHUNK] - part
+        for start in range(0, x.size, _STEP):
+            part = x[start : start + _STEP]
+            error = y[start : start + _STEP] - part
             signal += _dot(part, part)
             if error.any():
                 noise, along = noise + _dot(error, error), along + _dot(part, error)
@@ -97,9 +100,9 @@ def measure_quickly(a: Any, b: Any, eps: float = 0) -> Gap:
 
 
 def _dot(x: np.ndarray, y: np.ndarray) -> float:
-    # Rows of 256 keep float32's rounding small, and BLAS would start threads that cost more than they save.
-    whole = x.size - x.size % 256
-    rows = np.einsum("ij,ij->i", x[:whole].reshape(-1, 256), y[:whole].reshape(-1, 256)) if whole else x[:0]
+    # Short rows keep float32's rounding small, and BLAS from starting threads, which cost time here.
+    whole = x.size - x.size % _ROW
+    rows = x[:whole].reshape(-1, 1, _ROW) @ y[:whole].reshape(-1, _ROW, 1)
     return float(rows.sum(dtype=np.float64)) + float(np.dot(x[whole:], y[whole:]))
 
 
@@ -111,5 +114,7 @@ def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, max_abs: float, ep
         return False
     # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
     slack = 100 * limit
+    if max_abs <= 0.05 * slack * typical(x[:: x.size // 1000 | 1]):
+        return True  # It is so far within the limit that the median of a few elements settles it.
     allowed = slack * typical(x)
     return max_abs <= allowed or not count_failing(x, y, allowed, slack)

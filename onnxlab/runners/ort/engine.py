@@ -48,11 +48,15 @@ class Open:
 _sessions: dict[Hashable, Open] = {}  # in the order of their last use
 
 
-def open_session(key: Hashable, source: loading.Source, runtime: Runtime, lean: bool, size: int) -> None:
-    """Load a model of `size` bytes, unless a session with this key was kept."""
+def find_session(key: Hashable) -> bool:
+    """Whether a session with this key was kept. It then counts as the last one used."""
     if key in _sessions:
         _sessions[key] = _sessions.pop(key)
-        return
+    return key in _sessions
+
+
+def open_session(key: Hashable, source: loading.Source, runtime: Runtime, lean: bool, size: int) -> None:
+    """Load a model of `size` bytes."""
     options = loading.options(source, runtime)
     if lean:
         # It runs once, so memory goes back at once and weights are not copied into a faster form.

@@ -62,6 +62,9 @@ class OrtRunner:
         """Load now, so that a model that cannot load is told from one that rejects its inputs."""
         if self._loaded_in == self._worker.lives:
             return
+        if self._kept and self._worker.call(engine.find_session, self._key):
+            self._loaded_in = self._worker.lives
+            return
         version = self._worker.call(loading.version)
         size = self._prepared.size if self._kept else 0
         try:
