@@ -42,7 +42,7 @@ def bare_loop(data):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Two sessions take turns, and by default the idle one's threads would spin and slow the loop down.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     sessions = [onnxruntime.InferenceSession(path, options) for path in pair()]
     for feed in real_pairs.batches(data, 1):
         for session in sessions:

@@ -66,8 +66,15 @@ def measure_quickly(a: Any, b: Any, eps: float = 0) -> Gap:
 
     The sums are taken over the error itself, so float32 keeps about six digits of each figure.
     """
-    is_plain = all(isinstance(each, np.ndarray) and each.dtype == np.float32 for each in (a, b))
-    if not is_plain or a.shape != b.shape:
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or (a.dtype, a.shape) != (
+        b.dtype,
+        b.shape,
+    ):
+        return measure(a, b, eps)
+    if a.dtype.kind in "iub" and np.array_equal(a, b):  # Half of a transformer's tensors are such shapes.
+        gap = Gap(a.shape, b.shape, a.dtype.name, b.dtype.name, equal=True, rounding=True)
+        return gap._replace(max_abs=0.0, rel_l2=0.0, cosine=1.0)
+    if a.dtype != np.float32:
         return measure(a, b, eps)
     x, y = a.reshape(-1), b.reshape(-1)
     signal = noise = along = largest = 0.0

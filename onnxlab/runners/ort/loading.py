@@ -49,8 +49,8 @@ def options(source: Source, runtime: Runtime) -> Any:
     chosen.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[runtime.optimization])
     chosen.log_severity_level = _FATAL
     chosen.intra_op_num_threads = int(runtime.threads or 0)
-    # Several sessions take turns, and the idle ones' spinning threads would slow the busy one.
-    config = {"session.intra_op.allow_spinning": "0", **runtime.config}
+    # Several sessions take turns, and threads that went on spinning after a run would slow the next one.
+    config = {"session.force_spinning_stop": "1", **runtime.config}
     if source.folder:
         config["session.model_external_initializers_file_folder_path"] = source.folder
     for key, value in config.items():
