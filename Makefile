@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-# Two processes suit the smallest machine. Each needs about 2 GiB.
-PYTEST = $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist loadfile
+# Two processes suit the smallest machine. Reordering would leave the slowest files for one of them at the end.
+PYTEST = $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist loadfile --no-loadscope-reorder
 # Libraries are compiled when they are first imported, since most of their files never are.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE

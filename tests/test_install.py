@@ -34,7 +34,7 @@ def package_files(home):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """A wheel, an sdist and a git URL, all made from the working tree."""
+    """A git URL and a wheel, from the working tree. The wheel is built from the sdist, so it tests both."""
     folder = tmp_path_factory.mktemp("project")
     shutil.copytree(ROOT / "onnxlab", folder / "onnxlab", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -45,11 +45,11 @@ def sources(tmp_path_factory):
     for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         run("git", *arguments, cwd=folder, check=True)
     run(sys.executable, "-m", "build", "--no-isolation", cwd=folder, check=True)
-    (wheel,), (sdist,) = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{folder.as_uri()}"}
+    (wheel,) = folder.glob("dist/*.whl")
+    return {"wheel": wheel, "git": f"git+{folder.as_uri()}"}
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_installed_copy_runs_the_command_and_the_magic(sources, kind, tmp_path):
     site = tmp_path / "site"
     pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"
