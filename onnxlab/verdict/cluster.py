@@ -28,7 +28,7 @@ try:
     import distributed
     from distributed.protocol.pickle import dumps  # It also takes lambdas, which metrics often are.
 except ImportError as error:
-    raise OptionError("client needs Dask. Install it with: pip install 'onnxlab[dask]'") from error
+    raise OptionError("client needs Dask. Install it with: pip install distributed") from error
 
 _PARCEL_SAMPLES = 8  # Each Dask task costs milliseconds, which is as much as a small sample does.
 _PARCEL_BYTES = 4 << 20
