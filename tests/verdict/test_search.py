@@ -16,6 +16,11 @@ CASES = {
     for file in ("edges.toml", "more_edges.toml")
     for name, case in tomllib.loads(Path(__file__).with_name(file).read_text()).items()
 }
+# On that runtime the other verdict is the true one.
+OTHERWISE_ON_1_23 = {
+    "layer_norm_spelt_out": "gives NaN for a nearly constant row of a LayerNormalization",
+    "flag_through_uint8": "drops a narrowing Cast before a Cast to bool, at every level",
+}
 RELU = "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
 RESPELT_RELU = "g (float[N,4] x) => (float[N,4] y) { i = Identity(x) y = Relu(i) }"
 
@@ -39,8 +44,8 @@ def branching(condition, then="Neg", inputs=""):
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    if name == "layer_norm_spelt_out" and onnxruntime.__version__.startswith("1.23."):
-        pytest.skip("the LayerNormalization of ONNX Runtime 1.23 really gives NaN for a nearly constant row")
+    if name in OTHERWISE_ON_1_23 and onnxruntime.__version__.startswith("1.23."):
+        pytest.skip(f"ONNX Runtime 1.23 {OTHERWISE_ON_1_23[name]}")
     case = CASES[name]
     result = compare(*models(name), seed=len(name))
     assert result.verdict == case["verdict"], result.reason
