@@ -54,7 +54,7 @@ class _Models(distributed.WorkerPlugin):
     def examine(self, tasks: list[Task]) -> list[Trial]:
         with self._lock:
             try:
-                trials = (self._examiner.examine(task) for task in tasks if not self._closed)
+                trials = self._examiner.examine_all(task for task in tasks if not self._closed)
                 return [trial._replace(feed=_NO_FEED) for trial in trials]  # The caller has the feeds.
             finally:
                 if self._closed:  # A run that was cut short has started the process again.

@@ -1,6 +1,8 @@
 """Run both sides on one feed."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -31,6 +33,8 @@ from onnxlab.wording import count, quote
 # edge, random operators carry on from the last run, which spares loading the models again.
 Purpose = Literal["ordinary", "edge", "glance", "deployed"]
 
+_LONGEST_BURST = 16  # samples
+_QUICK_SECONDS = 0.5  # A burst that takes longer would hold back the progress, and much memory.
 _Maker = Callable[[Model], Model | ModelProto]
 _Result = TypeVar("_Result")
 _NO_BODIES: frozenset[Body] = frozenset()  # shared, since each new one would add to every sample's record
@@ -47,13 +51,23 @@ class Task(NamedTuple):
     outputs_a: Outputs | None = None  # if they are known already
 
 
+class _Ran(NamedTuple):
+    """What both sides made of a task."""
+
+    task: Task
+    a: Outputs
+    b: Outputs
+    errors: dict[Letter, str]
+    timed_out: bool
+
+
 class Examiner(Protocol):
     """Whatever runs tasks: this process, or a cluster."""
 
     def examine(self, task: Task) -> Trial: ...
 
     def examine_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
-        """The trials in the order of the tasks, of which only a few are held at a time."""
+        """The trials of ordinary tasks in their order, of which only a few are held at a time."""
 
 
 class LocalExaminer:
@@ -66,11 +80,35 @@ class LocalExaminer:
         self._seeder = seeding.Seeder(self._pair)
         self._runners: dict[tuple[Letter, str], OrtRunner] = {}
         self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
+        self._burst_size = 1
 
     def examine_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
-        return map(self.examine, tasks)
+        """Quick samples go in bursts, since a trip to the worker costs a tenth of a small model's run."""
+        waiting = iter(tasks)
+        while burst := list(itertools.islice(waiting, self._burst_size)):
+            start = time.monotonic()
+            yield from map(self._read, self._run_together(burst) or map(self._run_both, burst))
+            is_quick = time.monotonic() - start < _QUICK_SECONDS
+            self._burst_size = min(2 * self._burst_size, _LONGEST_BURST) if is_quick else 1
 
     def examine(self, task: Task) -> Trial:
+        return self._read(self._run_both(task))
+
+    def _run_together(self, tasks: Sequence[Task]) -> list[_Ran] | None:
+        """None if the tasks must run one by one, which also tells on which of them a model fails."""
+        for_a, for_b = (
+            self._runners.get((each.letter, each.runtime.optimization)) for each in self._pair.sides
+        )
+        if len(tasks) == 1 or self._seeder.draws or not (for_a and for_b):
+            return None
+        try:
+            in_a = for_a.run_each([task.feed.a for task in tasks])
+            in_b = for_b.run_each([task.feed.b for task in tasks])
+        except RunError:
+            return None
+        return [_Ran(task, a, b, {}, False) for task, a, b in zip(tasks, in_a, in_b, strict=True)]
+
+    def _run_both(self, task: Task) -> _Ran:
         self._reseed(task)
         outputs: dict[Letter, Outputs] = {"A": task.outputs_a or {}, "B": {}}
         errors: dict[Letter, str] = {}
@@ -82,8 +120,11 @@ class LocalExaminer:
             except Timeout as error:
                 errors, timed_out = {side.letter: str(error)}, True
                 break
-        a, b, notes = outputs["A"], outputs["B"], list(self._surplus())
-        spoilt, overflow = None, ""
+        return _Ran(task, outputs["A"], outputs["B"], errors, timed_out)
+
+    def _read(self, ran: _Ran) -> Trial:
+        task, a, b, errors, timed_out = ran
+        spoilt, overflow, notes = None, "", list(self._surplus())
         if task.purpose == "ordinary" and not errors and self._may_overflow:
             try:
                 spoilt, overflow = self._in_float16(task, a, b)

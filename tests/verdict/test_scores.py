@@ -152,3 +152,13 @@ def test_a_metric_that_suits_no_output_is_refused():
         compare(single, single, require="top1 >= 0.9")
     with pytest.raises(OptionError, match="'kl' was not measured"):
         on_data().rejudge(require="kl < 1")
+
+
+def test_a_failure_among_many_quick_samples_is_held_against_its_own_sample():
+    lookup = "g (int64[N] i) => (float[N] y) <float[{}] t = {{{}}}> {{ y = Gather(t, i) }}"
+    a, b = parse(lookup.format(3, "1, 2, 3")), parse(lookup.format(2, "1, 2.5"))
+    indices = np.arange(100) % 2
+    indices[57] = 2
+    samples = compare(a, b, inputs=indices, batch_size=1).samples.set_index("sample")
+    assert samples.index[samples.max_abs.isna()].tolist() == [57]
+    assert samples.max_abs.drop(57).tolist() == (np.delete(indices, 57) / 2).tolist()

@@ -92,8 +92,12 @@ def output_types(key: Hashable) -> list[TypeProto | None]:
     ]
 
 
-def run(key: Hashable, feed: Mapping[str, Any]) -> list[Any]:
-    return shelves.sendable(_sessions[key].run(feed))
+def run_each(key: Hashable, feeds: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
+    results: list[list[Any]] = []
+    for feed in feeds:
+        results.append(_sessions[key].run(feed))
+        shelves.sendable([result for outputs in results for result in outputs])
+    return results
 
 
 def run_for_nothing(key: Hashable, feed: Mapping[str, Any]) -> None:

@@ -86,10 +86,14 @@ class OrtRunner:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name. Entries of `feed` that the model does not take are ignored."""
+        return self.run_each([feed])[0]
+
+    def run_each(self, feeds: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """As `run` for each feed, in one trip to the worker. The timeout is for all of them together."""
         self.load()
         with self._explained():
-            results = self._worker.call(engine.run, self._key, self._taken(feed))
-        return dict(zip(self.signature.outputs, results, strict=True))
+            results = self._worker.call(engine.run_each, self._key, [self._taken(feed) for feed in feeds])
+        return [dict(zip(self.signature.outputs, each, strict=True)) for each in results]
 
     def capture(
         self, shelf: str, names: Sequence[str], feed: Mapping[str, Any], overrides: Mapping[str, Held]
