@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from harness import Row, best_of, run_script
+from harness import Row, best_of, in_turns, run_script
 from support import parse, real_models, real_pairs
 
 from onnxlab import Runtime, compare
@@ -52,8 +52,7 @@ def bare_loop(data):
 def overhead():
     data = sentences(SAMPLES)
     compare(*pair(), inputs=data, batch_size=1, samples=1)
-    bare = best_of(1, lambda: bare_loop(data))
-    ours = best_of(1, lambda: compare(*pair(), inputs=data, batch_size=1))
+    bare, ours = in_turns(2, lambda: bare_loop(data), lambda: compare(*pair(), inputs=data, batch_size=1))
     measured = f"{ours:.1f} s, {ours / bare:.2f}× a bare loop"
     yield Row(
         f"{SAMPLES:,} sentences through MiniLM and its int8 form", measured, "1.25×", ours <= 1.25 * bare

@@ -9,11 +9,12 @@ import tempfile
 import tomllib
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import onnx
 import search_trials
-from harness import ROOT, Row, best_of, peer_python, run_script
+from harness import ROOT, Row, in_turns, peer_python, run_script
 from support import parse, real_models
 
 from onnxlab import RunError, Runtime, compare, examples
@@ -139,12 +140,11 @@ def cost(log):
     model = real_models.minilm()
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(examples.scrambled(onnx.load(model)), renamed := Path(folder, "renamed.onnx"))
-        plain = best_of(5, lambda: compare(model, model))
         for work, other, limit in (
             ("onnxslim form", real_models.minilm("slim"), 2),
             ("renamed copy", renamed, 1.1),
         ):
-            seconds = best_of(5, lambda other=other: compare(model, other))
+            plain, seconds = in_turns(7, partial(compare, model, model), partial(compare, model, other))
             measured = f"{seconds:.2f} s, {seconds / plain:.2f}× the loads and three samples alone"
             yield Row(f"MiniLM against its {work}", measured, f"{limit}×", seconds <= limit * plain)
 

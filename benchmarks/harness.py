@@ -39,6 +39,12 @@ def best_of(repeats: int, work) -> float:
     return min(times)
 
 
+def in_turns(rounds: int, *works) -> list[float]:
+    """The shortest timing of each work. They take turns, since a shared machine's speed drifts."""
+    timings = [[best_of(1, work) for work in works] for _ in range(rounds)]
+    return [min(times) for times in zip(*timings, strict=True)]
+
+
 @cache
 def peer_python(*alone: str) -> str:
     """The interpreter of the peers' own environment, which is made on first use.
