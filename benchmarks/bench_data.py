@@ -101,15 +101,15 @@ def growth():
 def scaling():
     from distributed import Client, LocalCluster
 
-    data, times = sentences(SAMPLES), []
-    for workers in (1, 2):
+    def seconds(workers):
         options = {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None}
         with LocalCluster(**options) as cluster, Client(cluster) as client:
             # A first short run has the workers import onnxlab.
             compare(*pair(), inputs=data, batch_size=1, samples=20, client=client)
-            start = time.perf_counter()
-            compare(*pair(), inputs=data, batch_size=4, client=client)
-            times.append(time.perf_counter() - start)
+            return best_of(1, lambda: compare(*pair(), inputs=data, batch_size=4, client=client))
+
+    data = sentences(SAMPLES)
+    times = np.median([[seconds(1), seconds(2)] for _ in range(3)], axis=0)
     measured = f"{times[0]:.1f} s to {times[1]:.1f} s, {times[0] / times[1]:.2f}×"
     yield Row(
         "From one Dask worker to two, with one thread each", measured, "1.6×", times[0] >= 1.6 * times[1]

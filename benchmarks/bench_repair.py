@@ -44,15 +44,19 @@ print(json.dumps([time.perf_counter() - start, mixed.ByteSize(), agreement(mixed
 
 
 def run():
-    yield from classifier()
+    yield from halved_errors()
+    yield overflow()
+    yield three_faults()
+    yield slow_conv()
+    yield from classifier()  # It comes last, because its peer is slow.
+
+
+def halved_errors():
     sentences = real_pairs.tokens(real_pairs.sentences(32))
     sentences["token_type_ids"] = np.zeros_like(sentences["input_ids"])
     yield halving("MiniLM int8, 32 sentences", minilm(), minilm("quantized"), sentences, 8)
     images = {"pixel_values": real_pairs.images(16)}
     yield halving("ResNet-50 QDQ, 16 images", real_pairs.resnet(), real_pairs.resnet("qdq"), images, 1)
-    yield overflow()
-    yield three_faults()
-    yield slow_conv()
 
 
 def timed(*models, **options):
