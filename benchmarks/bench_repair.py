@@ -3,6 +3,7 @@
 import tempfile
 import time
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from onnxlab.graph import as_model
 from onnxlab.repairing import course
 
 SECONDS = 120
+PEER_SECONDS = 900
 
 NNCF = """
 import json, sys, time
@@ -37,7 +39,8 @@ def agreement(model, items):
 
 start = time.perf_counter()
 mixed = nncf.quantize_with_accuracy_control(
-    model, nncf.Dataset(batches[:4]), nncf.Dataset(batches), agreement, max_drop=0.03, subset_size=4
+    model, nncf.Dataset(batches[:4]), nncf.Dataset(batches), agreement, max_drop=0.03, subset_size=4,
+    model_type=nncf.ModelType(sys.argv[3]) if sys.argv[3] else None,
 )
 print(json.dumps([time.perf_counter() - start, mixed.ByteSize(), agreement(mixed, batches)[0]]))
 """
@@ -81,13 +84,23 @@ def classifier():
     )
     with tempfile.TemporaryDirectory() as folder:
         np.savez(data := Path(folder, "data.npz"), **seen)
-        theirs, size, top1 = run_script(peer_python("nncf"), NNCF, a, data)
-    yield Row(
-        "the same with NNCF's `quantize_with_accuracy_control`",
-        f"{theirs:.0f} s, {size / a.stat().st_size:.0%} of the float file, top1 {top1:.3f}; "
-        f"ours takes {seconds / theirs:.2f} of its time",
+        # Told that it has a transformer, NNCF spares the pieces that do the harm, and need not search.
+        for model_type in ("transformer", ""):
+            yield against_nncf(a, data, model_type, seconds)
+
+
+def against_nncf(model, data, model_type, ours):
+    python = peer_python("nncf")
+    try:
+        theirs, size, top1 = run_script(python, NNCF, model, data, model_type, timeout=PEER_SECONDS)
+        outcome = f"{theirs:.0f} s, {size / model.stat().st_size:.0%} of the float file, top1 {top1:.3f}"
+    except TimeoutExpired:
+        theirs, outcome = PEER_SECONDS, f"stopped after {PEER_SECONDS} s"
+    return Row(
+        f"the same with NNCF's `quantize_with_accuracy_control`, `model_type` {model_type or 'not given'}",
+        f"{outcome}; ours takes {ours / theirs:.2f} of that time",
         "0.2",
-        seconds / theirs <= 0.2,
+        ours / theirs <= 0.2,
     )
 
 

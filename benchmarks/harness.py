@@ -62,10 +62,10 @@ def peer_python(*alone: str) -> str:
     return str(python)
 
 
-def run_script(python: str, script: str, *arguments):
+def run_script(python: str, script: str, *arguments, timeout: float | None = None):
     """Run a script in a new process. Its last line of output is JSON, which is returned."""
     command = [python, "-c", script, *map(str, arguments)]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=timeout).stdout
     return json.loads(output.splitlines()[-1])
 
 
