@@ -67,6 +67,17 @@ class Bench:
 
         return Capture(self.worker, self.b, "b", cuts, supply)
 
+    def for_a(self, pair: TensorPair, run: Capture) -> Held:
+        """B's value of a pair, which `run` has just captured, in the form and under the name that A reads."""
+        value = Conversion(pair, run.at(pair.name_b), self.reference.dtype(pair.name_a))
+        self.worker.call(statistics.shelve_for_a, "swapped", {pair.name_a: value})
+        return Held("swapped", pair.name_a)
+
+    def rest_of_a(self, swapped: Held) -> Capture:
+        """A, going on from this value in place of its own."""
+        cuts = {swapped.name: capture.tensor_type(self.reference.dtype(swapped.name))}
+        return Capture(self.worker, self.reference.run, "rest", cuts, lambda _: {swapped.name: swapped})
+
     def sources_of(self, names: Iterable[str], cuts: Mapping[str, TensorPair]) -> list[TensorPair]:
         """The cuts that B reads on its way to these tensors."""
         return [cuts[name] for name in cutting.upstream(self.b.model, names, cuts).needs if name in cuts]

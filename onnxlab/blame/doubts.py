@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from onnxlab import progress
 from onnxlab.alignment.tensors.pairs import TensorPair
-from onnxlab.blame import layouts
+from onnxlab.blame import layouts, statistics
 from onnxlab.blame.bench import Bench
 from onnxlab.blame.measure import Measurement
 from onnxlab.blame.pieces import Piece
@@ -21,6 +21,7 @@ from onnxlab.metrics import Gap
 FAR = 4  # times, by which one error must exceed another to mean anything
 _DEPTH, _WIDEST = 8, 64  # how far a difference is followed: layers in a row, and in all
 _LARGEST_GROUP = 6  # differences that are tried together
+_MOST_ASKED_OF_A = 4  # differences, each of which costs a run of A
 _FADED = 10  # machine epsilons; an error below that has died out
 
 # The errors of some pieces by where B was cut, which spares later rounds the same runs.
@@ -59,6 +60,7 @@ class Doubts:
         found = {
             piece for piece in wrong if piece in unfelt or (self._is_suspect(piece) and self._dies_out(piece))
         }
+        found |= self._unfelt_by_a([piece for piece in wrong if piece not in found])
         results = (
             each.accumulated for piece, each in self._measured.items() if piece.pair.name_b in self._outputs
         )
@@ -227,6 +229,37 @@ class Doubts:
         if not own.rounding:
             return math.isclose(gap.badness, own.badness, rel_tol=1e-5) and math.isfinite(gap.badness)
         return gap.rounding and gap.rel_l2 <= 2 * own.rel_l2 + (0 if exactly else _FADED * piece.eps)
+
+    def _unfelt_by_a(self, pieces: Sequence[Piece]) -> set[Piece]:
+        """Where a difference runs into a later fault, B cannot show whether it matters, but A can.
+
+        A mask with another value for "far below zero" is the usual case, so the largest are asked about.
+        """
+        hidden = {
+            piece: own.badness
+            for piece in pieces
+            if (own := self._measured[piece].own)
+            and not (own.problem or self._measured[piece].overflows)
+            and self._is_suspect(piece)
+            and any(self._measured[later].is_wrong for later in self._window(piece))
+        }
+        largest = sorted(hidden, key=hidden.__getitem__, reverse=True)[:_MOST_ASKED_OF_A]
+        return {piece for piece in largest if self._leaves_a_as_it_is(piece)}
+
+    def _leaves_a_as_it_is(self, piece: Piece) -> bool:
+        bench, pair, a = self._bench, piece.pair, self._bench.reference.run
+        if a.function is not None or not a.outputs or pair.name_a in a.outputs:
+            return False
+        run = bench.cut(piece.sources, [each.name_a for each in (pair, *piece.sources)])
+        if not run.together([pair.name_b]):
+            return False
+        rest = bench.rest_of_a(bench.for_a(pair, run))
+        made = rest.together(list(a.outputs))
+        gaps = [bench.worker.call(statistics.gap_from, a.outputs[name], rest.at(name)) for name in made]
+        rest.drop()
+        return len(made) == len(a.outputs) and all(
+            gap.equal or (gap.rounding and gap.rel_l2 <= _FADED * piece.eps) for gap in gaps
+        )
 
     def _unfelt_in_plain_run(self) -> set[Piece]:
         unfelt: set[Piece] = set()

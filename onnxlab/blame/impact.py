@@ -6,19 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxlab import metrics, progress
-from onnxlab.blame import capture, statistics
+from onnxlab.blame import statistics
 from onnxlab.blame.bench import Bench, share_of
-from onnxlab.blame.capture import Capture
 from onnxlab.blame.case import Case
 from onnxlab.blame.layer import Layer
 from onnxlab.blame.reference import CapturedReference
-from onnxlab.blame.statistics import Conversion
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import types
 from onnxlab.metrics import Gap
 from onnxlab.runners.lending import borrow
 from onnxlab.runners.process import shelves
-from onnxlab.runners.process.shelves import Held
 
 
 class Impact(NamedTuple):
@@ -84,7 +81,7 @@ def _impacts(bench: Bench, layers: Sequence[Layer], output: str) -> Iterator[Imp
 
 def _impact(bench: Bench, layer: Layer, output: str, wanted: Any) -> Impact:
     """Everything before the layer is A's, so B's piece on A's values is all that the rest of A needs."""
-    pair, reference = layer.piece.pair, bench.reference
+    pair = layer.piece.pair
     if not bench.can_cut(pair):
         if pair.name_a == output and layer.measurement.own:
             return Impact(layer, layer.measurement.own)
@@ -95,19 +92,9 @@ def _impact(bench: Bench, layer: Layer, output: str, wanted: Any) -> Impact:
         return Impact(layer, None, f"B's nodes fail on A's values: {piece.failed[pair.name_b]}")
     if layer.status.word == "type":
         return Impact(layer, None, f"its result has another type: {layer.status.detail}")
-    dtype = reference.dtype(pair.name_a)
-    bench.worker.call(
-        statistics.shelve_for_a, "swapped", {pair.name_a: Conversion(pair, piece.at(pair.name_b), dtype)}
-    )
-    result = swapped = Held("swapped", pair.name_a)
+    result = bench.for_a(pair, piece)
     if pair.name_a != output:
-        rest = Capture(
-            bench.worker,
-            reference.run,
-            "rest",
-            {pair.name_a: capture.tensor_type(dtype)},
-            lambda _: {pair.name_a: swapped},
-        )
+        rest = bench.rest_of_a(result)
         if not rest.together([output]):
             return Impact(layer, None, f"the rest of A fails on its result: {rest.failed[output]}")
         result = rest.at(output)

@@ -85,6 +85,19 @@ def test_another_mask_value_is_harmless(first, culprits):
     assert result.layers.set_index("name_a").status["m"] == "harmless"
 
 
+@pytest.mark.parametrize("low", ["-inf", "-1e4"])
+def test_another_mask_value_stays_harmless_when_its_reader_is_at_fault(low):
+    b = MASKED.format("-3e38", "Sin").replace("Add(f, m)", "Sub(f, m)")
+    result = compare(parse(MASKED.format(low, "Sin")), parse(b))
+    assert result.culprits.name_a.tolist() == ["s"]
+    assert result.layers.set_index("name_a").status["m"] == "harmless"
+
+
+def test_a_mask_that_is_too_weak_is_blamed_beside_its_faulty_reader():
+    b = MASKED.format("-2", "Sin").replace("Add(f, m)", "Sub(f, m)")
+    assert set(compare(parse(MASKED.format("-inf", "Sin")), parse(b)).culprits.name_a) == {"m", "s"}
+
+
 @pytest.mark.parametrize(("last", "culprits"), [(-1, []), (2, [["s", "culprit"]])])
 def test_shape_arithmetic_is_a_culprit_only_when_it_is_the_cause(last, culprits):
     text = """g (float[N,8] x) => (y) <int64[2] tail = {{{}, {}}}>
