@@ -247,5 +247,8 @@ def drag(view, name, fraction):
         control.locator(".noUi-base, .ui-slider"),
     )
     handle.hover()
+    box = track.bounding_box()
+    # The track's very ends and corners can belong to the box around it.
+    target = {"x": 2 + fraction * (box["width"] - 5), "y": box["height"] / 2}
     # `drag_to` presses only if the handle is under the pointer then; a late result may have moved it.
-    handle.drag_to(track, target_position={"x": fraction * (track.bounding_box()["width"] - 1), "y": 1})
+    handle.drag_to(track, target_position=target)
