@@ -67,6 +67,10 @@ class Bench:
 
         return Capture(self.worker, self.b, "b", cuts, supply)
 
+    def alone(self, piece: Piece) -> Capture:
+        """B's piece on A's values. A's value of its result stays held too."""
+        return self.cut(piece.sources, [each.name_a for each in (piece.pair, *piece.sources)])
+
     def for_a(self, pair: TensorPair, run: Capture) -> Held:
         """B's value of a pair, which `run` has just captured, in the form and under the name that A reads."""
         value = Conversion(pair, run.at(pair.name_b), self.reference.dtype(pair.name_a))

@@ -137,12 +137,11 @@ class Doubts:
         if len(group) > 1 or (own and FAR * own.badness < gaps[reader].badness):
             return False
         bench, pair = self._bench, group[0].pair
-        needed = [each.name_a for each in (pair, *group[0].sources)]
-        run = bench.cut(group[0].sources, needed)
+        run = bench.alone(group[0])
         if not run.together([pair.name_b]):
             return False
         question = Question(
-            pair, bench.reference.hold(needed)[pair.name_a], run.at(pair.name_b), group[0].eps
+            pair, bench.reference.hold([pair.name_a])[pair.name_a], run.at(pair.name_b), group[0].eps
         )
         (fit,) = bench.worker.call(layouts.fits, [question])
         if fit is None or fit.pair.layout is None:
@@ -250,7 +249,7 @@ class Doubts:
         bench, pair, a = self._bench, piece.pair, self._bench.reference.run
         if a.function is not None or not a.outputs or pair.name_a in a.outputs:
             return False
-        run = bench.cut(piece.sources, [each.name_a for each in (pair, *piece.sources)])
+        run = bench.alone(piece)
         if not run.together([pair.name_b]):
             return False
         rest = bench.rest_of_a(bench.for_a(pair, run))

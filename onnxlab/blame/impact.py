@@ -86,8 +86,7 @@ def _impact(bench: Bench, layer: Layer, output: str, wanted: Any) -> Impact:
         if pair.name_a == output and layer.measurement.own:
             return Impact(layer, layer.measurement.own)
         return Impact(layer, None, "its result is no tensor, so it cannot be fed into A")
-    needed = [each.name_a for each in (pair, *layer.piece.sources)]
-    piece = bench.cut(layer.piece.sources, needed)
+    piece = bench.alone(layer.piece)
     if not piece.together([pair.name_b]):
         return Impact(layer, None, f"B's nodes fail on A's values: {piece.failed[pair.name_b]}")
     if layer.status.word == "type":

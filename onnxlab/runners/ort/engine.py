@@ -96,6 +96,7 @@ def run_each(key: Hashable, feeds: Sequence[Mapping[str, Any]]) -> list[list[Any
     results: list[list[Any]] = []
     for feed in feeds:
         results.append(_sessions[key].run(feed))
+        # This is checked after each run, so that large results stop the rest before they fill the memory.
         shelves.sendable([result for outputs in results for result in outputs])
     return results
 
