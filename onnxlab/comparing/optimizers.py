@@ -1,6 +1,6 @@
 """Find the ONNX Runtime optimisers that change a model's result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from onnxlab import progress
 from onnxlab.comparing.comparison import Comparison, compare
 from onnxlab.errors import RunError
 from onnxlab.graph import ModelLike, as_model
+from onnxlab.inputs.data import repeatable
 from onnxlab.runners import Runtime
 from onnxlab.runners.ort.session import active_optimizers
 from onnxlab.runners.settings import LEVELS
@@ -54,8 +55,7 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
     loaded = as_model(model)
     base = replace(options.pop("runtime_b", None) or Runtime(), optimization="none")
     options.setdefault("runtime_a", base)
-    if isinstance(options.get("inputs"), Iterator):  # it is gone through many times
-        options["inputs"] = list(options["inputs"])
+    options = repeatable(options)
 
     def settings(level: str, off: Sequence[str]) -> Runtime:
         return replace(base, optimization=level, disabled_optimizers=(*base.disabled_optimizers, *off))

@@ -1,12 +1,13 @@
 """The tables of a comparison."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import pandas as pd
 
 from onnxlab.metrics.scores import Score
 from onnxlab.verdict.criteria import Finding
-from onnxlab.verdict.judging import Judge, is_share
+from onnxlab.verdict.judging import Judge
 from onnxlab.verdict.records import Evidence
 from onnxlab.views.tables import frame
 
@@ -84,21 +85,21 @@ def scores(judge: Judge) -> pd.DataFrame:
     wants_high |= {name: each.higher_is_better for name, each in metrics.items() if isinstance(each, Score)}
     rows = []
     for port, tallies in judge.tallies.items():
-        for (name, metric), tally in zip(metrics.items(), tallies, strict=True):
-            if tally:
+        for name, tally in zip(metrics, tallies, strict=True):
+            if tally and tally.rows:
                 worst = tally.least if wants_high.get(name) else tally.greatest
-                rows.append(
-                    (port.name, name, tally.mean, *tally.interval(is_share(metric)), worst, tally.rows)
-                )
+                rows.append((port.name, name, tally.mean, *judge.interval(port, name), worst, tally.rows))
     return frame(rows, SCORES)
 
 
 def flipped(findings: Sequence[Finding]) -> pd.DataFrame:
-    rows = (
-        {"sample": each.sample.number, "output": each.port.name, **flip._asdict()}
-        for each in findings
-        for flip in each.reading.flips
-    )
+    rows, earlier = [], Counter[object]()
+    for each in findings:
+        where = {"sample": each.sample.number, "output": each.port.name}
+        rows += [
+            where | flip._replace(row=earlier[each.port] + flip.row)._asdict() for flip in each.reading.flips
+        ]
+        earlier[each.port] += max(each.sample.rows, each.reading.rows)
     return frame(rows, FLIPPED).infer_objects()
 
 

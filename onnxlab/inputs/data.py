@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import sys
+from collections import UserList
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from difflib import SequenceMatcher
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +54,10 @@ class Data:
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self._batch, self._samples)
+
+    def first(self, samples: int | None) -> Iterator[Batch]:
+        """At most that many samples."""
+        return _first(self, samples)
 
     def _read(self, inputs: Any) -> Iterable[Mapping[str, Any]]:
         if isinstance(inputs, str | os.PathLike):
@@ -193,6 +200,39 @@ class Data:
 
     def _declared(self, name: str) -> types.Shape | None:
         return self._feeds.specs[self._feeds.port(name, "inputs")].shape
+
+
+def repeatable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `compare`, with `inputs` that can be gone through more than once.
+
+    Each item of an iterator is copied as it comes, since the next one may be written into the same memory.
+    """
+    inputs = options.get("inputs")
+    if not isinstance(inputs, Iterator):
+        return dict(options)
+    items = [_copied(item) for item in _first(inputs, options.get("samples"))]
+    return {**options, "inputs": _Items(items)}
+
+
+class _Items(UserList[Any]):
+    """An iterator's items. Unlike in a plain list, a bare array among them is known to be a sample."""
+
+
+def _first(items: Iterable[Any], most: Any) -> Iterator[Any]:
+    """A limit that is no count is refused with the other options, so nothing need be read for it."""
+    if most is None:
+        return iter(items)
+    return itertools.islice(items, min(max(int(most), 0), sys.maxsize) if isinstance(most, Integral) else 0)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _copied(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copied(each) for each in value]
+    if isinstance(value, pd.DataFrame):
+        return value.apply(lambda column: column.map(_copied) if column.dtype == object else column).copy()
+    return np.array(elements.as_array(value)) if _is_array(value) else value
 
 
 def _pieces(value: Any, size: int) -> Iterator[Any]:

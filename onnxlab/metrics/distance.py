@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from onnxlab.metrics.masks import LEAST_MASK
+
 CHUNK = 1 << 16  # elements; small enough for the temporaries to stay in the processor's cache
-_LEAST_MASK = 9000  # the smallest mask value in use is -10,000, to which scores are added
 
 
 class Distance:
@@ -110,7 +111,7 @@ def typical(a: np.ndarray) -> float:
     middle = [(magnitudes.size - 1) // 2, magnitudes.size // 2]
     magnitudes.partition(middle)
     # A causal mask fills half of a tensor: one huge value, with nothing between it and the real ones.
-    if (mask := magnitudes[middle[1]]) > _LEAST_MASK:
+    if (mask := magnitudes[middle[1]]) > LEAST_MASK:
         real = magnitudes[magnitudes < 0.99 * mask]
         if real.size and real.max() < mask / 100:
             return typical(real)

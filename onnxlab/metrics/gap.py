@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxlab.metrics.distance import Distance, count_failing, typical
 from onnxlab.metrics.elements import flatten, float_bits, kind, shape
+from onnxlab.metrics.masks import masked
 
 _ROW = 2048  # elements
 _STEP = 15 * _ROW  # Arrays under 128 KiB are reused by the allocator, and larger ones are mapped anew.
@@ -58,6 +59,20 @@ def measure(a: Any, b: Any, eps: float = 0) -> Gap:
         rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2, distance.max_abs, eps)),
         bits=bits,
         **{name: getattr(distance, name) for name in figures},
+    )
+
+
+def measure_output(a: Any, b: Any) -> Gap:
+    """As `measure`, but `rel_l2` and `cosine` are taken without A's mask values too, and the worse counts."""
+    gap = measure(a, b)
+    if not gap.bits or gap.equal or gap.unmatched:
+        return gap
+    x, y = flatten(a)[1], flatten(b)[1]
+    if (masks := masked(x)) is None:
+        return gap
+    real = Distance().add(x[~masks], y[~masks])
+    return gap._replace(
+        rel_l2=max(gap.rel_l2, real.rel_l2), cosine=float(np.minimum(gap.cosine, real.cosine))
     )
 
 

@@ -1,14 +1,21 @@
-"""Figures for each row of a batch, such as whether both models choose the same class, and their means."""
+"""Figures for each row of a batch, such as whether both models choose the same class.
+
+A NaN or an infinity that both sides have in the same place is no error, and no evidence either. So it is
+left out, and so is a row that holds nothing else.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from onnxlab.errors import OptionError
 from onnxlab.metrics import elements
+from onnxlab.metrics.masks import masked
 
-_Z = 1.959964  # standard deviations that hold 95% of a normal distribution
+IGNORED_LABEL = -100  # torch's ignore index
 _BEST_PSNR = 150.0  # decibels, beyond float32. An infinite figure for one row would hide all the others.
 _TINY = 1e-30  # stands for a probability of zero
 
@@ -22,65 +29,64 @@ class Rows(NamedTuple):
 
 
 class Score(NamedTuple):
-    """A built-in metric. `measure` gives a figure for each row, or None if it does not suit the output."""
+    """A built-in metric. `measure` gives a figure for each row that counts, or None if it does not suit."""
 
     measure: Callable[[Rows], np.ndarray | None]
     higher_is_better: bool = True
-    is_share: bool = False  # of predictions, from 0 to 1
+    is_share: bool = False  # of predictions
     needs_labels: bool = False
-
-
-class Tally(NamedTuple):
-    """Running sums over rows. Adding two gives the tally of both."""
-
-    rows: int
-    total: float
-    squares: float
-    least: float
-    greatest: float
-
-    @classmethod
-    def of(cls, figures: np.ndarray) -> "Tally":
-        with np.errstate(all="ignore"):
-            sums = figures.sum(), np.square(figures).sum(), figures.min(), figures.max()
-        return cls(figures.size, *map(float, sums))
-
-    def plus(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.rows + other.rows,
-            self.total + other.total,
-            self.squares + other.squares,
-            min(self.least, other.least),
-            max(self.greatest, other.greatest),
-        )
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.rows
-
-    def interval(self, is_share: bool) -> tuple[float, float]:
-        """A 95% interval for the mean. For a share it is Wilson's, which stays honest near 0 and 1."""
-        mean, rows = self.mean, self.rows
-        if is_share:
-            weight = _Z**2 / rows
-            centre = (mean + weight / 2) / (1 + weight)
-            margin = math.sqrt(weight * max(mean * (1 - mean), 0) + weight**2 / 4) / (1 + weight)
-            return max(0.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))
-        if rows < 2:
-            return math.nan, math.nan
-        variance = max(self.squares - self.total * mean, 0) / (rows - 1)
-        margin = _Z * math.sqrt(variance / rows)
-        return mean - margin, mean + margin
+    bounds: tuple[float, float] = (0.0, 1.0)
 
 
 def classes(output: np.ndarray) -> np.ndarray | None:
-    """What each row predicts, at each of its positions. An output without floats is the class itself."""
+    """What each row predicts, at each of its positions. An output without floats is the class itself.
+
+    Scores with a NaN among them predict the class -1.
+    """
     if elements.kind(output.dtype) != "float":
         return _by_row(output)
     if not _holds_scores(output):
         return None
     scores = output.astype(np.float64, copy=False) if output.dtype.itemsize < 4 else output
     return _by_row(np.where(np.isnan(scores).any(axis=-1), -1, scores.argmax(axis=-1)))
+
+
+def classes_of_both(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
+    """What each side predicts, among the scores that are not NaN on both."""
+    a, b = _scores(rows)[:2] if _holds_scores(rows.a) else (rows.a, rows.b)
+    in_a, in_b = classes(a), classes(b)
+    return None if in_a is None or in_b is None else (in_a, in_b)
+
+
+def check_labels(labels: np.ndarray, outputs: Iterable[np.ndarray]) -> None:
+    """Refuse a label that no output could ever choose, since it would count as a wrong answer."""
+    faulty, wanted = pd.isna(labels), "a class"
+    if elements.kind(labels.dtype) != "string":
+        numbers = labels.astype(np.float64)
+        faulty = ~np.isfinite(numbers) | (numbers != np.round(numbers))
+        # An output that is the class itself does not say which classes there are.
+        counts = [_class_count(each) for each in outputs if each.size and _suits(each, labels)]
+        if counts and math.isfinite(most := max(counts)):
+            faulty |= ((numbers < 0) | (numbers >= most)) & (numbers != IGNORED_LABEL)
+            wanted = f"a class from 0 to {most - 1}"
+    if faulty.any():
+        raise OptionError(
+            f"The labels hold {labels[faulty].tolist()[0]!r}. Give {wanted} for each prediction, "
+            f"or {IGNORED_LABEL} to leave it out of the accuracy."
+        )
+
+
+def _class_count(output: np.ndarray) -> float:
+    return output.shape[-1] if _holds_scores(output) else math.inf
+
+
+def _suits(output: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the labels are of the kind of an output's classes, and as many."""
+    if (elements.kind(labels.dtype) == "string") != (elements.kind(output.dtype) == "string"):
+        return False
+    if elements.kind(output.dtype) != "float":
+        return labels.size == output.size
+    return _holds_scores(output) and labels.size * output.shape[-1] == output.size
 
 
 def _holds_scores(output: np.ndarray) -> bool:
@@ -91,31 +97,57 @@ def _by_row(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), -1)
 
 
+def _row_means(figures: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each row's mean over the positions that count. A row without any is left out."""
+    totals, sizes = _by_row(np.where(counts, figures, 0)).sum(axis=1), _by_row(counts).sum(axis=1)
+    return totals[sizes > 0] / sizes[sizes > 0]
+
+
+def _shared_nonfinite(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (np.isnan(a) & np.isnan(b)) | (np.isinf(a) & (a == b))
+
+
+def _scores(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both sides' scores, in which a shared NaN ranks last; and which positions hold a prediction."""
+    a, b = rows.a.astype(np.float64), rows.b.astype(np.float64)
+    lost = np.isnan(a) & np.isnan(b)
+    a[lost] = b[lost] = -np.inf
+    return a, b, np.asarray(((a != -np.inf) | (b != -np.inf)).any(axis=-1))
+
+
 def _top1(rows: Rows) -> np.ndarray | None:
-    in_a, in_b = classes(rows.a), classes(rows.b)
-    return None if in_a is None else (in_a == in_b).mean(axis=1)
+    if elements.kind(rows.a.dtype) != "float":
+        return _by_row(rows.a == rows.b).mean(axis=1)
+    if not _holds_scores(rows.a):
+        return None
+    a, b, counts = _scores(rows)
+    has_nan = np.isnan(a).any(axis=-1) | np.isnan(b).any(axis=-1)
+    return _row_means((a.argmax(axis=-1) == b.argmax(axis=-1)) & ~has_nan, counts)
 
 
 def _top5(rows: Rows) -> np.ndarray | None:
     if not _holds_scores(rows.a):
         return None
-    a, b = rows.a.astype(np.float64), rows.b.astype(np.float64)
+    a, b, counts = _scores(rows)
     best = a.argmax(axis=-1)[..., None]
     chosen = np.take_along_axis(b, best, axis=-1)
     # Of equal scores the first wins, as in top1. Otherwise a constant output would agree with everything.
     ahead = (b > chosen) | ((b == chosen) & (np.arange(b.shape[-1]) < best))
-    return _by_row((ahead.sum(axis=-1) < 5) & ~np.isnan(chosen[..., 0])).mean(axis=1)
+    has_nan = np.isnan(a).any(axis=-1) | np.isnan(b).any(axis=-1)
+    return _row_means((ahead.sum(axis=-1) < 5) & ~has_nan, counts)
 
 
 def _kl(rows: Rows) -> np.ndarray | None:
     if not _holds_scores(rows.a):
         return None
     a, b = rows.a.astype(np.float64), rows.b.astype(np.float64)
-    if a.min() >= 0 and np.allclose(a.sum(axis=-1), 1, atol=1e-2):  # They are probabilities already.
-        a, b = np.log(a.clip(_TINY)), np.log(b.clip(_TINY))
+    shared, whole = _shared_nonfinite(a, b), a[np.isfinite(a).all(axis=-1)]
+    if whole.size and whole.min() >= 0 and np.allclose(whole.sum(axis=-1), 1, atol=1e-2):
+        a, b = np.log(a.clip(_TINY)), np.log(b.clip(_TINY))  # They are probabilities already.
+    a[shared] = b[shared] = -np.inf
     log_p, log_q = _log_softmax(a), _log_softmax(b)
     terms = np.where(np.isneginf(log_p), 0, np.exp(log_p) * (log_p - log_q))
-    return _by_row(terms.sum(axis=-1)).mean(axis=1).clip(0)
+    return _row_means(terms.sum(axis=-1), np.asarray(~shared.all(axis=-1))).clip(0)
 
 
 def _log_softmax(scores: np.ndarray) -> np.ndarray:
@@ -123,39 +155,63 @@ def _log_softmax(scores: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def _cosine(rows: Rows) -> np.ndarray | None:
-    if elements.kind(rows.a.dtype) != "float" or rows.a.size == len(rows.a):
-        return None
+def _likeness(rows: Rows, measure: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    """Each row's figure with its mask values or without them, whichever is lower.
+
+    `measure` takes both sides with zeros for what is left out, and how many elements each row has left. A
+    NaN or an infinity on one side only makes the figure NaN.
+    """
     a, b = _by_row(rows.a).astype(np.float64), _by_row(rows.b).astype(np.float64)
-    norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-    cosines = np.where(norms == 0, 0, (a * b).sum(axis=1) / norms)
-    return np.where((a == b).all(axis=1), 1, cosines.clip(-1, 1))
+
+    def over(kept: np.ndarray) -> np.ndarray:
+        x, y = np.where(kept, a, 0), np.where(kept, b, 0)
+        scales = np.maximum(np.abs(x), np.abs(y)).max(axis=1, keepdims=True)  # Squares could overflow.
+        scales[scales == 0] = 1
+        return measure(x / scales, y / scales, kept.sum(axis=1))
+
+    kept = ~_shared_nonfinite(a, b)
+    figures = over(kept)
+    if (masks := masked(a)) is not None:
+        figures = np.minimum(figures, over(kept & ~masks))
+    return figures[kept.any(axis=1)]
+
+
+def _cosine(rows: Rows) -> np.ndarray | None:
+    def measure(a: np.ndarray, b: np.ndarray, _: np.ndarray) -> np.ndarray:
+        norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+        cosines = np.where(norms == 0, 0, (a * b).sum(axis=1) / norms)
+        return np.where((a == b).all(axis=1), 1, cosines.clip(-1, 1))
+
+    suits = elements.kind(rows.a.dtype) == "float" and rows.a.size > len(rows.a)
+    return _likeness(rows, measure) if suits else None
 
 
 def _psnr(rows: Rows) -> np.ndarray | None:
-    is_image = rows.a.dtype == np.uint8
-    if elements.kind(rows.a.dtype) != "float" and not is_image:
-        return None
-    a, b = _by_row(rows.a).astype(np.float64), _by_row(rows.b).astype(np.float64)
-    peaks, errors = 255.0 if is_image else np.abs(a).max(axis=1), np.square(a - b).mean(axis=1)
-    return np.where(errors == 0, _BEST_PSNR, 10 * np.log10(peaks**2 / errors)).clip(-_BEST_PSNR, _BEST_PSNR)
+    def decibels(peaks: np.ndarray | float, errors: np.ndarray) -> np.ndarray:
+        ratios = np.where(errors == 0, _BEST_PSNR, 10 * np.log10(peaks**2 / errors))
+        return ratios.clip(-_BEST_PSNR, _BEST_PSNR)
+
+    def measure(a: np.ndarray, b: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        return decibels(np.abs(a).max(axis=1), np.square(a - b).sum(axis=1) / sizes.clip(1))
+
+    if rows.a.dtype == np.uint8:
+        return decibels(255.0, _by_row(np.square(rows.a.astype(np.float64) - rows.b)).mean(axis=1))
+    return _likeness(rows, measure) if elements.kind(rows.a.dtype) == "float" else None
 
 
 def _accuracy(output: np.ndarray, labels: np.ndarray | None) -> np.ndarray | None:
-    chosen = classes(output)
-    if chosen is None or labels is None or labels.size != chosen.size:
+    if labels is None or not _suits(output, labels) or (chosen := classes(output)) is None:
         return None
-    if (elements.kind(labels.dtype) == "string") != (elements.kind(chosen.dtype) == "string"):
-        return None
-    return (chosen == labels.reshape(chosen.shape)).mean(axis=1)
+    labels = labels.reshape(chosen.shape)
+    return _row_means(chosen == labels, labels.astype(object) != IGNORED_LABEL)
 
 
 BUILT_IN = {
     "top1": Score(_top1, is_share=True),
     "top5": Score(_top5, is_share=True),
-    "kl": Score(_kl, higher_is_better=False),
-    "cosine": Score(_cosine),
-    "psnr": Score(_psnr),
+    "kl": Score(_kl, higher_is_better=False, bounds=(0.0, math.inf)),
+    "cosine": Score(_cosine, bounds=(-1.0, 1.0)),
+    "psnr": Score(_psnr, bounds=(-_BEST_PSNR, _BEST_PSNR)),
     "accuracy_a": Score(lambda rows: _accuracy(rows.a, rows.labels), is_share=True, needs_labels=True),
     "accuracy_b": Score(lambda rows: _accuracy(rows.b, rows.labels), is_share=True, needs_labels=True),
 }

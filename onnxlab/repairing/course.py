@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from functools import cache, partial
 from numbers import Real
@@ -21,6 +21,7 @@ from onnxlab.comparing.result import case_of
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model, ModelLike, as_model
+from onnxlab.inputs.data import repeatable
 from onnxlab.repairing import choosing, parts, result
 from onnxlab.repairing.graft import Grafter
 from onnxlab.repairing.parts import Part
@@ -65,11 +66,11 @@ def repair(
         raise OptionError("repair moves nodes from one graph into the other, so it needs two ONNX models.")
     if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
         raise OptionError(f"time_limit is {time_limit!r}. Give seconds above 0, or None.")
+    if on_step is not None and not callable(on_step):
+        raise OptionError(f"on_step is {on_step!r}. Give a function that takes the steps table, or None.")
     deadline = time.monotonic() + (time_limit or math.inf)
-    if isinstance(options.get("inputs"), Iterator):  # It is gone through more than once.
-        options["inputs"] = list(options["inputs"])
     with progress.shown():
-        return _Course(as_model(a), as_model(b), options, deadline, on_step).run()
+        return _Course(as_model(a), as_model(b), repeatable(options), deadline, on_step).run()
 
 
 class _Course:

@@ -6,9 +6,11 @@ plugin, which Dask also hands to workers that start or restart later.
 
 import pickle
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -41,7 +43,7 @@ class _Models(distributed.WorkerPlugin):
     """One comparison's models on one worker. They are loaded for the first sample, and run one at a time."""
 
     def __init__(self, criteria: Criteria, bodies: Collection[Body]) -> None:
-        self._packed, self._bodies = dumps(criteria), bodies
+        self._packed, self._bodies = _pack(criteria), bodies
 
     def setup(self, worker: Any) -> None:
         self._lock, self._process, self._threads = threading.Lock(), Worker(), worker.state.nthreads
@@ -63,7 +65,14 @@ class _Models(distributed.WorkerPlugin):
     @cached_property
     def _examiner(self) -> LocalExaminer:
         """It is made on first use, since Dask also unpickles a plugin on the scheduler."""
-        criteria, self._packed = pickle.loads(self._packed), b""
+        try:
+            criteria = pickle.loads(self._packed)
+        except Exception as error:  # Unpickling runs the user's own code.
+            raise OptionError(
+                f"A Dask worker cannot unpickle a metric or a function ({error!r}). Install what it needs "
+                "on the workers, or leave out client."
+            ) from error
+        self._packed = b""
         pair = replace(criteria.pair, a=self._fitted(criteria.pair.a), b=self._fitted(criteria.pair.b))
         self._process.timeout = pair.options.timeout
         return LocalExaminer(
@@ -73,6 +82,32 @@ class _Models(distributed.WorkerPlugin):
     def _fitted(self, side: Side) -> Side:
         """ONNX Runtime would take every core of a machine that several workers share."""
         return replace(side, runtime=replace(side.runtime, threads=side.runtime.threads or self._threads))
+
+
+def _pack(criteria: Criteria) -> bytes:
+    try:
+        return dumps(criteria)
+    except Exception as error:  # Pickling runs the user's own code.
+        pair = criteria.pair
+        own: dict[str, object] = {
+            f"The metric {name!r}": metric for name, metric in pair.options.metrics.items()
+        }
+        own |= {f"The function or module given as {side.letter}": side.stand_in for side in pair.sides}
+        for what, value in own.items():
+            if not _can_pickle(value):
+                raise OptionError(
+                    f"{what} cannot be pickled for the Dask workers ({error.__cause__ or error}). Let it "
+                    "open its files, locks and sessions when it is called, or leave out client."
+                ) from error
+        raise
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        dumps(value)
+    except Exception:  # the user's own code
+        return False
+    return True
 
 
 def _examine(name: str, tasks: "_Parcel") -> list[Trial]:
@@ -92,8 +127,8 @@ class _Parcel:
 class ClusterExaminer:
     """An `Examiner` that keeps a few parcels of samples in flight for each worker."""
 
-    def __init__(self, client: Any, name: str) -> None:
-        self._client, self._name = client, name
+    def __init__(self, client: Any, name: str, timeout: float | None) -> None:
+        self._client, self._name, self._timeout = client, name, timeout
         self.in_flight: deque[tuple[Any, list[Task]]] = deque()
 
     def examine(self, task: Task) -> Trial:
@@ -112,10 +147,7 @@ class ClusterExaminer:
         return self._client.submit(_examine, self._name, _Parcel(tasks), pure=False)
 
     def _result(self, future: Any, tasks: list[Task]) -> list[Trial]:
-        while not future.done():
-            progress.tick()
-            with suppress(TimeoutError):
-                distributed.wait(future, timeout=_POLL_SECONDS)
+        self._wait(future)
         try:
             trials = future.result()
         except distributed.KilledWorker as error:
@@ -125,23 +157,54 @@ class ClusterExaminer:
             ) from error
         return [trial._replace(feed=task.feed) for trial, task in zip(trials, tasks, strict=True)]
 
+    def _wait(self, future: Any) -> None:
+        """The workers keep to the timeout themselves. It is also how long a cluster may take to get one."""
+        had_workers = time.monotonic()
+        while True:
+            progress.tick()
+            with suppress(TimeoutError):
+                distributed.wait(future, timeout=_POLL_SECONDS)
+            if future.done():
+                return
+            if self._client.nthreads():
+                had_workers = time.monotonic()
+            elif self._timeout is not None and time.monotonic() - had_workers > self._timeout:
+                raise RunError(
+                    f"The Dask cluster has had no worker for {self._timeout:g} s. Start some, raise timeout, "
+                    "or leave out client."
+                )
+            else:
+                progress.report("Waiting for a Dask worker")
+
 
 @contextmanager
 def on_cluster(client: Any, criteria: Criteria, bodies: Collection[Body]) -> Iterator[Examiner]:
     """An examiner whose models stay on the workers for as long as this block lasts."""
     if not isinstance(client, distributed.Client):
         raise OptionError(f"client is a {type(client).__name__}. Give a dask.distributed.Client.")
+    if client.asynchronous:
+        raise OptionError("client is asynchronous. Give a Client that was made without asynchronous=True.")
+    if client.status != "running":
+        raise OptionError(f"client is {client.status}. Give a Client that is connected to a cluster.")
     if criteria.pair.is_stored:
         raise OptionError("Stored outputs are read here, not on a cluster. Leave out client.")
     progress.report("Sending the models to the workers")
-    examiner = ClusterExaminer(client, name := f"onnxlab-{uuid.uuid4().hex}")
+    models, name = _Models(criteria, bodies), f"onnxlab-{uuid.uuid4().hex}"
+    examiner = ClusterExaminer(client, name, criteria.pair.options.timeout)
     try:
-        client.register_plugin(_Models(criteria, bodies), name=name)
+        client.register_plugin(models, name=name)
         yield examiner
+    except Exception as error:
+        if client.status != "running" or isinstance(error, CancelledError | distributed.comm.CommClosedError):
+            raise RunError(
+                "The Dask client was closed, or lost its scheduler. Connect a new one, and compare again."
+            ) from error
+        raise
     finally:
-        client.cancel([future for future, _ in examiner.in_flight])
-        with suppress(ValueError):  # It never arrived.
-            client.unregister_worker_plugin(name)
+        if client.status == "running":
+            with suppress(ValueError, OSError):  # The models never arrived, or the scheduler is gone.
+                client.cancel([future for future, _ in examiner.in_flight])
+                client.unregister_worker_plugin(name)
 
 
 def _parcels(tasks: Iterable[Task]) -> Iterator[list[Task]]:

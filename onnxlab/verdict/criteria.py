@@ -9,7 +9,7 @@ from onnxlab.errors import OptionError
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
 from onnxlab.metrics import Gap, elements
-from onnxlab.metrics.scores import Tally
+from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Outputs, Reading, Sample
@@ -104,8 +104,9 @@ class Criteria:
         fault, figure = self._test(port, reading, limits, fraction, by_element=not required)
         if fault or not required:
             return Finding(sample, port, reading, "mismatch" if fault else "match", fault, fraction, figure)
-        status = "match" if all(each.holds(tally.mean) for each, tally in required) else "mismatch"
-        shortfall = max(each.shortfall(tally.mean) for each, tally in required)
+        means = [(each, tally.mean) for each, tally in required if tally.rows]
+        status = "match" if all(each.holds(mean) for each, mean in means) else "mismatch"
+        shortfall = max((each.shortfall(mean) for each, mean in means), default=-math.inf)
         return Finding(sample, port, reading, status, "", fraction, shortfall, is_averaged=True)
 
     def _test(

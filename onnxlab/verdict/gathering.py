@@ -23,6 +23,7 @@ from onnxlab.verdict.reading import Context
 from onnxlab.verdict.records import Evidence, Sample, Trial
 from onnxlab.verdict.sampling import Sampler, with_sizes
 from onnxlab.verdict.search import Search
+from onnxlab.verdict.seeding import Seeder
 from onnxlab.wording import quote, quoted
 
 _DEPLOYED_SAMPLES = 3
@@ -35,11 +36,12 @@ def gather(
     """Run all that a verdict needs. With `keeps_all`, the evidence holds the tensors of every sample."""
     pair, options = criteria.pair, criteria.pair.options
     feeds, data = _sources(pair, inputs)
+    is_filled = data.is_single and options.fill != "random"  # Then all rows are alike.
     changes, keeper = Changes(pair), Keeper(criteria, keeps_all)
     with progress.shown(), ThreadPoolExecutor(1) as pool, _examiner(criteria, changes, client) as examiner:
         # The search and blame both need the alignment, and this process is idle while the worker runs.
         pool.submit(changes.align)
-        sampler = Sampler(data, feeds, options.samples, examiner)
+        sampler = Sampler(data, feeds, options.samples, examiner, bool(Seeder(pair).draws))
         samples, first = [], None
         for trial in sampler.trials():
             first = first or trial
@@ -57,6 +59,7 @@ def gather(
             choice=sampler.choice,
             notes=[*sampler.notes.values(), *_left_out(data)],
             caveats=list(_fixed_sizes(pair, feeds)),
+            repeats=len(samples) if sampler.repeats_rows or is_filled else 1,
         )
         judge = Judge(evidence, criteria)
         judge.check_metrics()

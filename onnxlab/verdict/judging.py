@@ -1,11 +1,12 @@
 """Add the findings of all samples up to a status for each output, and those to the verdict."""
 
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple
 
 from onnxlab.errors import OptionError
 from onnxlab.graph.ports import Port
-from onnxlab.metrics.scores import Score, Tally
+from onnxlab.metrics.scores import IGNORED_LABEL, Score
+from onnxlab.metrics.tally import Tally, interval
 from onnxlab.verdict.criteria import SEVERITY, Criteria, Finding, percent
 from onnxlab.verdict.records import Evidence
 from onnxlab.verdict.requirements import Requirement
@@ -32,7 +33,7 @@ class Condition(NamedTuple):
         relation = "" if requirement.relation == ">=" else f"{requirement.relation} "
         figures = f"({100 * tally.mean:.4g}%; {relation}{100 * requirement.limit:.4g}% required)"
         claim = _CLAIMS[requirement.metric]
-        if tally.squares == tally.total:  # Each row holds one prediction, which is right or wrong.
+        if tally.is_binary:  # Each row holds one prediction, which is right or wrong.
             return f"{round(tally.total):,} of {tally.rows:,} predictions {claim} {figures}"
         return f"{percent(tally.mean)} of the predictions in {tally.rows:,} rows {claim} {figures}"
 
@@ -75,6 +76,15 @@ class Judge:
         metrics = range(len(self.criteria.pair.options.metrics))
         return {port: [_total(each, place) for place in metrics] for port, each in self._by_port.items()}
 
+    def interval(self, port: Port, name: str) -> tuple[float, float]:
+        """The 95% interval of a metric's mean."""
+        metrics = self.criteria.pair.options.metrics
+        metric, samples = metrics[name], _tallies(self._by_port[port], list(metrics).index(name))
+        low, high = interval(samples, is_share(metric), self.evidence.repeats)
+        if isinstance(metric, Score):
+            return max(low, metric.bounds[0]), min(high, metric.bounds[1])
+        return low, high
+
     @cached_property
     def conditions(self) -> list[Condition]:
         metrics = self.criteria.pair.options.metrics
@@ -82,13 +92,15 @@ class Judge:
             Condition(port, requirement, tally, is_share(metrics[requirement.metric]))
             for port, tallies in (self.tallies.items() if self.criteria.required else ())
             for requirement, tally in self.criteria.requirements(tallies)
+            if tally.rows
         ]
 
     def check_metrics(self) -> None:
         """A metric that suits no output would be passed over in silence."""
         if self.compared_anything and not any(each.reading.gap.problem for each in self.outputs):
-            for place, name in enumerate(self.criteria.pair.options.metrics):
-                if not any(tallies[place] for tallies in self.tallies.values()):
+            for place, (name, metric) in enumerate(self.criteria.pair.options.metrics.items()):
+                suited = [tally for tallies in self.tallies.values() if (tally := tallies[place])]
+                if not suited:
                     shapes = (
                         f"{quote(each.port.name)} is {each.reading.gap.shape_a}" for each in self.outputs
                     )
@@ -96,6 +108,10 @@ class Judge:
                         f"The metric {name!r} suits no output ({', '.join(shapes)[:300]}). Metrics about "
                         "classes need two or more scores along the last axis, or the class itself, and "
                         "labels of that kind. Give a function of your own in metrics={...}."
+                    )
+                if isinstance(metric, Score) and metric.needs_labels and not Tally.joined(suited).rows:
+                    raise OptionError(
+                        f"Every label is {IGNORED_LABEL}, so {name!r} has no row. Give the right classes."
                     )
 
     def _summed(self, findings: list[Finding]) -> Finding:
@@ -113,7 +129,10 @@ def is_share(metric: object) -> bool:
     return isinstance(metric, Score) and metric.is_share
 
 
-def _total(findings: list[Finding], place: int) -> Tally | None:
+def _tallies(findings: list[Finding], place: int) -> list[Tally]:
     readings = (finding.reading for finding in findings if not finding.sample.edge)
-    tallies = [tally for reading in readings if reading.tallies and (tally := reading.tallies[place])]
-    return reduce(Tally.plus, tallies) if tallies else None
+    return [tally for reading in readings if reading.tallies and (tally := reading.tallies[place])]
+
+
+def _total(findings: list[Finding], place: int) -> Tally | None:
+    return Tally.joined(tallies) if (tallies := _tallies(findings, place)) else None

@@ -49,7 +49,7 @@ def shaken(model: Model) -> ModelProto:
 
 def with_noise(reading: Reading, plain: Any, from_shaken: Any) -> Reading:
     """The reading with A's noise, if B is about as close to A as the shaken A is."""
-    noise, gap = metrics.measure(plain, from_shaken), reading.gap
+    noise, gap = metrics.measure_output(plain, from_shaken), reading.gap
     is_alike = gap.max_abs <= _SPREAD * noise.max_abs and gap.rel_l2 <= _SPREAD * noise.rel_l2
     is_smooth = noise.rel_l2 <= _SPREAD * _LARGEST_NOISE  # A step that tips over is no measure of noise.
     return reading._replace(noise=_SPREAD * noise.max_abs) if is_alike and is_smooth else reading

@@ -9,7 +9,7 @@ from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import Gap
 from onnxlab.metrics.frontier import Frontier
-from onnxlab.metrics.scores import Tally
+from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.pair import Letter, Pair
 
@@ -27,7 +27,7 @@ class Count(NamedTuple):
 class Flip(NamedTuple):
     """A row of the data for which the models choose different classes."""
 
-    row: int  # counted through all samples
+    row: int  # of the output, within its sample
     class_a: Any
     class_b: Any
     label: Any
@@ -45,6 +45,7 @@ class Reading(NamedTuple):
     counted: Count | None = None  # of values that differ, under the tolerances of the first comparison
     tallies: tuple[Tally | None, ...] = ()  # for each metric; None where it does not suit the output
     flips: tuple[Flip, ...] = ()
+    rows: int = 0  # of the output, if there are metrics
     noise: float = 0.0  # the error that rounding in A explains; measured only where it may decide the verdict
 
 
@@ -131,6 +132,7 @@ class Evidence:
     search: SearchResult | None = None  # None if there was none
     search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it
     deployed: Sequence[Sample] = ()  # with B fully optimised
+    repeats: int = 1  # in how many samples each row occurs
 
     @property
     def visited(self) -> frozenset[Body]:

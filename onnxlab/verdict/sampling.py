@@ -10,6 +10,7 @@ from onnxlab.errors import OptionError
 from onnxlab.inputs.data import Batch, Data
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
+from onnxlab.metrics import elements
 from onnxlab.verdict import reading
 from onnxlab.verdict.examiner import Examiner, Task
 from onnxlab.verdict.options import DEFAULT_SAMPLES
@@ -17,16 +18,20 @@ from onnxlab.verdict.reading import Context
 from onnxlab.verdict.records import Trial
 
 _MOST_NAMED_SIZES = 6
+_MOST_GENERATED = 1_000_000  # samples, each of which leaves its figures in memory
 
 
 class Sampler:
     """Runs the samples in order. Where both models reject generated inputs, it tries other usual ones."""
 
-    def __init__(self, data: Data, feeds: Feeds, wanted: int | None, examiner: Examiner) -> None:
+    def __init__(
+        self, data: Data, feeds: Feeds, wanted: int | None, examiner: Examiner, is_random: bool
+    ) -> None:
+        self._is_random = is_random  # whether the models draw random numbers
         self._data, self._feeds, self._wanted, self._examiner = data, feeds, wanted, examiner
         self._choices = feeds.dimensions.choices()
-        self._rows = 0  # in the samples so far
-        self.notes: dict[str, str] = {}  # by the choice that helped
+        self.repeats_rows = False  # whether every sample holds the same rows of the user's
+        self.notes: dict[str, str] = {}  # by their cause, such as the choice that helped
 
     @property
     def choice(self) -> Choice:
@@ -40,7 +45,7 @@ class Sampler:
         def tasks(numbered: Iterable[tuple[int, Batch]]) -> Iterator[Task]:
             for number, batch in numbered:
                 task = self._task(number, batch)
-                pending.append((batch if self._feeds.missing(batch.values) else Batch({}, None), task))
+                pending.append((self._as_fed(batch, task.feed), task))
                 yield task
 
         numbered = enumerate(batches)
@@ -58,20 +63,35 @@ class Sampler:
         """The user's part of each sample, and how many samples there are, if that is known."""
         if not self._data.is_single:
             known = [count for count in (self._wanted, self._data.count) if count]
-            return itertools.islice(self._data, self._wanted), min(known, default=0)
+            return self._data.first(self._wanted), min(known, default=0)
         (batch,) = self._data
-        count = self._wanted or (DEFAULT_SAMPLES if self._feeds.missing(batch.values) else 1)
+        is_partial = bool(self._feeds.missing(batch.values))
+        count = self._wanted or (DEFAULT_SAMPLES if is_partial else 1)
+        if count > 1 and not (is_partial or self._is_random):
+            self.notes["samples"] = f"One sample was run, not {count:,}, since all would be the same."
+            count = 1
+        if count > _MOST_GENERATED:
+            raise OptionError(
+                f"samples is {count:,}, but at most {_MOST_GENERATED:,} are generated. Give fewer."
+            )
         return itertools.repeat(batch, count), count
+
+    def _as_fed(self, batch: Batch, feed: Feed) -> Batch:
+        """The batch with the feed's copies. By the time of a retry, the user's arrays may hold others."""
+        values = {name: feed.value(self._feeds.port(name, "inputs")) for name in batch.values}
+        return batch._replace(values=values)
 
     def _task(self, number: int, batch: Batch) -> Task:
         feed = self._feeds.make(number, self.choice, batch.values)
-        context = Context(reading.rows_of(feed, batch.labels), self._rows, batch.labels)
+        context = Context(reading.rows_of(feed, batch.labels), batch.labels, lengths=reading.lengths_of(feed))
         if batch.labels is not None and len(batch.labels) != context.rows:
             raise OptionError(
                 f"Sample {number} has {context.rows} rows, but labels of the shape {batch.labels.shape}. "
                 "Give one label for each row."
             )
-        self._rows += context.rows
+        if self._data.is_single and number == 0:
+            given = (elements.shape(value) for value in self._as_fed(batch, feed).values.values())
+            self.repeats_rows = any(shape and shape[0] == context.rows for shape in given)
         return Task(number, feed, context, draw=number)
 
     def _most_telling(self, first: Trial, batch: Batch, task: Task) -> Trial:
@@ -81,7 +101,7 @@ class Sampler:
             return first
         fallback = first
         for choice, feed in self._other_feeds(task, batch):
-            context = task.context._replace(rows=reading.rows_of(feed))
+            context = task.context._replace(rows=reading.rows_of(feed), lengths=reading.lengths_of(feed))
             trial = self._examiner.examine(task._replace(feed=feed, context=context))
             if not trial.sample.shows_nothing or trial.sample.timed_out:
                 self._note_retry(fallback, choice)

@@ -49,7 +49,7 @@ class Target:
             examiner = LocalExaminer(self.criteria, (), worker)
             for trial in trials:
                 typical = tuple(each.typical for each in trial.sample.readings.values())
-                context = Context(trial.sample.rows, 0, trial.labels, typical)
+                context = Context(trial.sample.rows, trial.labels, typical)
                 try:
                     yield examiner.examine(
                         Task(trial.sample.number, trial.feed, context, trial.draw, outputs_a=trial.a)
@@ -67,7 +67,10 @@ class Target:
 
     def until_missed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """These samples, up to the one after which the target is missed, whatever the others show."""
-        rows = sum(trial.sample.rows for trial in self.trials)
+        rows = {
+            port: sum(len(reading.by_rows(each.a.get(port.name), each.sample.rows)) for each in self.trials)
+            for port in self.pair.outputs
+        }
         wrong: dict[object, float] = defaultdict(float)
         for sample in samples:
             yield sample
@@ -78,8 +81,8 @@ class Target:
                     # A share is at most 1 in each of the rows to come.
                     if is_share(self.pair.options.metrics[requirement.metric]) and requirement.holds(1):
                         key = finding.port, requirement
-                        wrong[key] += (tally.rows - tally.total) * sample.rows / tally.rows
-                        if not requirement.holds((rows - wrong[key]) / rows):
+                        wrong[key] += tally.rows - tally.total
+                        if not requirement.holds((rows[finding.port] - wrong[key]) / rows[finding.port]):
                             return
 
     def assess(self, samples: Sequence[Sample]) -> Assessment:

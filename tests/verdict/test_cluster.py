@@ -1,4 +1,5 @@
 import os
+import threading
 
 import numpy as np
 import onnx
@@ -6,7 +7,7 @@ import psutil
 import pytest
 from support import parse
 
-from onnxlab import OptionError, RunError, compare, examples
+from onnxlab import OptionError, RunError, compare, examples, repair
 
 distributed = pytest.importorskip("distributed")
 
@@ -86,3 +87,47 @@ def test_errors_arrive_as_they_do_locally(client):
         compare(SAME, parse("g (float[N,3] x) => (y) { y = Frobnicate(x) }"), client=client)
     with pytest.raises(OptionError, match="client is a str"):
         compare(SAME, SAME, client="my cluster")
+
+
+def test_a_refilled_buffer_travels_as_it_was(client):
+    a, b = (parse(f"g (float[N,3] x) => (y) {{ y = {op}(x) }}") for op in ("Relu", "Abs"))
+
+    def refilled():
+        buffer = np.empty((1, 3), np.float32)
+        for value in (1, 2, -1, 3, 4):
+            buffer[:] = value
+            yield {"x": buffer}
+
+    assert compare(a, b, inputs=refilled(), client=client).samples.max_abs.tolist() == [0, 0, 1, 0, 0]
+    assert len(repair(a, b, inputs=refilled(), client=client).restored) == 1
+
+
+def test_what_cannot_be_pickled_is_named(client):
+    lock = threading.Lock()
+    with pytest.raises(OptionError, match=r"metric 'locked' cannot be pickled.*lock"):
+        compare(SAME, SAME, metrics={"locked": lambda a, b: lock.locked()}, client=client)
+    with pytest.raises(OptionError, match="given as A cannot be pickled"):
+        compare(lambda x: x + lock.locked(), SAME, client=client)
+
+    class Stranger:
+        def __call__(self, a, b):
+            return 0
+
+        def __reduce__(self):
+            return open, ("a file that no worker has",)
+
+    with pytest.raises(OptionError, match=r"worker cannot unpickle.*FileNotFoundError"):
+        compare(SAME, SAME, metrics={"strange": Stranger()}, client=client)
+
+
+def test_a_client_without_workers_or_a_closed_one_is_an_error():
+    options = {"n_workers": 0, "processes": False, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(**options) as cluster:
+        with distributed.Client(cluster, set_as_default=False) as idle:
+            with pytest.raises(RunError, match=r"no worker for 0\.5 s"):
+                compare(SAME, SAME, client=idle, timeout=0.5)
+            threading.Timer(0.5, idle.close).start()
+            with pytest.raises(RunError, match="client was closed"):
+                compare(SAME, SAME, client=idle, timeout=60)
+        with pytest.raises(OptionError, match="client is clos"):
+            compare(SAME, SAME, client=idle)

@@ -52,8 +52,16 @@ def test_means_weigh_rows_and_agree_with_their_formulas(batch_size):
     }
     assert scores["mean"].to_dict() == pytest.approx(expected) and set(scores.rows) == {200}
     assert scores.worst["kl"] == pytest.approx(kl.max()) and scores.worst["top1"] == 0
-    assert scores.loc["top1", ["low", "high"]].tolist() == pytest.approx([0.9231, 0.9796], abs=1e-4)
-    assert scores.high["kl"] - scores["mean"]["kl"] == pytest.approx(1.96 * kl.std(ddof=1) / 200**0.5, 1e-3)
+
+
+def test_the_intervals_agree_with_their_formulas():
+    scores = on_data(metrics=["top1", "kl"], batch_size=None).scores.set_index("metric")
+    assert scores.loc["top1", ["low", "high"]].tolist() == pytest.approx([0.9198, 0.9813], abs=1e-4)
+    kl = on_data(metrics="kl", batch_size=1).samples.kl
+    assert scores["mean"]["kl"] - scores.low["kl"] == pytest.approx(1.972 * kl.sem(), 1e-3)
+    assert scores.high["kl"] - scores["mean"]["kl"] > 1.972 * kl.sem()  # on the side of the long tail
+    in_batches = on_data(metrics=["top1", "kl"]).scores.set_index("metric")
+    assert in_batches[["low", "high"]].to_numpy() == pytest.approx(scores[["low", "high"]].to_numpy())
 
 
 def test_a_requirement_may_name_the_users_own_metric():
