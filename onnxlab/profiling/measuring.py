@@ -1,32 +1,25 @@
-"""Time whole runs in turns, and trace the time of each node that ran to the node that it came from."""
+"""Time whole runs in turns, and say how far their median can be trusted."""
 
-import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxlab import progress
-from onnxlab.alignment import align
-from onnxlab.blame.pieces import is_heavy, weight_class
-from onnxlab.graph import Model, Node, as_model
-from onnxlab.graph.ops import operators
-from onnxlab.graph.storage import scratch
 from onnxlab.runners import Run
 from onnxlab.runners.ort import timing
-from onnxlab.runners.ort.session import OrtRunner, prepare
+from onnxlab.runners.ort.session import OrtRunner
 from onnxlab.runners.process.worker import Worker
 
+RUNS_FOR_INTERVAL = 6  # Of five runs, all lie on one side of the true median in one case out of 16.
 _WARM_UP = 3  # runs
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 11, 500, 2.0
-_PROFILED_RUNS = 5
-_LONGEST_FUSION = 4  # nodes
 
 
 class Spread(NamedTuple):
-    """A median, with its 95% interval."""
+    """A median, with its 95% interval. The ends are NaN if there are too few values for one."""
 
     median: float
     low: float
@@ -35,9 +28,22 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[float]) -> "Spread":
         """The interval comes from the ranks alone, since timings are far from normally distributed."""
-        ordered = np.sort(values)
-        rank = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))))
-        return cls(float(np.median(ordered)), float(ordered[rank]), float(ordered[-1 - rank]))
+        ordered, median = np.sort(values), float(np.median(values))
+        if len(ordered) < RUNS_FOR_INTERVAL:
+            return cls(median, math.nan, math.nan)
+        rank = _lower_rank(len(ordered))
+        return cls(median, float(ordered[rank]), float(ordered[-1 - rank]))
+
+
+def _lower_rank(size: int) -> int:
+    """The last rank, from 0, whose value exceeds the true median with a chance of at most 2.5%.
+
+    How many values fall below the true median is binomial, like the heads of `size` fair coins.
+    """
+    heads = np.arange(1, size + 1)
+    log_ways = np.cumsum([0, *np.log((size + 1 - heads) / heads)])
+    at_most = np.cumsum(np.exp(log_ways - size * math.log(2)))
+    return int(np.count_nonzero(at_most <= 0.025)) - 1
 
 
 def whole_runs(worker: Worker, sides: Sequence[Run], runs: int | None) -> list[list[float]]:
@@ -57,71 +63,3 @@ def whole_runs(worker: Worker, sides: Sequence[Run], runs: int | None) -> list[l
     for runner in runners:
         runner.close()
     return (np.transpose(rounds) * 1000).tolist()
-
-
-def node_times(worker: Worker, side: Run, whole_ms: float) -> dict[Node, float]:
-    """The milliseconds of each node of the main graph. A fused node's go to the heaviest that it replaced.
-
-    The profiler slows a run down, so the times are scaled to add up to no more than `whole_ms`.
-    """
-    progress.report("Timing nodes")
-    named = _with_unique_names(side.model)
-    with scratch.folder() as folder:
-        target = f"{folder}/optimized.onnx"
-        feed = {name: value for name, value in side.feed.items() if name in named.main.inputs}
-        seconds = worker.call(
-            timing.node_seconds, prepare(named.proto).source, side.runtime, feed, _PROFILED_RUNS, target
-        )
-        ran = as_model(target)
-        origins = _origins(named, ran)
-    own = {node: 1000 * seconds.get(node.name, 0) for node in ran.main.nodes}
-    scale = min(1.0, whole_ms / (sum(own.values()) or 1))
-    found: dict[Node, float] = {}
-    for node, origin in origins.items():
-        original = side.model.main.nodes[origin.index]
-        found[original] = found.get(original, 0) + scale * own[node]
-    return found
-
-
-def _with_unique_names(model: Model) -> Model:
-    """The profiler knows nodes only by their names, which a model need not have."""
-    copy, numbers = model.derive(model.copy_proto()), itertools.count()
-    for scope in copy.scopes:
-        for node in scope.proto.node:
-            node.name = f"node{next(numbers)}"
-    return model.derive(copy.proto)
-
-
-def _origins(model: Model, ran: Model) -> Mapping[Node, Node]:
-    """For each node of the optimised graph, the node of `model` that it stands for, where there is one."""
-    alignment = align(model, ran)
-    partners = {after: before for before, after in alignment.partner.items()}
-    replaced: dict[int, list[Node]] = {}
-    for node in model.main.nodes:
-        if node in alignment.region:
-            replaced.setdefault(alignment.region[node], []).append(node)
-    found = {}
-    for node in (node for node in ran.main.nodes if node.op not in ("ReorderInput", "ReorderOutput")):
-        region = replaced.get(alignment.region.get(node, -1), [])
-        # A node in the blocked layout is named after the tensor that it makes.
-        made = node.name.removesuffix("_nchwc") if node.name.endswith("_nchwc") else node.id
-        candidates = [
-            *model.main.by_name.get(node.name, ()),
-            *_leading_to(model, made),
-            partners.get(node),
-            max(region, key=weight_class) if region and sum(map(is_heavy, region)) <= 1 else None,
-        ]
-        known = [each for each in candidates if each and each.scope is model.main]
-        alike = [each for each in known if operators.family(each.op) == operators.family(node.op)]
-        if known:
-            found[node] = (alike or known)[0]
-    return found
-
-
-def _leading_to(model: Model, name: str) -> Iterator[Node]:
-    """The node that makes a tensor and the few before it, which a fused node with that result may hold."""
-    for _ in range(_LONGEST_FUSION):
-        if (node := model.main.producers.get(name)) is None:
-            return
-        yield node
-        name = node.input(0)

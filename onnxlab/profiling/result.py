@@ -15,12 +15,13 @@ from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import ModelLike, as_model
 from onnxlab.profiling import measuring, tables
-from onnxlab.profiling.measuring import Spread
+from onnxlab.profiling.measuring import RUNS_FOR_INTERVAL, Spread
+from onnxlab.profiling.node_times import node_times
 from onnxlab.runners import Run, Runtime
 from onnxlab.runners.lending import borrow
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
-from onnxlab.wording import plain
+from onnxlab.wording import count, plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,12 +39,14 @@ def profile(
         a: The model to time, or the reference.
         b: The model to hold against it.
         runs: How often to run each. By default, as often as fits into two seconds, and at least 11 times.
+            Fewer than 6 runs give times, but no interval and no ratio.
         **options: Those of `compare` that choose the first sample and the runtime, such as `inputs`, `dims`
             and `runtime_b`. A runtime that is not given is fully optimised, as people deploy it.
 
     Raises:
         OptionError: An option does not fit, or one side is no ONNX model.
         RunError: A model does not run on the sample.
+        ModelError: The temporary folder has no room for the optimised model.
 
     Example:
         >>> speed = profile("model.onnx", "int8.onnx", dims={"batch": 1, "sequence": 128})
@@ -72,8 +75,7 @@ def profile(
             rounds = measuring.whole_runs(worker, sides, runs)
             spreads = [Spread.of(each) for each in rounds]
             times = [
-                measuring.node_times(worker, side, spread.median)
-                for side, spread in zip(sides, spreads, strict=True)
+                node_times(worker, side, spread.median) for side, spread in zip(sides, spreads, strict=True)
             ]
         alignment = align(model_a, model_b)
         nodes = tables.nodes(alignment, times, [spread.median for spread in spreads])
@@ -96,7 +98,11 @@ def profile(
 
 
 def _reason(spreads: list[Spread], speed_up: Spread | None, runs: int, sizes: str) -> str:
-    how = f"{runs} runs" + (f" with {sizes}" if sizes else "")
+    how = count(runs, "run") + (f" with {sizes}" if sizes else "")
+    if runs < RUNS_FOR_INTERVAL:
+        took = " against ".join(f"{each.median:.3g} ms" for each in reversed(spreads))
+        lead, aim = ("A run", "give an interval") if speed_up is None else ("B", "tell which is faster")
+        return f"{lead} took {took} ({how}). It takes at least {RUNS_FOR_INTERVAL} runs to {aim}."
     if speed_up is None:
         (time,) = spreads
         return f"A run takes {time.median:.3g} ms (95% interval {time.low:.3g} to {time.high:.3g}; {how})."

@@ -24,6 +24,7 @@ from onnxlab.wording import count
 _FREE_BYTES = 1024  # A stored result may exceed its credit by this much.
 _FREE_BYTES_OF_RULES = 1 << 16  # A rule may make up a whole vector, such as a norm's scale of ones.
 _WORKING_BYTES = 1 << 24  # A tensor on the way to one may exceed it by this much.
+_WIDENING = 4  # Such a tensor may also be a float16 weight in float64.
 _WASTED_SECONDS = 2 * computing.MOST_SECONDS  # in all, on constants that turn out not to be computable
 
 
@@ -104,7 +105,7 @@ class _Folder:
         inputs = {tensor.name: self.values[tensor] for tensor in reads if tensor in self.values}
         if len(inputs) + len(stored) < len(reads):
             return {}
-        budget = computing.Budget(bytes=min(int(credit) + _WORKING_BYTES, computing.MOST_BYTES))
+        budget = computing.Budget(bytes=min(_WIDENING * int(credit) + _WORKING_BYTES, computing.MOST_BYTES))
         started = time.monotonic()
         try:
             if self._wasted > _WASTED_SECONDS:
@@ -112,7 +113,10 @@ class _Folder:
             for tensor in stored:
                 inputs[tensor.name] = constants.stored_value(model, tensor.name, node.scope, budget)
             return computing.compute(model, node, inputs, budget)
-        except computing.TooLarge:
+        except computing.TooLarge as error:
+            # It is too large to be stored itself, but a constant that is computed from it may not be.
+            if any(self._waiting[tensor] for tensor in _tensors(node, node.outputs)):
+                self.failures.append(error)
             return {}
         except ModelError as error:
             self.failures.append(error)

@@ -33,7 +33,7 @@ class Engine(Protocol):
 
 
 class TooLarge(ModelError):
-    """A constant is larger than its budget allows."""
+    """A constant is within the limits, but larger than a smaller budget allows."""
 
 
 @dataclass
@@ -45,14 +45,13 @@ class Budget:
     _spent: float = field(default=0.0, init=False)
 
     def check_size(self, name: str, elements: int, size: int) -> None:
+        kind = ModelError if elements > MOST_ELEMENTS or size > MOST_BYTES else TooLarge
         if elements > self.elements:
             raise _refusal(
-                name, f"it has {elements:,} elements, and at most {self.elements:,} are computed", TooLarge
+                name, f"it has {elements:,} elements, and at most {self.elements:,} are computed", kind
             )
         if size > self.bytes:
-            raise _refusal(
-                name, f"it takes {size:,} bytes, and at most {self.bytes:,} are computed", TooLarge
-            )
+            raise _refusal(name, f"it takes {size:,} bytes, and at most {self.bytes:,} are computed", kind)
 
     def check_held(self, name: str, values: Iterable[Any]) -> None:
         """The tensors that wait for their readers may take as much as two of the largest."""
@@ -112,7 +111,7 @@ def _infer(node: Node, inputs: dict[str, Any]) -> dict[str, TypeProto]:
     arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
     small = {name: array for name, array in arrays.items() if array.size <= _SIZING and array.dtype != object}
     data = {name: numpy_helper.from_array(array, name) for name, array in small.items()}
-    known = {name: _type(value) for name, value in inputs.items()}
+    known = {name: value_type(value) for name, value in inputs.items()}
     try:
         return checks.infer_node(schema, node.proto, known, data, node.scope.opsets)
     except checks.REFUSALS:
@@ -127,7 +126,8 @@ def _fixed_shape(type_: TypeProto) -> tuple[int, ...] | None:
     return sizes if len(sizes) == len(shape) else None
 
 
-def _type(value: Any) -> TypeProto:
+def value_type(value: Any) -> TypeProto:
+    """The type of an array, or of a sequence of them."""
     if isinstance(value, np.ndarray):
         return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
     dtype = value[0].dtype if value else np.dtype(np.float32)
@@ -140,7 +140,7 @@ def _alone(model: Model, node: Node, inputs: dict[str, Any]) -> Model:
     """A model of this one node."""
     graph = GraphProto(name="constant", node=[node.proto])
     graph.node[0].domain = node.domain
-    graph.input.extend(helper.make_value_info(name, _type(value)) for name, value in inputs.items())
+    graph.input.extend(helper.make_value_info(name, value_type(value)) for name, value in inputs.items())
     for name in filter(None, node.outputs):
         graph.output.add(name=name)
         if (type_ := model.type_of(name, node.scope)) is not None and types.element_type(type_):

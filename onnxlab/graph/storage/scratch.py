@@ -17,9 +17,10 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from onnxlab.errors import ModelError
+from onnxlab.errors import ModelError, RunError
 
 _PREFIX, _LOCK = "onnxlab-scratch-", "lock"
+_PROBE_BYTES = 1 << 16
 
 
 class File:
@@ -36,12 +37,20 @@ class File:
 
 @contextmanager
 def folder() -> Iterator[Path]:
-    """An empty temporary folder for the length of the block."""
+    """An empty temporary folder for the length of the block. If it fills up, a `ModelError` says so."""
     home = _home()
     with writing():
         made = tempfile.TemporaryDirectory(dir=home.path, ignore_cleanup_errors=True)
     with made as path:
-        yield Path(path)
+        try:
+            yield Path(path)
+        except (ModelError, RunError):
+            # ONNX Runtime does not say why a write failed, and may just leave the file cut short.
+            with writing():
+                for each in [*filter(Path.is_file, Path(path).iterdir()), Path(path, "probe")]:
+                    with each.open("ab") as file:
+                        file.write(bytes(_PROBE_BYTES))
+            raise
 
 
 @contextmanager

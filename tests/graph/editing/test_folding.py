@@ -108,6 +108,7 @@ def test_folding_stores_what_is_needed_and_drops_the_rest():
         ("s = Mul(shape, huge) z = ConstantOfShape(s) e = ReduceSum(z)", ["ConstantOfShape", "ReduceSum"]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:1 constant stayed unfolded")
 def test_folding_never_blows_up_the_file(nodes, staying):
     model = with_weight(f"""g (float[64,64] x) => (float[64,64] y)
         <float k = {{2}}, int64[2] shape = {{64,64}}, int64 huge = {{10000}}> {{ {nodes} y = Add(x, e) }}""")
@@ -115,6 +116,34 @@ def test_folding_never_blows_up_the_file(nodes, staying):
     graph.fold_constants()
     assert [node.op_type for node in graph.nodes] == [*staying, "Add"]
     assert graph.to_onnx().ByteSize() <= model.ByteSize()
+
+
+def filled(size, nodes):
+    return Graph(
+        parse(f"g (float x) => (y) <int64[2] s = {{{size},{size}}}> {{ z = ConstantOfShape(s) {nodes} }}")
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "nodes"),
+    [
+        (100_000, "y = Add(x, z)"),
+        (100_000, "e = ReduceSum(z) y = Add(x, e)"),
+        (5_000, "e = ReduceSum(z) y = Add(x, e)"),
+    ],
+)
+def test_a_constant_that_is_too_large_to_compute_stays_with_a_warning(size, nodes):
+    graph = filled(size, nodes)
+    with pytest.warns(UserWarning, match=r"1 constant stayed unfolded.*'z'.*at most"):
+        graph.fold_constants()
+    assert graph.op_counts["ConstantOfShape"] == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constant_that_is_only_too_large_to_store_stays_without_a_warning():
+    graph = filled(5_000, "y = Add(x, z)")
+    graph.fold_constants()
+    assert graph.op_counts["ConstantOfShape"] == 1
 
 
 def test_an_early_opset_gets_integers_as_initializers():
