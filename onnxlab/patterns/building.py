@@ -1,10 +1,12 @@
 """Make the nodes that a rule's right side puts in place of one match."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from onnx import AttributeProto, NodeProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import Model, Node
@@ -21,6 +23,7 @@ from onnxlab.patterns.syntax import ANY, MORE, Capture, Line, Literal, Operand
 # What a new node is given as an input or an attribute: a tensor's name, a value, or an old node's attribute.
 _Given = str | Literal | AttributeProto
 _SCALAR_INPUTS = ("min", "max", "value", "ratio")  # The other attributes that became inputs are vectors.
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def from_rule(model: Model, found: Found, fresh: FreshNames) -> Replacement:
@@ -28,7 +31,9 @@ def from_rule(model: Model, found: Found, fresh: FreshNames) -> Replacement:
     builder = _Builder(model, found, fresh)
     for node in builder.drafts:
         builder.add(node)
-    return Replacement(builder.change, builder.inference.retyped, builder.foldable())
+    foldable = builder.foldable()
+    builder.check_range(foldable)
+    return Replacement(builder.change, builder.inference.retyped, foldable)
 
 
 class _Builder:
@@ -54,6 +59,7 @@ class _Builder:
                 self.drafts.append(self._draft(line))
 
     def _draft(self, line: Line) -> NodeProto:
+        line = self._without_cast_like(line)
         node = _empty_node(line)
         if self.last.name:
             node.name = self.fresh(self.model, "/".join([*self.last.name.split("/")[:-1], node.op_type]))
@@ -79,6 +85,17 @@ class _Builder:
         while node.input and not node.input[-1]:
             node.input.pop()
         return node
+
+    def _without_cast_like(self, line: Line) -> Line:
+        """Before opset 15, a CastLike is written as a Cast to the type of its second input."""
+        like = self._given(line.inputs[-1]) if line.ops == ("CastLike",) and len(line.inputs) == 2 else ""
+        if not isinstance(like, str) or like not in self.sources:
+            return line
+        to = self.inference.element_type(like)
+        if not to or schemas.schema("", "CastLike", self.change.scope.opsets.get("", schemas.DEFAULT_OPSET)):
+            return line
+        attributes = {**line.attributes, "to": Literal(to)}
+        return replace(line, ops=("Cast",), inputs=line.inputs[:1], attributes=attributes)
 
     def _respell(self, op: str, inputs: list[_Given], attributes: dict[str, _Given]) -> None:
         """Move values between the inputs and the attributes, to where the model's opset has them."""
@@ -176,6 +193,33 @@ class _Builder:
                 known.update(node.output)
                 found += node.output if node.doc_string != BYPASS else ()
         return found
+
+    def check_range(self, foldable: list[str]) -> None:
+        """Raises `Unfit` if a new constant is cast to a 16-bit float whose range it lies outside."""
+        for node in self.change.nodes:
+            name = node.output[0]
+            if node.op_type not in ("Cast", "CastLike") or name not in foldable:
+                continue
+            if (to := self.inference.element_type(name)) not in _HALVES:
+                continue
+            try:
+                wide = np.asarray(self._constant(node.input[0]), np.float64)
+            except ModelError:  # It will stay a node, with a warning.
+                continue
+            limits = ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(to))
+            largest = np.abs(wide).max(initial=0, where=np.isfinite(wide))
+            if largest > float(limits.max) or 0 < largest < float(limits.smallest_normal):
+                raise Unfit(f"a new weight would reach {largest:.3g}, outside the range of {limits.dtype}")
+
+    def _constant(self, name: str) -> Any:
+        """The value of a constant, which the replacement itself may compute."""
+        if tensor := next((each for each in self.change.tensors if each.name == name), None):
+            return numpy_helper.to_array(tensor)
+        if node := next((each for each in self.change.nodes if name in each.output), None):
+            inputs = {each: self._constant(each) for each in node.input if each}
+            budget = computing.Budget()
+            return computing.compute(self.model, Node(node, self.change.scope, -1), inputs, budget)[name]
+        return constants.value(self.model, name, self.change.scope)
 
     def _add_literal(self, node: NodeProto, position: int) -> None:
         name = node.input[position]

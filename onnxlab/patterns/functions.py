@@ -12,6 +12,8 @@ from onnxlab.graph import Model, Node, Scope
 from onnxlab.graph.ops import constants, types
 from onnxlab.patterns import spelling
 
+_CODES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4)
+
 
 class Tensor(NamedTuple):
     """What a variable stands for."""
@@ -82,6 +84,19 @@ def _readers(scope: Scope, name: str) -> int:
 
 def _floating(x: Tensor) -> bool | None:
     return "float" in types.dtype_name(x.element_type) if x.element_type else None
+
+
+def _quantized(x: Tensor) -> bool:
+    """Whether a constant is decoded from integers, by a DequantizeLinear or by a Cast of 8 or 4 bits."""
+    if not constants.is_constant(x.model, x.name, x.scope):
+        return False
+    for node in constants.recipe(x.model, x.name, x.scope):
+        is_cast = node.op in ("Cast", "CastLike")
+        if node.op == "DequantizeLinear" or (
+            is_cast and Tensor(x.model, node.scope, node.input(0)).element_type in _CODES
+        ):
+            return True
+    return False
 
 
 def _lossless(x: Tensor, y: Tensor) -> bool | None:
@@ -175,6 +190,7 @@ FUNCTIONS = {
     ),
     "single_use": Function(_single_use, "x", ("has other uses, or is an output", "has no other use")),
     "floating": Function(_floating, "x", ("holds no floats", "holds floats")),
+    "quantized": Function(_quantized, "w", ("is no quantised constant", "is a quantised constant")),
     "lossless": Function(_lossless, "x, y", ("would lose values in that type", "fits that type")),
     "known_double": Function(
         lambda x: x.element_type == TensorProto.DOUBLE, "x", ("is not known to be float64", "is float64")

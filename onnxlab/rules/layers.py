@@ -9,14 +9,14 @@ class _Layer(NamedTuple):
     """A kind of layer that computes `bare` from `x` and the weight `w`."""
 
     old: str
-    scaling: str  # makes `weight`, in which each output channel is multiplied by `factor`
+    scaling: str  # makes `scaled`, which is `wide` with each output channel multiplied by `factor`
     own_bias: str  # makes `own`, which is `start` plus the layer's own bias
     new: str
 
 
 # Without `perm`, Transpose reverses the axes. So this holds for a weight of any rank.
-_FIRST_AXIS = "reversed = Transpose(w)\nscaled = Mul(reversed, factor)\nweight = Transpose(scaled)"
-_LAST_AXIS = "weight = Mul(w, factor)"
+_FIRST_AXIS = "reversed = Transpose(wide)\nmultiplied = Mul(reversed, factor)\nscaled = Transpose(multiplied)"
+_LAST_AXIS = "scaled = Mul(wide, factor)"
 _BY_GROUP = """
     $sizes = Shape(w)
     $inputs = Shape<end=1>(w)
@@ -25,11 +25,17 @@ _BY_GROUP = """
     $groups = Reshape($group, [1])
     $weight_shape = Concat<axis=0>($groups, $each, $outputs, [-1])
     $factor_shape = Concat<axis=0>($groups, [1, -1, 1])
-    grouped = Reshape(w, $weight_shape)
+    grouped = Reshape(wide, $weight_shape)
     factors = Reshape(factor, $factor_shape)
-    scaled = Mul(grouped, factors)
-    weight = Reshape(scaled, $sizes)"""
-_ANY_BIAS = "own = Sum(start, ...)  # with the layer's bias, if it has one"
+    multiplied = Mul(grouped, factors)
+    scaled = Reshape(multiplied, $sizes)"""
+_ANY_BIAS = """
+    wide_zeros = Sub(start, start)
+    zeros = CastLike(wide_zeros, w)
+    given = Sum(zeros, ...)  # the layer's bias, if it has one
+    wide_bias = Cast<to=float64>(given)
+    own = Add(start, wide_bias)"""
+_GEMM_BIAS = "wide_bias = Cast<to=float64>(b)\nown = Add(start, wide_bias)"
 _NO_BIAS = "own = start"
 
 _LAYERS = [
@@ -58,7 +64,7 @@ _LAYERS = [
             f"y = Gemm<transB={transposed}, ...>(x, weight, bias)",
         )
         for transposed in (0, 1)
-        for inputs, own_bias in (("(x, w)", _NO_BIAS), ("(x, w, b)\nwhere const(b)", "own = Add(start, b)"))
+        for inputs, own_bias in (("(x, w)", _NO_BIAS), ("(x, w, b)\nwhere const(b)", _GEMM_BIAS))
     ),
     _Layer(
         "bare = MatMul(x, w)\nwhere rank(x) == 2, rank(w) == 2",
@@ -70,7 +76,7 @@ _LAYERS = [
 
 
 class _Norm(NamedTuple):
-    """A way to write `y = (layer + start) * factor + shift`, with a vector for each of the three."""
+    """A way to write `y = (layer + start) * factor + shift`, with a float64 vector for each of the three."""
 
     left: str
     right: str
@@ -79,13 +85,16 @@ class _Norm(NamedTuple):
 _NORMS = [
     _Norm(
         """
-        y = BatchNormalization<epsilon=$epsilon, training_mode=0>(layer, gamma, shift, mean, variance)
-        where const(gamma), const(shift), const(mean), const(variance), rank(gamma) == 1""",
+        y = BatchNormalization<epsilon=$epsilon, training_mode=0>(layer, gamma, beta, mean, variance)
+        where const(gamma), const(beta), const(mean), const(variance), rank(gamma) == 1""",
         """
-        padded = Add(variance, $epsilon)
+        wide_variance = Cast<to=float64>(variance)
+        padded = Add(wide_variance, $epsilon)
         deviation = Sqrt(padded)
-        factor = Div(gamma, deviation)
-        start = Neg(mean)""",
+        factor = Div(wide_gamma, deviation)
+        shift = Cast<to=float64>(beta)
+        wide_mean = Cast<to=float64>(mean)
+        start = Neg(wide_mean)""",
     ),
     _Norm(
         """
@@ -95,27 +104,35 @@ _NORMS = [
         where const(gamma), const(beta), single_use(product)
         where along(bare, [1], gamma), along(bare, [1], beta)""",
         """
-        factor = Reshape(gamma, [-1])
-        shift = Reshape(beta, [-1])
+        factor = Reshape(wide_gamma, [-1])
+        wide_beta = Cast<to=float64>(beta)
+        shift = Reshape(wide_beta, [-1])
         start = Mul(factor, 0)""",
     ),
 ]
 
 _ADDED = "layer = Add?(bare, added)\nwhere const(added), along(bare, [1], added)"
 _FOLDABLE = """
-    where const(w), floating(w), op(w) != "DequantizeLinear"
+    where const(w), floating(w), not quantized(w), not quantized(gamma)
     where single_use(bare), single_use(layer)"""
-_BIAS = """
+_WIDENED = """
+    # The new weights are computed in float64 and rounded once. In float16, even epsilon may be 0.
+    wide = Cast<to=float64>(w)
+    wide_gamma = Cast<to=float64>(gamma)"""
+_WEIGHT_AND_BIAS = """
     added = 0  # where there is no such Add
-    extra = Reshape(added, [-1])
+    wide_added = Cast<to=float64>(added)
+    extra = Reshape(wide_added, [-1])
     total = Add(own, extra)
     moved = Mul(total, factor)
-    bias = Add(moved, shift)"""
+    shifted = Add(moved, shift)
+    weight = CastLike(scaled, w)
+    bias = CastLike(shifted, w)"""
 
 
 def _fold(layer: _Layer, norm: _Norm) -> str:
     left = lines(layer.old, _ADDED, norm.left, _FOLDABLE)
-    return lines(left, "=>", norm.right, layer.scaling, layer.own_bias, _BIAS, layer.new)
+    return lines(left, "=>", _WIDENED, norm.right, layer.scaling, layer.own_bias, _WEIGHT_AND_BIAS, layer.new)
 
 
 fold_batch_norm = joined(

@@ -55,7 +55,7 @@ _WIDENED = "wide = Cast(centred)\nsquare = Pow(wide, 2)"
 _NARROWED = """
     quotient = Div(wide, root)
     normed = Cast(quotient)
-    where lossless(x, wide), dtype(normed) == dtype(x)"""
+    where lossless(x, wide), not known_double(wide), dtype(normed) == dtype(x)"""
 _TENSORFLOW = """
     inverse = Reciprocal(root)
     factor = Mul?(inverse, scale)
@@ -121,7 +121,7 @@ def _rms_norm(mean: _Mean, square: str, ending: str) -> str:
         _ROOT,
         ending,
         f"where {mean.condition}, along(x, {mean.axes}, scale)",
-        "where floating(x), dtype(y) == dtype(x), lossless(x, wide)",
+        "where floating(x), dtype(y) == dtype(x), lossless(x, wide), not known_double(wide)",
         'where op(x) != "Sub"  # which would be the rest of a layer norm',
         NOT_DOUBLE,
         "=>",

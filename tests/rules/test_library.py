@@ -115,6 +115,12 @@ LOOKALIKES = [
     ("fold_batch_norm", "2,8,10,10", "c = Conv(x, k) s = Mul(c, g) y = Add(s, b)"),
     ("fold_batch_norm", ROWS, "n = Cast<to=6>(x) w = Cast<to=6>(m) f = Cast<to=6>(g) c = MatMul(n, w) s = Mul(c, f) y = Add(s, f)"),
     ("fold_batch_norm", IMAGE, f"q = QuantizeLinear(k, small) w = DequantizeLinear(q, small) c = Conv(x, w) {NORM}"),
+    ("fold_batch_norm", ROWS, f"q = QuantizeLinear(m, small) d = DequantizeLinear(q, small) w = Transpose(d) c = MatMul(x, w) {NORM}"),
+    ("fold_batch_norm", IMAGE, f"q = Cast<to=3>(k) d = Cast<to=1>(q) w = Mul(d, small) c = Conv(x, w) {NORM}"),
+    ("rms_norm", SEQUENCE, """w = Cast<to=11>(x) q = Mul(w, w) v = ReduceMean<axes=[-1]>(q) e = Cast<to=11>(eps)
+        p = Add(v, e) r = Sqrt(p) n = Div(w, r) c = Cast<to=1>(n) y = Mul(c, g)"""),
+    ("layer_norm", SEQUENCE, """u = ReduceMean<axes=[-1]>(x) d = Sub(x, u) w = Cast<to=11>(d) t = Cast<to=11>(two) q = Pow(w, t)
+        v = ReduceMean<axes=[-1]>(q) e = Cast<to=11>(eps) p = Add(v, e) r = Sqrt(p) n = Div(w, r) y = Cast<to=1>(n)"""),
     ("hard_swish", IMAGE, "s = HardSigmoid(x) y = Mul(x, s)"),
     ("fold_batch_norm", IMAGE, "c = Conv(x, k) y, mean, var, a, d = BatchNormalization(c, g, b, b, g)"),
     ("fold_batch_norm", "2,8,8", f"c = MatMul(x, m) {NORM}"),
@@ -150,6 +156,52 @@ def test_a_spelling_is_fused_in_an_early_and_a_late_opset(name, _, shape, nodes,
 @pytest.mark.parametrize(("name", "shape", "nodes"), LOOKALIKES)
 def test_a_lookalike_is_left_alone(name, shape, nodes):
     assert not Pattern(getattr(rules, name)).find(build(shape, nodes))
+
+
+def half_batch_norm(layer, opset, w, gamma, variance):
+    """In float16. The first of two channels has this weight, gamma and variance."""
+    shape = "3,2,1,1" if "Conv" in layer else "3,2"
+    model = parse(f"""<ir_version: 8, opset_import: ["": {opset}]> g (float16[{shape}] x) => (float16[{shape}] y)
+        {{ c = {layer} y = BatchNormalization<epsilon=1e-8>(c, gamma, beta, mean, variance) }}""")
+    values = {"w": np.diag([w, 0.5]).reshape([2, 2, 1, 1] if "Conv" in layer else [2, 2]), "b": [0, 0.25]}
+    values |= {
+        "gamma": [gamma, gamma],
+        "beta": [0.5, 1],
+        "mean": [0, 0.5],
+        "variance": [variance, max(variance, 1)],
+    }
+    model.graph.initializer.extend(numpy_helper.from_array(np.float16(v), name) for name, v in values.items())
+    return model
+
+
+HALF_LAYERS = [
+    "Conv(x, w)",
+    "Conv(x, w, b)",
+    "ConvTranspose(x, w, b)",
+    "Gemm<transB=1>(x, w, b)",
+    "MatMul(x, w)",
+]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize("layer", HALF_LAYERS)
+@pytest.mark.parametrize(("w", "gamma"), [(0, 1), (2**-10, 16)])
+def test_a_float16_batch_norm_with_a_dead_channel_is_folded_exactly(layer, opset, w, gamma):
+    model = half_batch_norm(layer, opset, w, gamma, variance=0)
+    graph = rewrite(model, rules.fold_batch_norm).graph
+    (node,) = graph.nodes
+    weight, bias = map(graph.value, node.input[1:])
+    assert weight.dtype == bias.dtype == np.float16
+    assert weight.ravel().tolist() == [np.float16(w * gamma * 1e4), 0, 0, gamma / 2]
+    assert bias.tolist() == [0.5, 1 - gamma * (0.25 if layer.endswith("b)") else 0.5)]
+    assert compare(model, graph, samples=2, search=False)
+
+
+@pytest.mark.parametrize(("w", "gamma", "variance"), [(8, 1, 0), (0.01, 0.001, 60000)])
+def test_a_batch_norm_stays_if_float16_cannot_hold_the_new_weight(w, gamma, variance):
+    result = rewrite(half_batch_norm("Conv(x, w, b)", 13, w, gamma, variance), rules.fold_batch_norm)
+    assert result.count == 0 and "outside the range of float16" in result.skipped.reason[0]
 
 
 def test_a_norm_is_found_behind_a_fused_silu():
