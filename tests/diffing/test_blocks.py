@@ -8,7 +8,7 @@ import pytest
 from onnxruntime import quantization
 from support import parse
 
-from onnxlab import diff, examples
+from onnxlab import diff, examples, profile
 from onnxlab.graph import as_model, blocks
 
 MODEL = examples.transformer(layers=6)
@@ -64,6 +64,48 @@ def test_the_names_of_b_serve_when_a_has_none():
     named = diff(MODEL, faulty).outline.changed_blocks
     assert named.startswith("layer ")
     assert diff(examples.scrambled(MODEL), faulty).outline.changed_blocks == named
+
+
+QUERY = "encoder/layer.1/attention/self/query"
+
+
+def with_lora(rename=str):
+    """A low-rank branch beside layer 1's query, which reads what the last node of layer 0 makes."""
+    model = deepcopy(MODEL)
+    nodes = list(model.graph.node)
+    query = next(node for node in nodes if node.name == f"/{QUERY}/MatMul")
+    result, query.output[0] = query.output[0], "base"
+    branch = [
+        onnx.helper.make_node("MatMul", [query.input[0], "down"], ["low"], f"/{QUERY}/lora_A/MatMul"),
+        onnx.helper.make_node("MatMul", ["low", "up"], ["delta"], f"/{QUERY}/lora_B/MatMul"),
+        onnx.helper.make_node("Add", ["base", "delta"], [result], f"/{QUERY}/Add_1"),
+    ]
+    place = nodes.index(query) + 1
+    del model.graph.node[:]
+    model.graph.node.extend([*nodes[:place], *branch, *nodes[place:]])
+    for name, shape in (("down", (32, 2)), ("up", (2, 32))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(shape, 0.1, np.float32), name))
+    for node in model.graph.node:
+        node.name = rename(node.name)
+    return model
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [str, lambda name: f"/base_model/model{name}", lambda name: name.replace("layer.1", "layer.7")],
+    ids=["same names", "wrapped", "renumbered"],
+)
+def test_an_added_branch_lies_where_its_own_names_say(rename):
+    b = with_lora(rename)
+    result = diff(MODEL, b)
+    added = result.nodes.query("status == 'added'")
+    assert sorted(added.block) == [QUERY, f"{QUERY}/lora_A", f"{QUERY}/lora_B"]
+    assert result.outline.changed_blocks == "layer 1 (attention/self/query)"
+
+
+def test_an_added_branch_is_timed_in_its_own_block():
+    timed = profile(MODEL, with_lora(), runs=1).nodes
+    assert timed.block[timed.name_b == f"/{QUERY}/lora_A/MatMul"].tolist() == [f"{QUERY}/lora_A"]
 
 
 def test_a_parent_counts_all_that_is_inside_it():
