@@ -208,7 +208,9 @@ class _Builder:
                 continue
             limits = ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(to))
             largest = np.abs(wide).max(initial=0, where=np.isfinite(wide))
-            if largest > float(limits.max) or 0 < largest < float(limits.smallest_normal):
+            # A tiny matrix loses digits that a large input brings out. A tiny bias loses nothing that shows.
+            is_tiny = wide.ndim > 1 and 0 < largest < float(limits.smallest_normal)
+            if is_tiny or largest > float(limits.max):
                 raise Unfit(f"a new weight would reach {largest:.3g}, outside the range of {limits.dtype}")
 
     def _constant(self, name: str) -> Any:

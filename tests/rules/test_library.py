@@ -204,6 +204,15 @@ def test_a_batch_norm_stays_if_float16_cannot_hold_the_new_weight(w, gamma, vari
     assert result.count == 0 and "outside the range of float16" in result.skipped.reason[0]
 
 
+def test_float32_statistics_fold_into_a_float16_layer_whose_new_bias_is_tiny():
+    model = parse("""g (float16[3,2] x) => (float16[3,2] y) <float[2] one = {1,1}> {
+        c = Gemm(x, w) y = BatchNormalization(c, g, g, one, one) }""")
+    for name, values in (("w", np.eye(2)), ("g", np.ones(2))):
+        model.graph.initializer.append(numpy_helper.from_array(np.float16(values), name))
+    graph = rewrite(model, rules.fold_batch_norm).graph
+    assert graph.op_counts == {"Gemm": 1} and compare(model, graph, samples=2, search=False)
+
+
 def test_a_norm_is_found_behind_a_fused_silu():
     model = build(SEQUENCE, f"s = Sigmoid(x) a = Mul(x, s) {SQUARES.replace('(x,', '(a,')} y = Div(a, r)")
     assert rewrite(rewrite(model, rules.silu).graph, rules.rms_norm).count == 1
