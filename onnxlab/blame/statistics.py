@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxlab.alignment.tensors.pairs import TensorPair, broadcast_parameters
 from onnxlab.graph.ops.quantization import Quantization
-from onnxlab.metrics import Gap
+from onnxlab.metrics import Gap, measure_output
 from onnxlab.metrics.gap import measure_quickly
 from onnxlab.runners.process import shelves
 from onnxlab.runners.process.shelves import Held
@@ -39,7 +39,7 @@ def gaps(questions: Sequence[Question]) -> list[Gap]:
 
 
 def gap_from(reference: Any, held: Held) -> Gap:
-    return measure_quickly(reference, shelves.get(held))
+    return measure_output(reference, shelves.get(held))
 
 
 def shelve_for_b(shelf: str, wanted: Mapping[str, Conversion]) -> None:

@@ -72,6 +72,13 @@ def test_a_mask_may_round_but_not_differ_and_a_large_value_is_no_mask():
     assert between(prices, prices + 100, max_rel_l2=1e-3)
 
 
+def test_a_mask_hides_no_impact():
+    text = """g (float[N,4] x) => (y) <bool[4] kept = {{1, 1, 0, 1}}, float mask = {{-1e9}}>
+        {{ h = {}(x) y = Where(kept, h, mask) }}"""
+    result = compare(parse(text.format("Identity")), parse(text.format("Neg")), max_rel_l2=1e-3)
+    assert result.culprits.name_a.tolist() == ["h"] and result.impact().rel_l2[0] == pytest.approx(2)
+
+
 @pytest.mark.parametrize("value", NONFINITE)
 @pytest.mark.parametrize("place", [np.s_[3], np.s_[3, 2]])
 def test_a_nonfinite_value_on_one_side_fails_any_requirement(value, place):
@@ -147,6 +154,12 @@ def test_rows_that_recur_beside_generated_ones_do_not_narrow_the_interval():
     model = parse("g (float[N,C] x, float[N,C] z) => (y) { y = Identity(x) }")
     once, often = (compare(model, model, inputs={"x": ROWS}, metrics="top1", samples=n) for n in (1, 10))
     assert often.scores.rows[0] == 200 and often.scores.low[0] == pytest.approx(once.scores.low[0])
+
+
+def test_filled_samples_do_not_narrow_the_interval():
+    options = {"fill": "ones", "dims": {"N": 4}, "metrics": "top1"}
+    once, often = (compare(SAME, SAME, samples=n, **options).scores.low[0] for n in (1, 10))
+    assert often == pytest.approx(once)
 
 
 def test_a_random_model_is_sampled_again_but_not_without_end():
