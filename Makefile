@@ -7,6 +7,8 @@ PYTEST = $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist loadfile --no-loads
 # Libraries are compiled when they are first imported, since most of their files never are.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# Notebooks, tests and benchmarks also import ONNX Runtime themselves.
+export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: lab test test-oldest bench
 

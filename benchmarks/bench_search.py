@@ -3,6 +3,7 @@
 Run this file itself to also see every fault that survived and every warning.
 """
 
+import os
 import pickle
 import sys
 import tempfile
@@ -158,6 +159,7 @@ def run():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The trials and peers start runtimes of their own.
     for part in PARTS:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             for row in part(lambda line: print(line, flush=True)):

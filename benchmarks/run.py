@@ -1,6 +1,7 @@
 """Run the benchmarks: all of them, or the areas named on the command line."""
 
 import multiprocessing
+import os
 import platform
 import sys
 from importlib import import_module
@@ -17,6 +18,7 @@ def report(area):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Benchmarks and peers start runtimes of their own.
     memory = psutil.virtual_memory().total / 2**30
     print(
         f"{platform.machine()}, {psutil.cpu_count()} cores, {memory:.0f} GiB, Python {sys.version.split()[0]}"

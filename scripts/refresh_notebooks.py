@@ -1,5 +1,6 @@
 """Run the notebooks, all or those named, and store their outputs without widget state."""
 
+import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,6 +29,7 @@ def _is_progress(output: nbformat.NotebookNode) -> bool:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The notebooks start runtimes of their own.
     for path in map(Path, sys.argv[1:] or sorted(NOTEBOOKS.glob("*.ipynb"))):
         nbformat.write(executed(path), path)
         print(f"{path.name}: {path.stat().st_size / 1e3:.0f} kB")

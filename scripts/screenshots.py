@@ -1,5 +1,6 @@
 """Take the pictures in docs/images, in real JupyterLab. Needs Chromium, and downloads MiniLM."""
 
+import os
 import shutil
 import sys
 from io import BytesIO
@@ -46,6 +47,7 @@ def shoot(lab, name, source, with_source=False, colour=None):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The notebooks start runtimes of their own.
     page = {"viewport": {"width": 1240, "height": 2000}, "device_scale_factor": 1.5}
     with TemporaryDirectory() as home, server(Path(home)) as jupyter, lab_at(jupyter, **page) as lab:
         shutil.copy(minilm("float"), lab.folder / "model.onnx")

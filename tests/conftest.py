@@ -1,8 +1,12 @@
 import gc
+import os
 import signal
 
 import pytest
 from support import real_models, real_pairs, unavailable
+
+# Tests also import ONNX Runtime themselves, which reads this as it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # A shell starts its background jobs with interrupts ignored, and the tests of interrupts would then hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)

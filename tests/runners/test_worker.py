@@ -1,4 +1,5 @@
 import _thread
+import os
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from support import HEADER, parse
 from onnxlab import compare, progress
 from onnxlab.runners import Crash
 from onnxlab.runners.lending import borrow
+from onnxlab.runners.process.worker import Worker
 
 RELU_TEXT = "g (float[4] x) => (float[4] y) { y = Relu(x) }"
 RELU = parse(RELU_TEXT)
@@ -98,3 +100,16 @@ def test_a_loan_that_outgrows_its_memory_is_stopped():
     with pytest.raises(Crash, match=r"more than 0\.1 GiB"), borrow(60, most_bytes=100 << 20) as worker:
         worker.call(exec, "import time; held = b'x' * (400 << 20); time.sleep(30)", {})
     assert compare(RELU, RELU)
+
+
+@pytest.mark.parametrize(("users", "workers"), [(None, "1"), ("0", "0")])
+def test_telemetry_is_off_unless_the_user_says_otherwise(users, workers, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    if users:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", users)
+    worker = Worker()
+    try:  # This call imports no runtime.
+        assert worker.call(os.getenv, "ORT_DISABLE_TELEMETRY") == workers
+    finally:
+        worker.stop()
+    assert os.getenv("ORT_DISABLE_TELEMETRY") == users

@@ -105,6 +105,8 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            # ONNX Runtime's telemetry would queue error messages, with a model's names in them, for upload.
+            env={"ORT_DISABLE_TELEMETRY": "1", **os.environ},
             start_new_session=True,  # An interrupt is for the caller, who decides what becomes of the worker.
         )
         assert self._process.stdin and self._process.stdout
