@@ -1,10 +1,10 @@
-"""Writing files: each appears whole or not at all."""
+"""Writing files: each appears whole or not at all, and none replaces what it was made from."""
 
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +23,24 @@ def typed_path(path: str | os.PathLike[str]) -> Path:
     return target
 
 
+def is_among(file: Path, others: Iterable[str]) -> bool:
+    """Whether `file` is one of `others`, under any spelling and through any link."""
+    for other in others:
+        with suppress(OSError, ValueError):
+            if file.samefile(other):
+                return True
+    return False
+
+
+def spare(sources: Iterable[str], target: Path) -> None:
+    """Refuse to write over one of the files that a result was made from."""
+    if is_among(target, sources):
+        raise OptionError(
+            f"{quote(target)} is an input that this result was made from, so it was left alone. "
+            "Choose another path."
+        )
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
     """A file that takes `target`'s place once it is whole."""
@@ -38,6 +56,48 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def replacing_in(folder: Path, superseded: Iterable[Path], sources: Collection[str]) -> Iterator[Path]:
+    """An empty folder whose files go into `folder` once all are whole, while the `superseded` ones go out.
+
+    After an error `folder` is as it was, or still does not exist.
+    """
+    work = folder / f".{uuid.uuid4().hex}.part"
+    with ExitStack() as undo:
+        _make_folder(draft := work / "new", undo)
+        undo.callback(shutil.rmtree, draft, ignore_errors=True)
+        yield draft
+        new = {folder / file.relative_to(draft): file for file in sorted(draft.rglob("*")) if file.is_file()}
+        targets = dict.fromkeys([*new, *superseded])
+        for target in targets:
+            spare(sources, target)
+        for number, target in enumerate(targets):
+            if target.is_symlink() or target.is_file():
+                _move(target, work / str(number), undo)
+            if target in new:
+                _make_folder(target.parent, undo)
+                _move(new[target], target, undo)
+        undo.pop_all()
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _move(file: Path, target: Path, undo: ExitStack) -> None:
+    os.replace(file, target)
+    undo.callback(os.replace, target, file)
+
+
+def _make_folder(folder: Path, undo: ExitStack) -> None:
+    for each in reversed([folder, *folder.parents]):
+        if not each.is_dir():
+            each.mkdir()
+            undo.callback(_remove_if_empty, each)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def report_path(path: str | os.PathLike[str]) -> Path:
@@ -68,8 +128,8 @@ def write_report(path: str | os.PathLike[str], text: str) -> None:
 
 def _is_page(file: Path) -> bool:
     with open(file, "rb") as opened:
-        head = opened.read(256).lstrip().lower()
-    if not head or head.startswith((b"<!doctype html", b"<html")):
+        head = opened.read(256).lower()
+    if not head or head.lstrip().startswith((b"<!doctype html", b"<html")):
         return True
     is_text = all(byte >= 32 or byte in b"\t\r\n" for byte in head)
     return is_text and file.resolve().suffix.lower() in (".html", ".htm")

@@ -1,7 +1,7 @@
 """One layer for the user to hold: its two tensors, or two small models with their real inputs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +15,17 @@ from onnxlab.blame import capture
 from onnxlab.blame.capture import Capture
 from onnxlab.blame.converters import Converter
 from onnxlab.blame.layer import Layer
-from onnxlab.errors import OptionError, RunError
-from onnxlab.graph import Model
+from onnxlab.errors import ModelError, OptionError, RunError
+from onnxlab.graph import Model, as_model
 from onnxlab.graph.editing import cutting, proto_steps
 from onnxlab.graph.names import FreshNames, rename
 from onnxlab.graph.storage.save import save
 from onnxlab.runners import Run
 from onnxlab.runners.lending import borrow
 from onnxlab.runners.process import shelves
-from onnxlab.wording import quoted
+from onnxlab.wording import quote, quoted
+
+_PRODUCER = "onnxlab.save_repro"  # tells a repro from the user's own models in a folder of the same layout
 
 
 class _Joint(NamedTuple):
@@ -53,8 +55,11 @@ def fetch(run: Run, names: list[str], timeout: float | None, side: str) -> list[
         return worker.call(shelves.fetch, [captured.at(name) for name in names])
 
 
-def save_repro(layer: Layer, folder: str | os.PathLike[str]) -> Path:
-    """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names."""
+def save_repro(layer: Layer, folder: str | os.PathLike[str], sources: Collection[str]) -> Path:
+    """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names.
+
+    `sources` are the files that the comparison was made from.
+    """
     case, pair, fresh = layer.case, layer.piece.pair, FreshNames()
     a, b = case.a.model, case.b.model
     feed, sources_b = _shared_inputs(layer, fresh)
@@ -81,9 +86,11 @@ def save_repro(layer: Layer, folder: str | os.PathLike[str]) -> Path:
     if gap := layer.measurement.own or layer.measurement.accumulated:
         _declare_output(piece_a, gap.dtype_a, gap.shape_a)
         _declare_output(piece_b, gap.dtype_b, gap.shape_b)
+    piece_a.producer_name = piece_b.producer_name = _PRODUCER
     models = {"a": a.derive(piece_a), "b": b.derive(piece_b)}
     expected = fetch(Run(models["a"], case.a.runtime, feed, {}), [output], case.timeout, "A") if gap else []
-    return _write(Path(os.path.expanduser(folder)), models, feed, dict(zip([output], expected, strict=False)))
+    arrays = {"input": feed, "output": dict(zip([output], expected, strict=False))}
+    return _write(Path(os.path.expanduser(folder)), models, arrays, sources)
 
 
 def _shared_inputs(layer: Layer, fresh: FreshNames) -> tuple[dict[str, Any], dict[str, _Joint]]:
@@ -169,25 +176,47 @@ def _declare_output(piece: ModelProto, dtype: str, shape: tuple[int, ...] | None
 
 
 def _write(
-    folder: Path, pieces: Mapping[str, Model], feed: Mapping[str, Any], expected: Mapping[str, Any]
+    folder: Path,
+    pieces: Mapping[str, Model],
+    arrays: Mapping[str, Mapping[str, Any]],
+    sources: Collection[str],
 ) -> Path:
-    data = folder / "test_data_set_0"
     try:
-        present = [name for name in ("a.onnx", "b.onnx", data.name) if (folder / name).exists()]
-        if 0 < len(present) < 3:  # An earlier repro may be replaced, but nothing else.
-            raise OptionError(f"{folder} already holds {present[0]}, and is no repro. Choose another folder.")
-        data.mkdir(parents=True, exist_ok=True)
-        for stale in (*data.glob("input_*.pb"), *data.glob("output_*.pb")):
-            stale.unlink()
-        for side, piece in pieces.items():
-            save(piece, folder / f"{side}.onnx")
-        for role, arrays in (("input", feed), ("output", expected)):
-            for index, (name, array) in enumerate(arrays.items()):
-                if isinstance(array, np.ndarray):
-                    with files.replacing(data / f"{role}_{index}.pb") as file:
-                        file.write(numpy_helper.from_array(array, name).SerializeToString())
-    except OSError as error:
+        with files.replacing_in(folder, _earlier_repro(folder), sources) as draft:
+            for side, piece in pieces.items():
+                save(piece, draft / f"{side}.onnx")
+            (data := draft / "test_data_set_0").mkdir()
+            for end, values in arrays.items():
+                for index, (name, array) in enumerate(values.items()):
+                    if isinstance(array, np.ndarray):
+                        with files.replacing(data / f"{end}_{index}.pb") as file:
+                            file.write(numpy_helper.from_array(array, name).SerializeToString())
+    except (OSError, ModelError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not isinstance(cause, OSError):
+            raise
         raise OptionError(
-            f"Cannot write the repro to {folder}: {error.strerror}. Choose another folder."
+            f"Cannot write the repro to {quote(folder)}: {cause.strerror}. Choose another folder."
         ) from error
     return folder
+
+
+def _earlier_repro(folder: Path) -> list[Path]:
+    """The files of the repro in `folder`. Models or data there that are no repro's are refused."""
+    models = [file for file in (folder / "a.onnx", folder / "b.onnx") if os.path.lexists(file)]
+    data = [file for end in ("input", "output") for file in folder.glob(f"test_data_set_*/{end}_*.pb")]
+    strangers = [file for file in models if not _is_piece(file)]
+    strangers += [file for file in data if not models or file.parent.name != "test_data_set_0"]
+    if strangers:
+        raise OptionError(
+            f"{quote(folder)} already holds {quote(strangers[0].relative_to(folder))}, and is no repro. "
+            "Choose another folder."
+        )
+    return [*models, *data]
+
+
+def _is_piece(file: Path) -> bool:
+    try:
+        return as_model(file).proto.producer_name == _PRODUCER
+    except ModelError:
+        return False

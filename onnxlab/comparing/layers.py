@@ -12,6 +12,7 @@ from onnxlab.blame import impact, modules, repro
 from onnxlab.blame.case import Case
 from onnxlab.blame.investigation import Blame, investigate
 from onnxlab.comparing import layer_tables
+from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.metrics import elements
 from onnxlab.wording import quoted
@@ -61,6 +62,7 @@ class LayerMembers:
 
     __slots__ = ("_inquiry",)
     _inquiry: Inquiry
+    _subject: Subject
 
     @property
     def has_layers(self) -> bool:
@@ -118,7 +120,8 @@ class LayerMembers:
 
         Args:
             name: A `name_a` or `name_b` from `layers`.
-            folder: Where to write. An earlier repro in it is replaced, and nothing else is.
+            folder: Where to write. An earlier repro in it is replaced unless this comparison read it,
+                and nothing else is.
 
         Raises:
             OptionError: No layer has that name, or the folder cannot be used.
@@ -128,7 +131,7 @@ class LayerMembers:
             >>> compare(folder / "a.onnx", folder / "b.onnx", inputs=folder)
         """
         self._need_two_graphs("save_repro")
-        return repro.save_repro(self._inquiry.blame().find(name), folder)
+        return repro.save_repro(self._inquiry.blame().find(name), folder, self._subject.files)
 
     def plot(self, name: str | None = None) -> "Figure":
         """Accumulated and own error by depth; or one layer's two distributions and their difference.

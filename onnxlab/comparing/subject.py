@@ -24,6 +24,8 @@ import onnxlab
 from onnxlab import progress
 from onnxlab.errors import ModelError
 from onnxlab.graph import Model
+from onnxlab.graph.storage import data_folders
+from onnxlab.inputs import files as array_files
 from onnxlab.runners import Runtime
 from onnxlab.views import html, naming
 from onnxlab.views.tables import frame
@@ -67,6 +69,20 @@ def sources(given: Mapping[str, Any]) -> list[Source]:
     ]
 
 
+def files_read(*given: Any) -> frozenset[str]:
+    """The real paths of the files behind some models and data, none of which a result may replace."""
+    found: set[str] = set()
+    for each in given:
+        if isinstance(each, Model):
+            found |= each.origin.sources
+        elif isinstance(each, str | os.PathLike):
+            path = Path(os.path.expanduser(each))
+            with suppress(OSError):  # Reading the data says what is wrong with it.
+                inside = [*data_folders.files(path), *array_files.listed(path)] if path.is_dir() else [path]
+                found.update(map(os.path.realpath, inside))
+    return frozenset(found)
+
+
 @dataclass(frozen=True)
 class Subject:
     """What was compared, and how. `options` holds Python code for each option that is not at its default."""
@@ -74,6 +90,7 @@ class Subject:
     a: Source
     b: Source
     options: Mapping[str, str]
+    files: frozenset[str] = field(default=frozenset(), repr=False)  # of the models and the data
 
     @classmethod
     def of(
@@ -84,7 +101,7 @@ class Subject:
         spelled = {name: spell(value, name) for name, value in options.items() if value is not None}
         unusual = {name: code for name, code in spelled.items() if code != usual.get(name)}
         source_a, source_b = sources({"model_a": a, "model_b": b})
-        return cls(source_a, source_b, {"seed": "0"} | unusual)
+        return cls(source_a, source_b, {"seed": "0"} | unusual, files_read(a, b, options.get("inputs")))
 
     def with_options(self, **options: Any) -> "Subject":
         """None restores an option's default."""
@@ -97,7 +114,8 @@ class Subject:
             replace(source, code=variables.get(side, source.code))
             for side, source in (("a", self.a), ("b", self.b))
         )
-        return Subject(a, b, {name: _named(code, variables.get(name)) for name, code in self.options.items()})
+        options = {name: _named(code, variables.get(name)) for name, code in self.options.items()}
+        return replace(self, a=a, b=b, options=options)
 
     @property
     def title(self) -> str:

@@ -328,7 +328,8 @@ class Graph:
         """Save at `path`, all or nothing, also over the source. Past 2 GB the weights go beside the file.
 
         Raises:
-            ModelError: The path names a folder, the file cannot be written, or a weight cannot be read.
+            ModelError: The path names a folder or another file that the model was made from, such as its
+                external data; the file cannot be written; or a weight cannot be read.
 
         Example:
             >>> graph.save("edited.onnx")
@@ -365,4 +366,5 @@ class Graph:
 
 def _reload(model: Model, path: Path) -> Model:
     saved = load(path)
-    return Model(saved.proto, replace(model.origin, originals=saved.origin.originals))
+    data_files = model.origin.data_files | saved.origin.data_files
+    return Model(saved.proto, replace(model.origin, originals=saved.origin.originals, data_files=data_files))

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,6 +32,14 @@ class Origin:
     originals: Mapping[str, bytes] = field(default_factory=dict)  # of escaped text that was not UTF-8
     shell: GraphProto | FunctionProto | None = None  # set when the caller gave one of these, not a model
     spills: tuple[scratch.File, ...] = ()  # kept alive for the weights that are in them
+    file: str | None = None  # the real path that the model was loaded from
+    data_files: frozenset[str] = frozenset()  # those that this file names
+    other_files: frozenset[str] = frozenset()  # all else that went into it, such as the A of a repair
+
+    @property
+    def sources(self) -> frozenset[str]:
+        """Every file that the model was made from."""
+        return self.data_files.union(self.other_files, filter(None, [self.file]))
 
 
 class Source(NamedTuple):
@@ -38,6 +47,7 @@ class Source(NamedTuple):
 
     path: Path
     stamp: str
+    data: tuple[weights.Place, ...]  # a place in each data file, even one whose weights were inlined
 
 
 class Model:
@@ -65,6 +75,11 @@ class Model:
 
     def derive(self, proto: ModelProto) -> "Model":
         return Model(proto, self.origin)
+
+    def also_made_from(self, files: Iterable[str]) -> "Model":
+        """The same model, which is never saved over one of `files` either, unless that is its own."""
+        origin = replace(self.origin, other_files=self.origin.other_files.union(files))
+        return Model(self.proto, origin, self._file)
 
     @cached_property
     def opsets(self) -> dict[str, int]:
@@ -212,10 +227,20 @@ class Model:
             return True
         return False
 
+    def check_current(self) -> None:
+        """Refuse to stand for a file that now holds something else, even if all of it is in memory."""
+        if self._file is None:
+            return
+        # The path is followed anew, because a link may have been pointed at another export.
+        for place in (weights.Place(str(self._file.path), 0, 0, self._file.stamp), *self._file.data):
+            with suppress(OSError):  # A file that is gone contradicts nothing.
+                weights.check_fresh(place, os.stat(place.location))
+
     @cached_property
     def files(self) -> list[weights.Place]:
         """One place in each file that the model reads from, with the stamp that the file had."""
-        own = [weights.Place(os.path.realpath(self._file.path), 0, 0, self._file.stamp)] if self._file else []
+        file = self._file
+        own = [weights.Place(os.path.realpath(file.path), 0, 0, file.stamp), *file.data] if file else []
         return list({place.location: place for place in [*own, *self.places]}.values())
 
     def _content(self) -> Iterator[bytes]:

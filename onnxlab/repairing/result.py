@@ -161,7 +161,7 @@ class Repair:
         points = self._outcome.points
         if not (isinstance(step, Integral) and -len(points) <= step < len(points)):
             raise OptionError(f"There is no step {step!r}. Give a row of steps, from 0 to {len(points) - 1}.")
-        return Graph(self._graft(points[step].choice))
+        return Graph(self._graft(points[step].choice).also_made_from(self._outcome.subject.files))
 
     def plot(self) -> "Figure":
         """The target's figure against the bytes added, with each row of `steps` numbered."""

@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -13,15 +12,11 @@ import numpy as np
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.metrics import elements
+from onnxlab.runners.modules import for_inference, is_module
 from onnxlab.runners.runner import Signature
 from onnxlab.wording import quoted
 
 _Kind = inspect.Parameter
-
-
-def is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")  # Whoever holds a module has imported it.
-    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 class FunctionRunner:
@@ -48,7 +43,7 @@ class FunctionRunner:
             copies = {name: _mapped(value, np.copy) for name, value in arguments.items()}
             return self._outputs(_call(self.function, self.function, copies))
         module: Any = self.function
-        with _for_inference(module):
+        with for_inference(module):
             tensors = {name: _mapped(value, _to_tensor(module)) for name, value in arguments.items()}
             return self._outputs(_call(module, module.forward, tensors))
 
@@ -101,20 +96,6 @@ def _call(function: Callable[..., Any], described_by: Callable[..., Any], argume
         f"The function takes {quoted(list(signature.parameters))}, but the model's inputs are "
         f"{quoted(list(arguments))}. Wrap it in a function that takes those."
     )
-
-
-@contextmanager
-def _for_inference(module: Any) -> Iterator[None]:
-    """In training mode a run would drop activations at random, and change the running statistics."""
-    training = [each for each in module.modules() if each.training]
-    try:
-        for each in training:
-            each.training = False
-        with sys.modules["torch"].no_grad():
-            yield
-    finally:
-        for each in training:
-            each.training = True
 
 
 def _to_tensor(module: Any) -> Callable[[np.ndarray], Any]:

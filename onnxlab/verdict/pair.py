@@ -14,7 +14,8 @@ from onnxlab.graph.ports import Port
 from onnxlab.graph.storage import data_folders
 from onnxlab.inputs.ports import pair_ports
 from onnxlab.runners import Runner, Runtime
-from onnxlab.runners.function import FunctionRunner, is_module
+from onnxlab.runners.function import FunctionRunner
+from onnxlab.runners.modules import is_module, is_training
 from onnxlab.runners.stored import StoredRunner
 from onnxlab.verdict import precision
 from onnxlab.verdict.options import Options
@@ -107,6 +108,8 @@ def pair_up(a: Any, b: Any, options: Options) -> Pair:
     else:
         model_a = as_model(a)
         model_b = model_a if is_reference(b) else as_model(b)
+    for model in (model_a, model_b):
+        model.check_current()
     runtime_b = options.runtime_b or Runtime()
     by_b = {name_b: name_a for name_a, name_b in options.names.items()}
     side_a = Side("A", model_a, options.runtime_a, _stand_in(a, model_a, by_b))
@@ -124,7 +127,7 @@ def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner
     known = [*model.fed_inputs, *model.main.outputs]
     if strangers := [name for name in own_names if name not in known]:
         raise OptionError(f"names holds {quoted(strangers)}, but the model has {quoted(known)}.")
-    if is_module(source) and any(each.training for each in source.modules()):
+    if is_module(source) and is_training(source):
         warnings.warn(
             "The module is in training mode. It is run in evaluation mode here, as exports usually are, "
             "and left as it was. Call its eval() before you export and compare it.",

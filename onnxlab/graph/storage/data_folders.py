@@ -32,6 +32,17 @@ def holds(folder: Path, end: End) -> bool:
     return folder.is_dir() and bool(_numbered(data_sets(folder)[0], rf"{end}_(\d+)\.pb"))
 
 
+def files(folder: Path) -> list[Path]:
+    """The stored inputs and outputs of all data sets."""
+    ends = ("input", "output")
+    return [
+        file
+        for each in data_sets(folder)
+        for end in ends
+        for file in _numbered(each, rf"{end}_(\d+)\.pb").values()
+    ]
+
+
 def read(data_set: Path, end: End, model: Model) -> dict[str, Any]:
     """The stored inputs or outputs. One that has none of the model's names is named by its position."""
     return dict(_values(data_set, end, model))

@@ -38,8 +38,12 @@ def write_temporary(contents: Iterable[bytes]) -> tuple[scratch.File, list[weigh
     return file, [weights.Place(file.path, offset, length, stamp) for offset, length in spans]
 
 
-def link(model: ModelProto, path: Path | None, skimmed: str = "") -> None:
-    """Resolve external data against the folder of the model at `path`. `skimmed` is that file's stamp."""
+def link(model: ModelProto, path: Path | None, skimmed: str = "") -> dict[str, weights.Place]:
+    """Resolve external data against the folder of the model at `path`. `skimmed` is that file's stamp.
+
+    Returns a place in each data file, by the file's real path.
+    """
+    data_files: dict[str, weights.Place] = {}
     for tensor, may_leave in walk.tensors(model):
         if not weights.is_external(tensor):
             continue
@@ -54,8 +58,10 @@ def link(model: ModelProto, path: Path | None, skimmed: str = "") -> None:
                 weights.mark_unread(tensor, place)
                 continue
             weights.point_at(tensor, place)
+            data_files[place.location] = place
         if not (may_leave and weights.belongs_on_disk(tensor)):
             weights.inline(tensor)
+    return data_files
 
 
 def _locate(tensor: TensorProto, path: Path | None) -> weights.Place | str:

@@ -84,12 +84,10 @@ def _from_file(path: Path) -> Model:
             f"Cannot load {path}: {error.strerror}. Check the path and its permissions."
         ) from error
     originals = encoding.escape(proto)
-    external.link(proto, path, stamp)
-    return Model(
-        proto,
-        Origin(os.fsencode(path.name).decode(errors="backslashreplace"), originals),
-        file=Source(path, stamp),
-    )
+    data = external.link(proto, path, stamp)
+    name = os.fsencode(path.name).decode(errors="backslashreplace")
+    origin = Origin(name, originals, file=os.path.realpath(path), data_files=frozenset(data))
+    return Model(proto, origin, Source(path, stamp, tuple(data.values())))
 
 
 def _not_a_file(path: Path) -> str:
@@ -105,7 +103,7 @@ def _not_a_file(path: Path) -> str:
 def _from_memory(
     proto: ModelProto, shell: GraphProto | FunctionProto | None = None, path: Path | None = None
 ) -> Model:
-    external.link(proto, path)
+    data = external.link(proto, path)
     spill = external.spill(proto)
     try:
         # Reading it back frees the spilled weights, and refuses what nests too deeply for a file.
@@ -116,7 +114,8 @@ def _from_memory(
             "over 2 GB outside raw_data. Flatten it, or store its weights as raw_data."
         ) from error
     originals = encoding.escape(proto)
-    return Model(proto, Origin(proto.graph.name or "model", originals, shell, (spill,) if spill else ()))
+    name, spills = proto.graph.name or "model", (spill,) if spill else ()
+    return Model(proto, Origin(name, originals, shell, spills, data_files=frozenset(data)))
 
 
 def _parse(data: bytes) -> ModelProto:

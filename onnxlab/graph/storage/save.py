@@ -28,6 +28,8 @@ def save(model: Model, path: str | os.PathLike[str]) -> Path:
         raise OptionError(f"A model is saved to a path, not to {type(path).__name__}. See also to_onnx().")
     try:
         target = files.typed_path(path)
+        spared = _to_spare(model, target)
+        files.spare(spared, target)
     except OptionError as error:
         raise ModelError(f"Cannot save: {error}") from None
     for tensor, _ in walk.tensors(model.proto):
@@ -37,10 +39,18 @@ def save(model: Model, path: str | os.PathLike[str]) -> Path:
         if model.proto.ByteSize() + sum(place.length for place in model.places) < INLINE_LIMIT:
             _write(model.to_proto(), target)
         else:
-            _write_with_data(model, target)
+            _write_with_data(model, target, spared)
     except OSError as error:
         raise ModelError(f"Cannot save {target}: {error.strerror}. Choose another path.") from error
     return target
+
+
+def _to_spare(model: Model, target: Path) -> frozenset[str]:
+    """All that the model was made from. Over its own path, it may replace that file and its data."""
+    origin = model.origin
+    if origin.file and files.is_among(target, [origin.file]):
+        return frozenset(file for file in origin.other_files if not files.is_among(target, [file]))
+    return origin.sources
 
 
 def _write(proto: ModelProto, target: Path) -> None:
@@ -68,7 +78,7 @@ def _digests(proto: ModelProto) -> list[int]:
     return [weights.digest(tensor) for tensor, _ in walk.tensors(proto) if not weights.is_external(tensor)]
 
 
-def _write_with_data(model: Model, target: Path) -> None:
+def _write_with_data(model: Model, target: Path, spared: frozenset[str]) -> None:
     """The weights go to a file of a new name, so replacing the model file switches both at once."""
     names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
     data = next(path for path in map(target.with_name, names) if not os.path.lexists(path))
@@ -86,8 +96,9 @@ def _write_with_data(model: Model, target: Path) -> None:
         data.unlink()
         raise
     for path in superseded:
-        with suppress(OSError):
-            path.unlink()
+        if not files.is_among(path, spared):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _own_data_files(target: Path) -> set[Path]:

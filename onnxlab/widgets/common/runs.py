@@ -11,7 +11,8 @@ from typing import Any
 from onnxlab import progress
 from onnxlab.comparing import Comparison, compare
 from onnxlab.comparing.subject import Subject
-from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.errors import ModelError, OnnxLabError, OptionError
+from onnxlab.graph import Model
 from onnxlab.runners.lending import WarmSessions
 from onnxlab.verdict.options import Tolerances
 from onnxlab.wording import suggest
@@ -63,7 +64,7 @@ class Runs:
             return old
         self._results = [each for each in self._results if each is not old]
         same_run = old and _without_tolerances(old.chosen) == _without_tolerances(chosen)
-        new = self._rejudged(old, chosen) if old and same_run else None
+        new = self._rejudged(old, chosen) if old and same_run and _are_current(a, b) else None
         del old  # Its tensors need not be kept during a run.
         new = new or self._run(a, b, chosen)
         self._results = [*self._results, new]
@@ -113,6 +114,17 @@ def warm_sessions() -> AbstractContextManager[None]:
 def drop_sessions() -> None:
     old, _sessions[0] = _sessions[0], WarmSessions()
     old.close()
+
+
+def _are_current(*sides: Any) -> bool:
+    """Judging an old run again would give a fresh verdict on what a file no longer holds."""
+    try:
+        for side in sides:
+            if isinstance(side, Model):
+                side.check_current()
+    except ModelError:
+        return False
+    return True
 
 
 def _searches(options: Mapping[str, Any]) -> bool:

@@ -86,4 +86,6 @@ def _copy(model: Model) -> Model:
     if model.size > _LARGEST_COPY or model.is_stale():
         return model
     copy = as_model(model.to_proto())
-    return Model(copy.proto, replace(copy.origin, name=model.name))
+    return Model(
+        copy.proto, replace(model.origin, originals=copy.origin.originals, spills=copy.origin.spills)
+    )
