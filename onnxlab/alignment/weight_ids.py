@@ -32,7 +32,8 @@ class _Beginning(NamedTuple):
 class Values:
     """Hands out numbers for weights and attributes, the same one for equal values.
 
-    Equality is by bits, so -0.0 is not 0.0 and a NaN equals only itself. What is unread equals nothing.
+    Equality is by bits, so -0.0 is not 0.0 and a NaN equals only itself. What is unread equals nothing,
+    except that withheld weights are told apart by their type and shape alone.
     """
 
     def __init__(self) -> None:
@@ -48,7 +49,9 @@ class Values:
         beginnings = list(map(self._beginning, stored))
         counts, found = Counter(beginnings), []
         for index, (weight, beginning) in enumerate(zip(stored, beginnings, strict=True)):
-            if beginning is None:
+            if beginning is None and weights.is_withheld(weight):
+                found.append(-len(stored) - self.number(_outline(weight)))
+            elif beginning is None:
                 found.append(-1 - index)
             elif counts[beginning] == 1 or len(beginning.first_bytes) < HEAD:
                 found.append(self.number(beginning))
@@ -72,6 +75,8 @@ class Values:
         if isinstance(value, list):
             return tuple(map(self.key, value))
         if isinstance(value, TensorProto | SparseTensorProto):
+            if weights.is_withheld(value):
+                return _outline(value)
             kind = type(value).__name__
             return object() if weights.unread(value) else (kind, self.digest(value))
         return value.SerializeToString(deterministic=True) if isinstance(value, Message) else value
@@ -95,6 +100,10 @@ class Values:
         first = self.head(weight)
         data = repr(first.tolist()).encode() if first.dtype == object else first.tobytes()
         return _Beginning(kind, dims, data[:HEAD])
+
+
+def _outline(weight: Weight) -> Hashable:
+    return "withheld", weights.element_type(weight), tuple(weight.dims)
 
 
 def _read_head(weight: Weight) -> np.ndarray:

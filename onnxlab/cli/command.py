@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from onnxlab.cli import git
 from onnxlab.cli.flags import Parser, compare_options
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.files import report_path, typed_path
+from onnxlab.files import report_path, spare, typed_path
 from onnxlab.wording import plain, quote
 
 if TYPE_CHECKING:
@@ -29,10 +29,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a terminal that lacks → or × must not end the run
             stream.reconfigure(errors="replace")
+    own, change = git.split(sys.argv[1:] if arguments is None else arguments)
+    try:
+        status = _status(own, change)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as a pager, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on exit.
+        return TROUBLE if change is None else MATCH
+    return status
+
+
+def _status(arguments: Sequence[str], change: git.Change | None) -> int:
     parser, flags = _parser(), argparse.Namespace(json=False)
     try:
-        own, change = git.split(sys.argv[1:] if arguments is None else arguments)
-        flags = parser.parse_intermixed_args(own)
+        flags = parser.parse_intermixed_args(arguments)
         if flags.help:
             parser.print_help()
             return MATCH
@@ -44,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _complain("interrupted")
     except BrokenPipeError:
-        pass
+        raise
     except Exception:  # Python would exit with 1, which means a mismatch
         traceback.print_exc()
     return TROUBLE
@@ -98,7 +108,8 @@ def _run_for_git(change: git.Change, flags: argparse.Namespace) -> int:
             new = change.new and git.content(change.new, change.new_path, Path(folder, "new"))
             if old and new:
                 printer.say("onnxdiff", title, "neutral")
-                _run(old, new, flags)
+                a, b = git.comparable(old, new)
+                _run(a, b, flags)
             elif only := old or new:
                 printer.say("Deleted" if old else "Added", f"{title}, {Graph(only)!r}", "neutral")
             else:
@@ -114,7 +125,7 @@ def _printer(flags: argparse.Namespace) -> "Printer":
     return Markdown() if flags.markdown else Terminal()
 
 
-def _run(a: str | Path, b: str | Path, flags: argparse.Namespace) -> int:
+def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
     from onnxlab.cli.report import Report
     from onnxlab.graph import as_model
 
@@ -130,9 +141,9 @@ def _run(a: str | Path, b: str | Path, flags: argparse.Namespace) -> int:
     report, printer = Report(*models, _options(flags) if run else None, flags.layers), _printer(flags)
     if not flags.json:
         report.print(printer, structure=flags.struct or not run, detail=flags.detail)
-    if flags.profile and not report.error:
+    if flags.profile and report.comparison is not None and not report.error:
         report.time()
-    if target and not report.error:
+    if target and report.comparison is not None and not report.error:
         report.mend(target)
     if not flags.json:
         report.print_profile(printer)
@@ -152,12 +163,10 @@ def _run(a: str | Path, b: str | Path, flags: argparse.Namespace) -> int:
 
 
 def _repair_path(flags: argparse.Namespace, models: Sequence["Model"]) -> Path:
+    from onnxlab.comparing.subject import files_read
+
     target = typed_path(flags.repair)
-    read = [*(place.location for model in models for place in model.files), *filter(None, [flags.inputs])]
-    if target.exists() and any(os.path.exists(file) and target.samefile(file) for file in read):
-        raise OptionError(
-            f"--repair would replace {quote(flags.repair)}, which is an input. Choose another path."
-        )
+    spare(files_read(*models, flags.inputs), target)
     if not target.parent.is_dir():
         raise OptionError(f"--repair cannot write {quote(flags.repair)}: there is no such folder.")
     return target

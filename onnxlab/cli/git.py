@@ -5,10 +5,13 @@ import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from onnxlab.errors import ModelError
 from onnxlab.wording import quote
+
+if TYPE_CHECKING:
+    from onnxlab.graph import Model
 
 _OBJECT, _MODE = re.compile(r"[0-9a-f]{40,64}|\."), re.compile(r"[0-7]{6}|\.")
 _POINTER = b"version https://git-lfs"
@@ -24,8 +27,11 @@ class Change(NamedTuple):
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], Change | None]:
-    """Our own flags, and the change if git appended one: seven arguments, or nine for a renamed file."""
-    for count in (7, 9):
+    """Our own flags, and the change if git appended one: seven arguments, or more for two paths.
+
+    The eighth is the new path, and the ninth is a header that git does not always have.
+    """
+    for count in (7, 8, 9):
         if len(arguments) < count:
             continue
         path, old, old_id, old_mode, new, new_id, new_mode, *renamed = arguments[-count:]
@@ -60,3 +66,28 @@ def content(file: str, path: str, folder: Path) -> Path:
             f"{quote(path)} is in Git LFS, which cannot supply this version. Run git lfs fetch --all."
         )
     return target
+
+
+def comparable(*versions: Path) -> list["Model"]:
+    """The models, without the values of any weight that one of them lacks.
+
+    git hands over a model without its data files, and does not say which commit they could be taken from.
+    """
+    from onnxlab.graph import as_model, walk
+    from onnxlab.graph.storage import weights
+
+    models = [as_model(version) for version in versions]
+    protos = [model.copy_proto() for model in models]
+    tensors = [tensor for proto in protos for tensor, _ in walk.tensors(proto)]
+    lacking = [tensor for tensor in tensors if weights.is_external(tensor) and weights.unread(tensor)]
+    if not lacking:
+        return models
+    names = {tensor.name for tensor in lacking}
+    data_files = {file for model in models for file in model.origin.data_files}
+    for tensor in tensors:
+        if (tensor.name and tensor.name in names) or (
+            weights.is_external(tensor)
+            and (weights.unread(tensor) or weights.place_of(tensor).location in data_files)
+        ):
+            weights.withhold(tensor)
+    return [model.derive(proto) for model, proto in zip(models, protos, strict=True)]

@@ -17,11 +17,17 @@ class Printer(Protocol):
     def show(self, title: str, table: pd.DataFrame, limit: int) -> None: ...
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means a mismatch, and makes git stop."""
+        raise BrokenPipeError
+
+
 class Terminal:
     """In colour, where the terminal has it."""
 
     def __init__(self) -> None:
-        self._console, self._started = Console(highlight=False), False
+        self._console, self._started = _Console(highlight=False), False
 
     def say(self, word: str, line: str, tone: str) -> None:
         if self._started:

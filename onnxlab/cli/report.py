@@ -14,10 +14,12 @@ from onnxlab.comparing.subject import Subject
 from onnxlab.diffing import diff, headline
 from onnxlab.diffing import report as structure_report
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.graph import Model
+from onnxlab.graph import Model, walk
+from onnxlab.graph.storage import weights
 from onnxlab.profiling import Profile, profile
 from onnxlab.repairing import Repair, repair
 from onnxlab.views import html, naming
+from onnxlab.wording import count
 
 _TIMING = ("inputs", "seed", "dims", "fill", "batch_size", "labels", "runtime_b")  # the options that apply
 
@@ -27,7 +29,7 @@ class Report:
 
     def __init__(self, a: Model, b: Model, options: dict[str, Any] | None, layers: bool) -> None:
         self._a, self._b, self._options = a, b, options
-        self.diff = diff(a, b)
+        self.diff, self._withheld = diff(a, b), _about_withheld(a, b)
         self.comparison: Comparison | None = None
         self.error: OnnxLabError | None = None
         self._culprits: pd.DataFrame | None = None
@@ -35,7 +37,7 @@ class Report:
         self._saved: Path | None = None
         self._profile: Profile | None = None
         try:
-            if options is not None:
+            if options is not None and not self._withheld:
                 self.comparison = compare(a, b, **options)
                 self._culprits = self.comparison.culprits if layers else None
         except OptionError:
@@ -76,7 +78,10 @@ class Report:
                 printer.show(title, table, 200 if detail else limit)
 
         if structure:
-            printer.say(*headline(self.diff), "good" if self.diff.same_graph else "warn")
+            if self._withheld and self.diff.same_graph:
+                printer.say("Same structure", "no difference in what could be compared.", "neutral")
+            else:
+                printer.say(*headline(self.diff), "good" if self.diff.same_graph else "warn")
             show("Summary", self.diff.summary)
             show("Changes", self.diff.changes[["count", "kind"]])
             for title, table in structure_report.differences(self.diff, full=detail):
@@ -85,6 +90,8 @@ class Report:
             for side, row in self.diff.validity.iterrows():
                 if not row.valid:
                     printer.say(f"{str(side).upper()} fails the checker", row.message, "warn")
+        if self._withheld:
+            printer.say("Not compared", self._withheld, "warn")
         if (comparison := self.comparison) is None:
             return
         printer.say(
@@ -113,6 +120,12 @@ class Report:
         for name in ("verdict", "reason", "outputs", "inputs", "notes"):
             fields[name] = getattr(comparison, name, None)
         fields |= {"culprits": self._culprits, "error": self.error and str(self.error)}
+        if self._withheld:
+            fields |= {
+                "identical": False,
+                "same_graph": result.same_graph and None,
+                "notes": [self._withheld],
+            }
         fields["changed_blocks"] = result.outline.changed_blocks
         fields |= {name: getattr(comparison, name, None) for name in ("tolerances", "edges", "scores")}
         fields["repair"] = fields["profile"] = None
@@ -129,6 +142,8 @@ class Report:
         parts = (
             [html.verdict("Not run", naming.without_folders(str(self.error)), "warn")] if self.error else []
         )
+        if self._withheld:
+            parts.append(html.verdict("Not compared", self._withheld, "warn"))
         if self.comparison is not None:
             subject = self.comparison.subject
             parts.append(numerics_report.as_html(self.comparison.summarize(), full=True))
@@ -138,6 +153,17 @@ class Report:
         parts.append(structure_report.as_html(self.diff, full=True))
         parts.append(subject.as_html("diff" if self._options is None else "compare"))
         html.page(subject.title, html.join(*parts), path)
+
+
+def _about_withheld(*models: Model) -> str:
+    """What must be said if git handed over no data file; empty otherwise."""
+    most = max(sum(weights.is_withheld(tensor) for tensor, _ in walk.tensors(each.proto)) for each in models)
+    if not most:
+        return ""
+    return (
+        f"the values of {count(most, 'weight')} in a separate data file, which git does not hand over. "
+        "They may differ, and no model was run. Check out both versions, and give them to onnxdiff."
+    )
 
 
 def _jsonable(value: Any) -> Any:

@@ -6,9 +6,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 from support import parse, unavailable
+
+from onnxlab import examples
+from onnxlab.cli.command import main
 
 MODEL = "g (float[4] x) => (float[4] y) {{ t = Exp(x) y = {}(t) }}"
 
@@ -39,3 +44,68 @@ def test_git_shows_a_changed_an_added_and_a_broken_model(lfs, tmp_path):
     shown = git("diff HEAD~ HEAD").decode()
     for part in ("onnxdiff: -my model.onnx", "Neg → Abs", "Not compared: broken.onnx", "Added: new.onnx"):
         assert part in shown
+
+
+def from_git(old, new, *more):
+    return ["m.onnx", str(old), "1" * 40, "100644", str(new), "0" * 40, "100644", *more]
+
+
+@pytest.fixture
+def versions(tmp_path):
+    for op in ("Neg", "Abs"):
+        onnx.save(parse(MODEL.format(op)), tmp_path / f"{op}.onnx")
+    return tmp_path / "Neg.onnx", tmp_path / "Abs.onnx"
+
+
+@pytest.mark.parametrize("more", [["new.onnx"], ["new.onnx", "similarity index 90%\n"]])
+def test_a_second_path_is_read_with_or_without_a_header(more, versions, capsys):
+    assert main(["--no-run", *from_git(*versions, *more)]) == 0
+    shown = capsys.readouterr().out
+    assert "m.onnx → new.onnx" in shown and "Neg → Abs" in shown
+
+
+@pytest.mark.parametrize(
+    ("form", "for_git"), [([], True), (["--json"], True), (["--markdown"], True), ([], False)]
+)
+def test_a_closed_pipe_stops_no_git_and_is_no_mismatch(form, for_git, versions):
+    reader, writer = os.pipe()
+    os.close(reader)
+    models = from_git(*versions) if for_git else versions
+    script = "import sys; from onnxlab.cli.command import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "--no-run", *form, *models]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0 if for_git else 2, b"")
+
+
+@pytest.mark.parametrize("flags", [["--no-run"], ["--detail=1", "--profile", "--layers"]])
+@pytest.mark.parametrize("in_work_tree", [False, True])
+@pytest.mark.parametrize("op", ["Neg", "Abs"])
+def test_weights_that_git_does_not_hand_over_are_neither_a_fault_nor_a_change(
+    op, in_work_tree, flags, tmp_path, capsys
+):
+    for name, last in (("old", "Neg"), ("new", op)):
+        model = parse(f"g (float[2000] x) => (float[2000] y) {{ t = Mul(x, w) u = Add(t, c) y = {last}(u) }}")
+        for weight, size in (("w", 2000), ("c", 1)):
+            model.graph.initializer.append(numpy_helper.from_array(np.ones(size, np.float32), weight))
+        (tmp_path / name).mkdir()
+        onnx.save(
+            model, tmp_path / name / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0
+        )
+        if name == "old" or not in_work_tree:
+            (tmp_path / name / "m.data").unlink()
+    assert main([*flags, *from_git(tmp_path / "old/m.onnx", tmp_path / "new/m.onnx")]) == 0
+    shown, complaints = capsys.readouterr()
+    assert "Not compared: the values of 2 weights" in shown and not complaints
+    assert ("Neg → Abs" if op == "Abs" else "Same structure") in shown
+    assert not any(word in shown for word in ("reweighted", "checker", "Identical", "Match", "unread"))
+
+
+@pytest.mark.parametrize("change", [examples.quantized, examples.float16])
+def test_a_rebuilt_model_is_diffed_without_its_data_file(change, tmp_path, capsys):
+    for name, model in (("old", examples.yolo()), ("new", change(examples.yolo()))):
+        onnx.save(model, tmp_path / name, save_as_external_data=True, location="data")
+        (tmp_path / "data").unlink()
+    assert main(["--detail=1", *from_git(tmp_path / "old", tmp_path / "new")]) == 0
+    shown = capsys.readouterr().out
+    assert "Difference detected" in shown and "Not compared: the values" in shown and "checker" not in shown

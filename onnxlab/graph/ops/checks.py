@@ -69,7 +69,7 @@ def _faults(scope: Scope) -> Iterator[str]:
         yield f"{fault}: {quoted(names, _SHOWN)}"
     unread: dict[str, list[str]] = {}
     for name, weight in scope.weights.items():
-        if why := weights.unread(weight):
+        if (why := weights.unread(weight)) and not weights.is_withheld(weight):
             unread.setdefault(why, []).append(name)
     for why, names in unread.items():
         yield f"unread weight {quoted(names, _SHOWN)}: {why}"

@@ -27,6 +27,7 @@ LARGE = 4096  # bytes
 _LONGEST_LIST = 1 << 24  # bytes, for a list of integers that stays inline
 CHUNK = 1 << 20  # elements
 _DENSE_LIMIT = 1 << 31  # elements that a sparse tensor may expand to
+_WITHHELD = "its values are not compared"
 
 
 class Place(NamedTuple):
@@ -85,6 +86,22 @@ def _unescaped(location: str) -> str:
 
 def mark_unread(tensor: TensorProto, why: str) -> None:
     tensor.external_data.add(key="unread", value=plain(why))
+
+
+def withhold(tensor: TensorProto) -> None:
+    """Leave a weight's values out of a diff on purpose. It is unread, but that is no fault of the model."""
+    tensor.CopyFrom(
+        TensorProto(
+            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, data_location=TensorProto.EXTERNAL
+        )
+    )
+    mark_unread(tensor, _WITHHELD)
+
+
+def is_withheld(weight: Weight) -> bool:
+    return (
+        isinstance(weight, TensorProto) and is_external(weight) and entries(weight).get("unread") == _WITHHELD
+    )
 
 
 def unread(weight: Weight) -> str | None:
