@@ -1,8 +1,14 @@
 """Every error that onnxlab raises on purpose."""
 
+from onnxlab.wording import plain
+
 
 class OnnxLabError(Exception):
     """The base of all onnxlab errors."""
+
+    def __str__(self) -> str:
+        """Messages quote models and the runtime, whose escape characters a terminal would obey."""
+        return "\n".join(map(plain, super().__str__().split("\n")))
 
 
 class ModelError(OnnxLabError):

@@ -25,7 +25,7 @@ from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.reason import reason
 from onnxlab.verdict.records import Evidence, Trial
 from onnxlab.verdict.seeding import Seeder
-from onnxlab.wording import quoted
+from onnxlab.wording import plain, quoted
 
 
 class Comparison(LayerMembers):
@@ -140,7 +140,7 @@ class Comparison(LayerMembers):
             found.append(
                 f"Blame looks into sample {self._blamed}, since sample {self.worst_sample} was not kept."
             )
-        return [*found, *self._inquiry.notes]
+        return [plain(note) for note in (*found, *self._inquiry.notes)]
 
     def feed(self, sample: int | None = None, inputs: Inputs | None = None) -> dict[str, Any]:
         """The arrays that were fed for a sample, by A's input names.

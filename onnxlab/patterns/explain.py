@@ -10,7 +10,7 @@ from onnxlab.patterns import conditions
 from onnxlab.patterns.plan import Step, plan
 from onnxlab.patterns.search import Partial, Search, distinct, with_aliases
 from onnxlab.patterns.syntax import ABSENT, ANY, Call, Line, Rule, Variant
-from onnxlab.wording import count, suggest
+from onnxlab.wording import count, plain, suggest
 
 COLUMNS = {"line": "int64", "node": "string", "reason": "string", "scope": "string", "survivors": "Int64"}
 _MISSES_PER_LINE = 5
@@ -145,7 +145,7 @@ def _forced(line: Line, node: Node, partial: Partial) -> Partial:
 
 
 def _row(line: int, node: Node, reason: str) -> Row:
-    return Row(line, node.id, reason, node.scope.path)
+    return Row(line, node.id, plain(reason), node.scope.path)
 
 
 def _above(node: Node, distance: int) -> list[list[Node]]:

@@ -15,7 +15,7 @@ from onnxlab.patterns.matches import checked_index, without_empty_scope
 from onnxlab.patterns.pattern import Pattern
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
-from onnxlab.wording import count
+from onnxlab.wording import count, plain
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -134,7 +134,7 @@ class Rewrite:
     def skipped(self) -> "pd.DataFrame":
         """The matches that the last pass left alone: match, node, scope and reason."""
         rows = (
-            (index, outcome.found.nodes[-1].id, outcome.found.nodes[-1].scope.path, outcome.reason)
+            (index, outcome.found.nodes[-1].id, outcome.found.nodes[-1].scope.path, plain(outcome.reason))
             for index, outcome in enumerate(self._last.outcomes)
             if outcome.reason
         )

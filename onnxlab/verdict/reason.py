@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from onnxlab.verdict.criteria import NARROW_RTOL, Finding
 from onnxlab.verdict.judging import Judge
-from onnxlab.wording import count, quote, quoted
+from onnxlab.wording import count, plain, quote, quoted
 
 _MOST_NAMED = 3
 
 
 def reason(judge: Judge) -> str:
     warnings = _about_a_match(judge) if judge.verdict == "match" else ()
-    text = "; ".join([_lead(judge), *_about_the_test(judge), *warnings])
+    text = plain("; ".join([_lead(judge), *_about_the_test(judge), *warnings]))
     return f"{text[0].upper()}{text[1:]}." if not text.startswith(_metric_names(judge)) else f"{text}."
 
 

@@ -16,6 +16,7 @@ from onnxlab.verdict.examiner import Examiner, Task
 from onnxlab.verdict.options import DEFAULT_SAMPLES
 from onnxlab.verdict.reading import Context
 from onnxlab.verdict.records import Trial
+from onnxlab.wording import plain
 
 _MOST_NAMED_SIZES = 6
 _MOST_GENERATED = 1_000_000  # samples, each of which leaves its figures in memory
@@ -136,5 +137,5 @@ class Sampler:
 def with_sizes(trial: Trial, feeds: Feeds) -> Trial:
     """The trial with the sizes of its dynamic dimensions put into words."""
     names = feeds.dimensions.names[:_MOST_NAMED_SIZES]
-    sizes = ", ".join(f"{name}={trial.feed.sizes[name]}" for name in names)
+    sizes = ", ".join(f"{plain(name)}={trial.feed.sizes[name]}" for name in names)
     return trial._replace(sample=trial.sample._replace(sizes=sys.intern(sizes)))
