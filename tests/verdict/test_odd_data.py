@@ -204,9 +204,10 @@ def test_a_refilled_buffer_is_read_as_it_was(form):
     assert mended and len(mended.restored) == 1 and len(mended.comparison.samples) == 2
 
 
-def test_a_retry_uses_its_own_samples_values():
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_retry_uses_its_own_samples_values(seed):
     model = parse("g (float[N,3] x, float[1] z) => (y) { p = Mul(x, z) y = Sqrt(p) }")
-    result = compare(model, model, inputs=refilled(FORMS["dict"], range(1, 21)))
+    result = compare(model, model, inputs=refilled(FORMS["dict"], range(1, 21)), seed=seed)
     assert [low for low, _ in result.inputs.query("name == 'x'")["range"]] == list(range(1, 21))
 
 
