@@ -109,15 +109,22 @@ class Repair:
 
     @property
     def nodes_to_exclude(self) -> list[str]:
-        """The names of A's restored nodes, as ONNX Runtime's quantiser and float16 converter take them."""
+        """The names of A's restored nodes, as ONNX Runtime's quantiser and float16 converter take them.
+
+        A Gemm is also listed as `NAME_MatMul`, since `quantize_dynamic` renames it before it looks.
+        """
         nodes = [node for part in self._outcome.restored for node in part.nodes]
+        bodies = [scope for node in nodes for body in node.bodies.values() for scope in body.walk()]
+        nodes += [node for scope in bodies for node in scope.nodes]
         if unnamed := [node for node in nodes if not node.name]:
             warnings.warn(
                 f"The {unnamed[0].op} node that makes {unnamed[0].id!r} has no name, and the quantiser "
                 "excludes nodes by name. Name A's nodes, and repair again.",
                 stacklevel=2,
             )
-        return list(dict.fromkeys(node.name for node in nodes if node.name))
+        names = [node.name for node in nodes if node.name]
+        renamed = [f"{node.name}_MatMul" for node in nodes if node.name and node.op == "Gemm"]
+        return list(dict.fromkeys([*names, *renamed]))
 
     @property
     def reason(self) -> str:

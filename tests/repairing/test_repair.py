@@ -33,9 +33,9 @@ def ops(proto):
     return Counter(node.op_type for node in proto.graph.node)
 
 
-def with_outlier(name):
+def with_outlier(name, text=MLP, shapes=SHAPES):
     """One huge entry in a weight makes a single scale far too coarse for the rest."""
-    model = with_weights(MLP, SHAPES)
+    model = with_weights(text, shapes)
     tensor = next(each for each in model.graph.initializer if each.name == name)
     values = onnx.numpy_helper.to_array(tensor).copy()
     values[0, 0] = 12
@@ -78,6 +78,30 @@ def test_the_one_bad_layer_is_restored_and_can_be_excluded(form, tmp_path):
     again = quantized(a, tmp_path, form, nodes_to_exclude=mended.nodes_to_exclude)
     assert error(a, again) == pytest.approx(mended.comparison.outputs.rel_l2[0], rel=0.2)
     assert diff(mended.at(0), b).same_graph and (a.SerializeToString(), b.SerializeToString()) == before
+
+
+IN_A_BRANCH = """[size] n = Size(b) [test] go = Cast<to=9>(n)
+    [if] c = If(go) <then_branch = t () => (float[N,64] p) { [m1] p = Gemm(b, w1) },
+        else_branch = e () => (float[N,64] q) { [neg] q = Neg(b) }>"""
+
+
+@pytest.mark.parametrize("form", ["dynamic", "qdq"])
+@pytest.mark.parametrize("layer", ["[m1] c = Gemm(b, w1)", "[m1] c = Gemm<transB=1>(b, w1, bias)"])
+def test_a_restored_gemm_can_be_excluded(layer, form, tmp_path):
+    a = with_outlier("w1", MLP.replace("[m1] c = MatMul(b, w1)", layer), SHAPES | {"bias": (64,)})
+    b = quantized(a, tmp_path, form)
+    limit = error(a, b) / 2
+    mended = repair(a, b, inputs=DATA, max_rel_l2=limit)
+    assert error(a, quantized(a, tmp_path, form, nodes_to_exclude=mended.nodes_to_exclude)) < limit
+
+
+def test_the_nodes_inside_a_restored_branch_can_be_excluded(tmp_path):
+    a = with_outlier("w1", MLP.replace("[m1] c = MatMul(b, w1)", IN_A_BRANCH))
+    options = {"extra_options": {"EnableSubgraph": True}}
+    b = quantized(a, tmp_path, "dynamic", **options)
+    limit = error(a, b) / 2
+    excluded = repair(a, b, inputs=DATA, max_rel_l2=limit).nodes_to_exclude
+    assert error(a, quantized(a, tmp_path, "dynamic", nodes_to_exclude=excluded, **options)) < limit
 
 
 @pytest.mark.parametrize("form", ["dynamic", "qdq", "qoperator"])
