@@ -31,7 +31,7 @@ _LAYERS, _WIDTH = 12, 8192  # 256 MiB a layer
 
 def run():
     yield _against_peer("The two Piper voices", piper("ljspeech"), piper("john"), 100)
-    yield _against_peer("MiniLM against its quantised form", minilm(), minilm("quantized"), 15)
+    yield _against_peer("MiniLM against its quantized form", minilm(), minilm("quantized"), 15)
     yield _against_peer("Kokoro against its int8 form", _kokoro("model"), _kokoro("model_quantized"), 100)
     yield _residual_stack()
     with tempfile.TemporaryDirectory() as folder:

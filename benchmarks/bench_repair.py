@@ -1,4 +1,4 @@
-"""Repair and profile, on real quantised and float16 models."""
+"""Repair and profile, on real quantized and float16 models."""
 
 import tempfile
 import time
@@ -14,7 +14,7 @@ from support.real_models import minilm
 
 import onnxlab
 from onnxlab.graph import as_model
-from onnxlab.repairing import course
+from onnxlab.repairing import repair
 
 SECONDS = 120
 PEER_SECONDS = 900
@@ -121,7 +121,7 @@ def halving(work, a, b, data, batch_size):
 def in_culprits_order(a, b, names, options):
     """The bytes that the fewest leading culprits add, when they are restored until the target is met."""
     target = onnxlab.comparing.prepare(a, b, **options)
-    _, grafter = course.blame_for_grafting(target)
+    _, grafter = repair.blame_for_grafting(target)
     low, high = 0, len(names)
     while low < high:
         middle = (low + high) // 2

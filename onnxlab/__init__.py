@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from onnxlab.graph import Graph
     from onnxlab.patterns import Matches, Pattern, Rewrite, rewrite
     from onnxlab.profiling import Profile, profile
-    from onnxlab.repairing import Repair, repair
+    from onnxlab.repairing import Repair
+    from onnxlab.repairing.repair import repair
     from onnxlab.runners import Runtime
     from onnxlab.widgets import PatternLab, explore
 

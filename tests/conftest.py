@@ -45,6 +45,6 @@ def piper():
 
 @pytest.fixture(scope="session")
 def distilbert():
-    """`distilbert(form)` is the path of that export or quantised form of a sentiment classifier."""
+    """`distilbert(form)` is the path of that export or quantized form of a sentiment classifier."""
     pytest.importorskip("transformers")
     return _downloaded(real_pairs.distilbert, ["float"])

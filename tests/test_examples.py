@@ -73,7 +73,7 @@ def test_a_model_with_no_place_for_a_fault_is_refused():
         examples.faulty(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"))
 
 
-def test_query_key_and_value_share_one_quantiser():
+def test_query_key_and_value_share_one_quantizer():
     counts = operators(examples.quantized(examples.transformer(layers=3)))
     assert (counts["MatMulInteger"], counts["DynamicQuantizeLinear"], counts["MatMul"]) == (18, 12, 6)
 

@@ -110,7 +110,7 @@ def _replacing(old: list[Vertex], new: list[Vertex], named: Blocks) -> Iterator[
 def _inserted(new: list[Vertex], known: Blocks, changed: set[str]) -> str | None:
     """The block of nodes that replace nothing and state none, such as a Q/DQ pair between two layers.
 
-    They serve the neighbour that was changed too. So quantising one layer does not mark the one before it.
+    They serve the neighbour that was changed too. So quantizing one layer does not mark the one before it.
     """
     neighbours = (other for way in (UP, DOWN) for vertex in new for _, other in vertex.edges[way])
     options = [known[other.node] for other in neighbours if other.pair and other.node]

@@ -47,17 +47,17 @@ def _setting(node: Node, values: Values, known: dict[Hashable, int]) -> int:
 def _connect(vertex: Vertex) -> None:
     """A node that reads through adapters also gets an edge past them, as it would have without them."""
     for port, tensor in zip(vertex.ports, vertex.operands, strict=True):
-        if tensor.maker:
+        if tensor.producer:
             _add_edge(tensor, port, vertex)
-        if tensor.root is not tensor and tensor.root.maker and not vertex.adapter:
+        if tensor.root is not tensor and tensor.root.producer and not vertex.adapter:
             _add_edge(tensor.root, port, vertex)
 
 
-def _add_edge(source: Tensor, port: Hashable, reader: Vertex) -> None:
-    assert source.maker
+def _add_edge(source: Tensor, port: Hashable, consumer: Vertex) -> None:
+    assert source.producer
     tag = hash((source.slot, port))
-    reader.edges[UP].append((tag, source.maker))
-    source.maker.edges[DOWN].append((tag, reader))
+    consumer.edges[UP].append((tag, source.producer))
+    source.producer.edges[DOWN].append((tag, consumer))
 
 
 def _set_keys(vertex: Vertex, is_padded: bool) -> None:

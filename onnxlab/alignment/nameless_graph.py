@@ -1,7 +1,7 @@
 """A model as one graph without names: the main graph, subgraphs and functions, with every read resolved.
 
 Besides nodes, the inputs and outputs of each body are vertices. Those of a subgraph feed its owner, so
-pairing needs no special case for nesting. Weights are not vertices: they are part of what a reader is.
+pairing needs no special case for nesting. Weights are not vertices: they are part of what a consumer is.
 """
 
 import math
@@ -34,20 +34,20 @@ class Role(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Tensor:
-    """A result of a vertex, or a weight, which has no `maker`."""
+    """A result of a vertex, or a weight, which has no `producer`."""
 
     name: str
     scope: Scope
-    maker: "Vertex | None" = None
-    slot: int = 0  # which of its maker's outputs it is
+    producer: "Vertex | None" = None
+    slot: int = 0  # which of its producer's outputs it is
     fixed: bool = False  # whether it depends on weights alone
     weight: Weight | None = None
     shape: tuple[int, ...] | None = None  # a weight's
     size: int = 0  # a weight's elements
     value: int = 0  # equal weights have the same number, and an unread one a negative number
     handle: str = ""  # the name by which a caller or a training step may replace the weight
-    readers: "list[Vertex]" = field(default_factory=list)
-    root: "Tensor" = field(init=False)  # the tensor that this is a cast, quantised or dequantised form of
+    consumers: "list[Vertex]" = field(default_factory=list)
+    root: "Tensor" = field(init=False)  # the tensor that this is a cast, quantized or dequantized form of
 
     def __post_init__(self) -> None:
         self.root = self
@@ -55,9 +55,9 @@ class Tensor:
     @property
     def identity(self) -> Hashable:
         """Equal for two tensors that are equal weights, or the same result of paired vertices."""
-        if self.maker is None:
+        if self.producer is None:
             return self.value, self.handle
-        return ("made", self.maker.pair, self.slot) if self.maker.pair else self
+        return ("made", self.producer.pair, self.slot) if self.producer.pair else self
 
 
 @dataclass(slots=True, eq=False)
@@ -93,12 +93,12 @@ class Vertex:
 
     @property
     def has_constants(self) -> bool:
-        return any(tensor.root.maker is None for tensor in self.operands)
+        return any(tensor.root.producer is None for tensor in self.operands)
 
     def read(self, port: Hashable, tensor: Tensor) -> None:
         self.ports.append(port)
         self.operands.append(tensor)
-        tensor.readers.append(self)
+        tensor.consumers.append(self)
 
     def __repr__(self) -> str:
         return repr(self.node or self.role)
@@ -208,13 +208,13 @@ def _adapted(vertex: Vertex) -> Tensor | None:
 
 def _completes(op: str, tensor: Tensor) -> bool:
     """Whether `op` on this tensor is part of an integer layer: adding its bias, or rescaling its result."""
-    maker, origin = tensor.maker, tensor.root.maker
-    if not (maker and origin):
+    producer, origin = tensor.producer, tensor.root.producer
+    if not (producer and origin):
         return False
     if op == "Add":
-        return maker.op in operators.ACCUMULATORS
-    is_scale = maker.op == "DynamicQuantizeLinear" and tensor.slot == 1
-    return is_scale or (maker.op == "Cast" and origin.op in operators.ACCUMULATORS)
+        return producer.op in operators.ACCUMULATORS
+    is_scale = producer.op == "DynamicQuantizeLinear" and tensor.slot == 1
+    return is_scale or (producer.op == "Cast" and origin.op in operators.ACCUMULATORS)
 
 
 def _is_weight(node: Node) -> bool:
@@ -236,7 +236,7 @@ def _by_position(scope: Scope, body: Hashable) -> list[list[tuple[str, Role]]]:
 def _attach(owner: Vertex, inside: list[Vertex]) -> None:
     """Put all of a body upstream of its owner: its inputs and outputs, and the nodes that nothing reads."""
     for vertex in inside:
-        if vertex.role or not any(tensor.readers for tensor in vertex.results):
+        if vertex.role or not any(tensor.consumers for tensor in vertex.results):
             tag = hash(vertex.role)
             owner.edges[UP].append((tag, vertex))
             vertex.edges[DOWN].append((tag, owner))

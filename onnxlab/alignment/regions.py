@@ -8,9 +8,9 @@ from onnxlab.alignment.nameless_graph import DOWN, Flow, Tensor, Vertex
 from onnxlab.alignment.nodes.pair_differences import Pair
 from onnxlab.alignment.tensors.counterparts import Link
 
-_QUANTISER = "DynamicQuantizeLinear"
+_QUANTIZER = "DynamicQuantizeLinear"
 _MOST_OPERATORS = 8  # in the name of a kind
-_MOST_READERS = 4  # a tensor with more, such as a mask, would tie all layers into one region
+_MOST_CONSUMERS = 4  # a tensor with more, such as a mask, would tie all layers into one region
 
 
 class Region(NamedTuple):
@@ -53,38 +53,38 @@ def _joints(
         if vertex.owner and not vertex.owner.pair:
             yield vertex, vertex.owner
         for tensor in vertex.operands:
-            if tensor.maker in inside and _ties(tensor, vertex, linked):
-                yield vertex, tensor.maker
+            if tensor.producer in inside and _ties(tensor, vertex, linked):
+                yield vertex, tensor.producer
     for x, y in _replacements(pairs, links):
-        # A dynamic quantiser belongs with what reads it, not with what made the tensor in the other model.
-        if x in differing and y in differing and (x.op == _QUANTISER) == (y.op == _QUANTISER):
+        # A dynamic quantizer belongs with what reads it, not with what made the tensor in the other model.
+        if x in differing and y in differing and (x.op == _QUANTIZER) == (y.op == _QUANTIZER):
             yield x, y
 
 
 def _replacements(pairs: dict[Vertex, Pair], links: list[Link]) -> Iterator[tuple[Vertex, Vertex]]:
     """Vertices of A and B whose results agree, or at least are read in the same place."""
     for link in links:
-        if link.a.maker and link.b.maker:
-            yield link.a.maker, link.b.maker
+        if link.a.producer and link.b.producer:
+            yield link.a.producer, link.b.producer
     for vertex, pair in pairs.items():
         if vertex is not pair.a:
             continue
         for operands in pair.operands:
-            x, y = operands.a.maker, operands.b.maker
+            x, y = operands.a.producer, operands.b.producer
             if x and y and not (x.pair or y.pair):
                 yield x, y
 
 
-def _ties(tensor: Tensor, reader: Vertex, linked: set[Tensor]) -> bool:
-    """Whether a tensor keeps its maker and this reader in one region."""
-    if tensor.maker and _is_new_quantiser(tensor.maker):
-        # Several layers may share a quantiser. It goes with the first, so that they stay apart.
-        return tensor.slot == 0 and reader is tensor.readers[0]
-    return tensor not in linked and len(tensor.readers) <= _MOST_READERS
+def _ties(tensor: Tensor, consumer: Vertex, linked: set[Tensor]) -> bool:
+    """Whether a tensor keeps its producer and this consumer in one region."""
+    if tensor.producer and _is_new_quantizer(tensor.producer):
+        # Several layers may share a quantizer. It goes with the first, so that they stay apart.
+        return tensor.slot == 0 and consumer is tensor.consumers[0]
+    return tensor not in linked and len(tensor.consumers) <= _MOST_CONSUMERS
 
 
-def _is_new_quantiser(vertex: Vertex) -> bool:
-    return vertex.op == _QUANTISER and not vertex.pair
+def _is_new_quantizer(vertex: Vertex) -> bool:
+    return vertex.op == _QUANTIZER and not vertex.pair
 
 
 def _components(joints: Iterable[tuple[Vertex, Vertex]]) -> dict[Vertex, Vertex]:
@@ -120,9 +120,9 @@ def _region(a: list[Vertex], b: list[Vertex], pairs: dict[Vertex, Pair]) -> Regi
 
 def _operators(vertices: list[Vertex]) -> str:
     """Each operator once, by distance from the region's end, so that the files' order splits no kind."""
-    makers = (tensor.maker for vertex in vertices for tensor in vertex.operands if tensor.maker)
-    # A layer that borrows another's quantiser is the same kind of change.
-    vertices = sorted({*vertices, *filter(_is_new_quantiser, makers)}, key=lambda vertex: vertex.index)
+    producers = (tensor.producer for vertex in vertices for tensor in vertex.operands if tensor.producer)
+    # A layer that borrows another's quantizer is the same kind of change.
+    vertices = sorted({*vertices, *filter(_is_new_quantizer, producers)}, key=lambda vertex: vertex.index)
     heights: dict[Vertex, int] = {}
     for vertex in reversed(vertices):
         heights[vertex] = 1 + max((heights.get(other, 0) for _, other in vertex.edges[DOWN]), default=0)

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxlab import metrics, progress
-from onnxlab.blame import statistics
-from onnxlab.blame.bench import Bench, share_of
 from onnxlab.blame.case import Case
 from onnxlab.blame.layer import Layer
-from onnxlab.blame.reference import CapturedReference
+from onnxlab.blame.measuring import statistics
+from onnxlab.blame.measuring.reference import CapturedReference
+from onnxlab.blame.measuring.subgraph_runner import SubgraphRunner, share_of
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import types
 from onnxlab.metrics import Gap
-from onnxlab.runners.lending import borrow
-from onnxlab.runners.process import shelves
+from onnxlab.runners.pool import borrow
+from onnxlab.runners.process import tensor_store
 
 
 class Impact(NamedTuple):
@@ -48,9 +48,9 @@ def one_by_one(layers: Collection[Layer], output: str) -> Generator[Impact, None
     with borrow(case.timeout) as worker:
         paired = [pair.name_a for layer in ordered for pair in (layer.piece.pair, *layer.piece.sources)]
         reference = CapturedReference(worker, case.a, paired, share_of(case.memory_budget))
-        bench = Bench(worker, reference, case.b, case.memory_budget)
-        bench.dtypes_b |= ordered[0].dtypes_b
-        yield from _impacts(bench, ordered, output)
+        subgraphs = SubgraphRunner(worker, reference, case.b, case.memory_budget)
+        subgraphs.dtypes_b |= ordered[0].dtypes_b
+        yield from _impacts(subgraphs, ordered, output)
 
 
 def first_differing(case: Case) -> str:
@@ -62,12 +62,12 @@ def first_differing(case: Case) -> str:
     return next(iter(shared), "")
 
 
-def _impacts(bench: Bench, layers: Sequence[Layer], output: str) -> Iterator[Impact]:
-    wanted = bench.reference.run.outputs.get(output)
-    if output in bench.reference.hold([output]):
+def _impacts(subgraphs: SubgraphRunner, layers: Sequence[Layer], output: str) -> Iterator[Impact]:
+    wanted = subgraphs.reference.run.outputs.get(output)
+    if output in subgraphs.reference.hold([output]):
         # Capturing can change an output slightly, and every run here captures.
-        (wanted,) = bench.worker.call(shelves.fetch, [bench.reference.hold([output])[output]])
-    part = cutting.upstream(bench.reference.run.model, [output], ())
+        (wanted,) = subgraphs.worker.call(tensor_store.fetch, [subgraphs.reference.hold([output])[output]])
+    part = cutting.upstream(subgraphs.reference.run.model, [output], ())
     needed = {output, *(name for node in part.nodes for name in node.reads)}
     for done, layer in enumerate(layers):
         progress.report("Measuring impact", done, len(layers))
@@ -76,28 +76,28 @@ def _impacts(bench: Bench, layers: Sequence[Layer], output: str) -> Iterator[Imp
         elif layer.piece.pair.name_a not in needed:
             yield Impact(layer, metrics.measure(wanted, wanted), "this output does not depend on it")
         else:
-            yield _impact(bench, layer, output, wanted)
+            yield _impact(subgraphs, layer, output, wanted)
 
 
-def _impact(bench: Bench, layer: Layer, output: str, wanted: Any) -> Impact:
+def _impact(subgraphs: SubgraphRunner, layer: Layer, output: str, wanted: Any) -> Impact:
     """Everything before the layer is A's, so B's piece on A's values is all that the rest of A needs."""
     pair = layer.piece.pair
-    if not bench.can_cut(pair):
+    if not subgraphs.can_cut(pair):
         if pair.name_a == output and layer.measurement.own:
             return Impact(layer, layer.measurement.own)
         return Impact(layer, None, "its result is no tensor, so it cannot be fed into A")
-    piece = bench.alone(layer.piece)
+    piece = subgraphs.alone(layer.piece)
     if not piece.together([pair.name_b]):
         return Impact(layer, None, f"B's nodes fail on A's values: {piece.failed[pair.name_b]}")
     if layer.status.word == "type":
         return Impact(layer, None, f"its result has another type: {layer.status.detail}")
-    result = bench.for_a(pair, piece)
+    result = subgraphs.for_a(pair, piece)
     if pair.name_a != output:
-        rest = bench.rest_of_a(result)
+        rest = subgraphs.rest_of_a(result)
         if not rest.together([output]):
             return Impact(layer, None, f"the rest of A fails on its result: {rest.failed[output]}")
         result = rest.at(output)
-    gap = bench.worker.call(statistics.gap_from, wanted, result)
+    gap = subgraphs.worker.call(statistics.gap_from, wanted, result)
     return Impact(layer, gap, _explanation(gap))
 
 

@@ -9,19 +9,21 @@ from dataclasses import dataclass, replace
 from onnxlab import progress
 from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.alignment.tensors.proposal import Proposal
-from onnxlab.blame import loops, quantisation, ranking, rounds, unfolding
-from onnxlab.blame.bench import Bench, share_of
+from onnxlab.blame import inlining, loops, ranking
 from onnxlab.blame.case import Case, Proposer
+from onnxlab.blame.inlining import Inlined, Place
 from onnxlab.blame.layer import Label, Layer, Status, label
-from onnxlab.blame.reference import CapturedReference, computed_names
-from onnxlab.blame.rounds import Outcome
-from onnxlab.blame.unfolding import Place, Unfolded
+from onnxlab.blame.measuring.reference import CapturedReference, computed_names
+from onnxlab.blame.measuring.subgraph_runner import SubgraphRunner, share_of
+from onnxlab.blame.pairing import pair_refinement
+from onnxlab.blame.pairing.pair_refinement import RefinedPairs
+from onnxlab.blame.quantization import error_sources
 from onnxlab.errors import OptionError
 from onnxlab.graph import Node, Scope
 from onnxlab.graph.blocks import lineage
 from onnxlab.metrics import Gap
 from onnxlab.runners import Crash
-from onnxlab.runners.lending import borrow
+from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 from onnxlab.wording import count, quoted
 
@@ -70,26 +72,26 @@ def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bo
     progress.report("Pairing tensors")
     as_given = proposal = propose(case.a.model, case.b.model, case.names)
     if enter_bodies:
-        a, b = unfolding.unfold(worker, case.a, case.b, as_given.partners)
+        a, b = inlining.inline(worker, case.a, case.b, as_given.partners)
     else:
-        a, b = unfolding.in_order(case.a), unfolding.in_order(case.b)
+        a, b = inlining.in_order(case.a), inlining.in_order(case.b)
     if a.originals or b.originals:
         case = replace(case, a=a.run, b=b.run)
         proposal = propose(a.run.model, b.run.model, case.names)
     progress.report("Sizing tensors")
     paired = [pair.name_a for pair in proposal.pairs]
-    bench = Bench(
+    subgraphs = SubgraphRunner(
         worker,
         CapturedReference(worker, a.run, paired, share_of(case.memory_budget)),
         b.run,
         case.memory_budget,
     )
-    outcome = rounds.settle(bench, proposal.pairs, proposal.partners, case.outputs_b)
+    outcome = pair_refinement.settle(subgraphs, proposal.pairs, proposal.partners, case.outputs_b)
     measured = as_layers(case, outcome, a, b, as_given)
     layers = ranking.once_each(measured)
-    notes = list(notes_on(case, layers, {"A": bench.reference.disturbance, "B": outcome.disturbance_b}))
+    notes = list(notes_on(case, layers, {"A": subgraphs.reference.disturbance, "B": outcome.disturbance_b}))
     if enter_bodies:
-        layers = list(_with_loop_bodies(bench, layers, propose, (a, b), as_given))
+        layers = list(_with_loop_bodies(subgraphs, layers, propose, (a, b), as_given))
     return Blame(
         layers,
         ranking.culprits(layers),
@@ -99,15 +101,15 @@ def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bo
     )
 
 
-def as_layers(case: Case, outcome: Outcome, a: Unfolded, b: Unfolded, as_given: Proposal) -> list[Layer]:
+def as_layers(case: Case, outcome: RefinedPairs, a: Inlined, b: Inlined, as_given: Proposal) -> list[Layer]:
     layers, measured = [], outcome.measured | outcome.cancelled
     for piece, status in ranking.statuses(outcome).items():
-        maker_b = piece.b.model.main.producers[piece.pair.name_b]
-        maker_a = piece.a.principal or piece.a.model.main.producers.get(piece.pair.name_a)
+        producer_b = piece.b.model.main.producers[piece.pair.name_b]
+        producer_a = piece.a.principal or piece.a.model.main.producers.get(piece.pair.name_a)
         nodes = [
-            b.original(piece.b.principal or maker_b),
-            b.original(maker_b),
-            *([a.original(maker_a)] if maker_a else []),
+            b.original(piece.b.principal or producer_b),
+            b.original(producer_b),
+            *([a.original(producer_a)] if producer_a else []),
         ]
         region = next((as_given.regions[node] for node in nodes if node in as_given.regions), None)
         # A layer without a principal node belongs to the block that holds most of its work.
@@ -138,7 +140,11 @@ def _holding_most(blocks: list[str]) -> str:
 
 
 def _with_loop_bodies(
-    bench: Bench, layers: list[Layer], propose: Proposer, sides: tuple[Unfolded, Unfolded], as_given: Proposal
+    subgraphs: SubgraphRunner,
+    layers: list[Layer],
+    propose: Proposer,
+    sides: tuple[Inlined, Inlined],
+    as_given: Proposal,
 ) -> Iterator[Layer]:
     """The layers, with those of a guilty loop's body before it. The loop then only hands the error on."""
     pairs = {
@@ -151,7 +157,7 @@ def _with_loop_bodies(
             yield layer
             continue
         if node not in has_culprit:
-            inner = _body_layers(bench, layer, pairs, propose)
+            inner = _body_layers(subgraphs, layer, pairs, propose)
             has_culprit[node] = any(each.status.is_culprit for each in inner)
             yield from (_inside(each, layer, sides, as_given) for each in inner)
         yield (
@@ -162,16 +168,16 @@ def _with_loop_bodies(
 
 
 def _body_layers(
-    bench: Bench, loop: Layer, pairs: Mapping[str, TensorPair], propose: Proposer
+    subgraphs: SubgraphRunner, loop: Layer, pairs: Mapping[str, TensorPair], propose: Proposer
 ) -> list[Layer]:
     """The body's layers in the first iteration that differs.
 
     A later one replaces a layer that is only guilty then.
     """
     found: dict[Place, Layer] = {}
-    differing = loops.differing_iterations(bench, loop.case, loop.piece, pairs)
+    differing = loops.differing_iterations(subgraphs, loop.case, loop.piece, pairs)
     for iteration, case in list(itertools.islice(differing, _ITERATIONS)):
-        for layer in _investigate(bench.worker, case, propose, enter_bodies=True).layers:
+        for layer in _investigate(subgraphs.worker, case, propose, enter_bodies=True).layers:
             known = found.get(layer.b.place)
             if layer.status.is_culprit and not (known and known.status.is_culprit):
                 detail = "; ".join(
@@ -181,11 +187,11 @@ def _body_layers(
             else:
                 found.setdefault(layer.b.place, layer)
     # The bodies' tensors took the place of the main graph's in the worker.
-    bench.reference.forget()
+    subgraphs.reference.forget()
     return list(found.values())
 
 
-def _inside(layer: Layer, loop: Layer, sides: tuple[Unfolded, Unfolded], as_given: Proposal) -> Layer:
+def _inside(layer: Layer, loop: Layer, sides: tuple[Inlined, Inlined], as_given: Proposal) -> Layer:
     """A layer of a body that was run as a model, in terms of the models that the user gave."""
     assert loop.piece.a.principal and loop.piece.b.principal
     body_a = sides[0].original(loop.piece.a.principal).bodies["body"]
@@ -218,17 +224,17 @@ def notes_on(case: Case, layers: list[Layer], disturbances: Mapping[str, Gap | N
         yield f"{count(lost, 'paired tensor')} could not be captured: a model fails before it makes them."
     if unknown := sum(each.accumulated is not None and each.own is None for each in measurements):
         yield f"The own error of {count(unknown, 'layer')} is unknown: A's values do not fit B's piece."
-    share = quantisation.per_channel_share(
+    share = error_sources.per_channel_share(
         (each.own, each.breakdown) for each in measurements if each.own and each.breakdown
     )
     if share > 0.5:
         yield (
             f"Per-channel weights would remove about {share:.0%} of the layers' squared own error. "
-            "Quantise again with per_channel=True."
+            "Quantize again with per_channel=True."
         )
     for (side, gap), run in zip(disturbances.items(), (case.a, case.b), strict=True):
         if gap:
             size = f"by up to {gap.max_abs:.3g}" if math.isfinite(gap.max_abs) else "outright"
             optimized = run.runtime.optimization != "none"
-            remedy = " It switches optimisations off; use bisect_optimizers for those." if optimized else ""
+            remedy = " It switches optimizations off; use bisect_optimizers for those." if optimized else ""
             yield f"Exposing {side}'s tensors for layers changes its outputs {size}.{remedy}"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab.blame.case import Case
-from onnxlab.blame.measure import Measurement
+from onnxlab.blame.inlining import Inlined, Place
+from onnxlab.blame.measuring.measure import Measurement
 from onnxlab.blame.pieces import Piece, Side, weight_class
-from onnxlab.blame.unfolding import Place, Unfolded
 
 BREAKING = ("failed", "shape", "type", "nonfinite")
 _MOST_OPERATORS = 4  # that are named for a piece without a principal node
@@ -20,7 +20,7 @@ class Status(NamedTuple):
 
     word: str
     detail: str = ""
-    from_quantisation: bool = False  # whether quantisation as such explains the error
+    from_quantization: bool = False  # whether quantization as such explains the error
 
     @property
     def is_culprit(self) -> bool:
@@ -54,14 +54,14 @@ class Layer:
     loop: "Layer | None" = None  # the Loop or Scan of the main graph that this layer is inside
 
 
-def label(side: Side, unfolded: Unfolded) -> Label:
+def label(side: Side, inlined: Inlined) -> Label:
     """Name the node that does a piece's work.
 
     Where there is none, list the operators and pin it on no node.
     """
-    place = unfolded.place(side.result)
+    place = inlined.place(side.result)
     if node := side.principal or (None if side.working or not side.nodes else side.nodes[-1]):
-        original = unfolded.original(node)
+        original = inlined.original(node)
         return Label(place, original.op, original.name)
     ops = list(dict.fromkeys(node.op for node in sorted(side.working, key=lambda node: -weight_class(node))))
     return Label(

@@ -10,17 +10,17 @@ from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, TypePro
 
 from onnxlab import metrics, progress
 from onnxlab.alignment.tensors.pairs import TensorPair
-from onnxlab.blame import capture
-from onnxlab.blame.bench import Bench
-from onnxlab.blame.capture import Capture
 from onnxlab.blame.case import Case
+from onnxlab.blame.measuring import capture
+from onnxlab.blame.measuring.capture import Capture
+from onnxlab.blame.measuring.subgraph_runner import SubgraphRunner
 from onnxlab.blame.pieces import Piece
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, Node, Scope
 from onnxlab.graph.ports import Port
 from onnxlab.runners import Run, Timeout
 from onnxlab.runners.ort.session import OrtRunner
-from onnxlab.runners.process import shelves
+from onnxlab.runners.process import tensor_store
 
 _MOST_ITERATIONS = 20_000
 
@@ -87,13 +87,13 @@ def can_enter(piece: Piece) -> bool:
 
 
 def differing_iterations(
-    bench: Bench, case: Case, piece: Piece, pairs: Mapping[str, TensorPair]
+    subgraphs: SubgraphRunner, case: Case, piece: Piece, pairs: Mapping[str, TensorPair]
 ) -> Iterator[tuple[int, Case]]:
     """Each iteration in which B's body gives other results than A's, as a case of its own.
 
     `pairs` are the pairs of the two main graphs, by B's names.
     """
-    a, b = _loops(bench, piece)
+    a, b = _loops(subgraphs, piece)
     if not (a and b):
         return
     order = _order(a, b, pairs)
@@ -105,7 +105,7 @@ def differing_iterations(
             return
         if iteration == 0:
             bodies = _body_case(case, a, b, feed_a, feed_b, order, pairs)
-            runners = [OrtRunner(bench.worker, run.model, run.runtime) for run in (bodies.a, bodies.b)]
+            runners = [OrtRunner(subgraphs.worker, run.model, run.runtime) for run in (bodies.a, bodies.b)]
         made_a, made_b = (
             _attempt(runner, feed) for runner, feed in zip(runners, (feed_a, feed_b), strict=True)
         )
@@ -133,12 +133,12 @@ def _attempt(runner: OrtRunner, feed: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 
 
-def _loops(bench: Bench, piece: Piece) -> list[_Loop | None]:
+def _loops(subgraphs: SubgraphRunner, piece: Piece) -> list[_Loop | None]:
     """Both nodes with what they read: A's in its plain run, and B's when its piece is fed A's values."""
     found: list[_Loop | None] = []
     for side, run in (
-        (piece.a, Capture(bench.worker, bench.reference.run, "loop")),
-        (piece.b, bench.cut(piece.sources)),
+        (piece.a, Capture(subgraphs.worker, subgraphs.reference.run, "loop")),
+        (piece.b, subgraphs.cut(piece.sources)),
     ):
         node = side.principal
         assert node
@@ -149,12 +149,18 @@ def _loops(bench: Bench, piece: Piece) -> list[_Loop | None]:
             capture.in_graph_order(side.model, [name for name in names if name not in fed])
         )
         values = dict(
-            zip(computed, bench.worker.call(shelves.fetch, [run.at(name) for name in computed]), strict=True)
+            zip(
+                computed,
+                subgraphs.worker.call(tensor_store.fetch, [run.at(name) for name in computed]),
+                strict=True,
+            )
         )
         for name in fed.keys() & names:
             pair = fed[name]
-            (value,) = bench.worker.call(shelves.fetch, [bench.reference.hold([pair.name_a])[pair.name_a]])
-            values[name] = pair.for_b(value, bench.dtype_b(pair))
+            (value,) = subgraphs.worker.call(
+                tensor_store.fetch, [subgraphs.reference.hold([pair.name_a])[pair.name_a]]
+            )
+            values[name] = pair.for_b(value, subgraphs.dtype_b(pair))
         found.append(_Loop(node, values) if len(values) == len(names) else None)
     return found
 

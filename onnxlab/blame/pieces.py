@@ -13,8 +13,8 @@ from onnxlab.graph.ops import operators, types
 
 _EPS: dict[int, float] = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
 _WEIGHTED = {"Conv", "ConvTranspose", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention", "QAttention"}
-_QUANTISING = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", "MatMulBnb4"}
-_QUANTISING |= {"GatherBlockQuantized", "QAttention", "DynamicQuantizeLSTM", "QEmbedLayerNormalization"}
+_QUANTIZING = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", "MatMulBnb4"}
+_QUANTIZING |= {"GatherBlockQuantized", "QAttention", "DynamicQuantizeLSTM", "QEmbedLayerNormalization"}
 # All inputs of these but the first only say which sizes or places to take.
 _STEERED = operators.LAYOUT | {"Expand", "Slice", "Split", "Tile", "Resize", "Pad"}
 
@@ -48,7 +48,7 @@ class Side:
         """The node that does the piece's work, unless several have an equal claim."""
         heaviest = max(map(weight_class, self.working), default=0)
         claimants = [node for node in self.working if weight_class(node) == heaviest]
-        if heaviest == 0 and claimants:  # A quantiser and its dequantiser are one step.
+        if heaviest == 0 and claimants:  # A quantizer and its dequantizer are one step.
             return claimants[0]
         return claimants[0] if len(claimants) == 1 else None
 
@@ -56,7 +56,7 @@ class Side:
     def eps(self) -> float:
         """The precision of the narrowest float type in use.
 
-        Types below 16 bits are left out, because their error is quantisation, which users want to see.
+        Types below 16 bits are left out, because their error is quantization, which users want to see.
         """
         names = {name for node in self.nodes for name in (*node.reads, *node.outputs)}
         return max((_EPS.get(types.element_type(self.model.type_of(name)), 0) for name in names), default=0)
@@ -87,9 +87,9 @@ class Piece:
         return max(self.a.eps, self.b.eps)
 
     @cached_property
-    def quantised(self) -> bool:
+    def quantized(self) -> bool:
         """Whether either side rounds to integers here, so that some error is to be expected."""
-        return any(map(quantises, (*self.a.working, *self.b.working)))
+        return any(map(quantizes, (*self.a.working, *self.b.working)))
 
 
 def find(
@@ -114,15 +114,17 @@ def find(
     return found
 
 
-def is_before_quantiser(b: Model, pair: TensorPair, pairs: Mapping[str, TensorPair]) -> bool:
-    """Whether B only quantises this tensor, and the dequantised result is paired with the same one of A's.
+def is_before_quantizer(b: Model, pair: TensorPair, pairs: Mapping[str, TensorPair]) -> bool:
+    """Whether B only quantizes this tensor, and the dequantized result is paired with the same one of A's.
 
     B is then not cut in between, so that the operator and its Q/DQ make one layer.
     """
-    readers = [node for node in b.main.consumers.get(pair.name_b, ()) if node.op not in operators.SHAPE_ONLY]
-    if not readers or any(node.op != "QuantizeLinear" for node in readers):
+    consumers = [
+        node for node in b.main.consumers.get(pair.name_b, ()) if node.op not in operators.SHAPE_ONLY
+    ]
+    if not consumers or any(node.op != "QuantizeLinear" for node in consumers):
         return False
-    results = [after.id for node in readers for after in b.main.consumers.get(node.id, ())]
+    results = [after.id for node in consumers for after in b.main.consumers.get(node.id, ())]
     return all(name in pairs and pairs[name].name_a == pair.name_a for name in results)
 
 
@@ -137,8 +139,8 @@ def is_heavy(node: Node) -> bool:
     return weight_class(node) == 3
 
 
-def quantises(node: Node) -> bool:
-    return node.op in _QUANTISING or bool(operators.quantized_operands(node))
+def quantizes(node: Node) -> bool:
+    return node.op in _QUANTIZING or bool(operators.quantized_operands(node))
 
 
 def depths(within: Side, names: Collection[str]) -> dict[str, int]:

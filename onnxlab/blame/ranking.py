@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from onnxlab.alignment.tensors.pairs import TensorPair
-from onnxlab.blame import quantisation
 from onnxlab.blame.layer import BREAKING, Layer, Status
-from onnxlab.blame.measure import Measurement
+from onnxlab.blame.measuring.measure import Measurement
+from onnxlab.blame.pairing.pair_refinement import RefinedPairs
 from onnxlab.blame.pieces import Piece
-from onnxlab.blame.rounds import Outcome
+from onnxlab.blame.quantization import error_sources
 from onnxlab.graph.ops import types
 from onnxlab.wording import quote
 
 
-def statuses(outcome: Outcome) -> dict[Piece, Status]:
+def statuses(outcome: RefinedPairs) -> dict[Piece, Status]:
     by_pair = {piece.pair: measurement for piece, measurement in outcome.measured.items()}
     found = {piece: _status(piece, by_pair, piece in outcome.harmless) for piece in outcome.measured}
     cancelled = Status("cancelled", "B differs here, but makes up for that downstream")
@@ -35,13 +35,13 @@ def once_each(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def culprits(layers: Sequence[Layer]) -> list[Layer]:
-    """Faults come before what quantisation explains. Within each, what breaks comes first, in graph order."""
+    """Faults come before what quantization explains. Within each, what breaks comes first, in graph order."""
     breaking = [layer for layer in layers if layer.status.word in BREAKING]
     drifting = [layer for layer in layers if layer.status.word == "culprit"]
     drifting.sort(key=lambda layer: -_badness(layer.measurement))
     # A function that is called twice has two layers for each of its tensors.
     first: dict[object, Layer] = {}
-    for layer in sorted((*breaking, *drifting), key=lambda layer: layer.status.from_quantisation):
+    for layer in sorted((*breaking, *drifting), key=lambda layer: layer.status.from_quantization):
         first.setdefault(layer.a.place, layer)
     return list(first.values())
 
@@ -61,7 +61,7 @@ def _status(piece: Piece, measured: Mapping[TensorPair, Measurement], harmless: 
         caveat = (
             f"the layer spans {span:,} nodes of A, and the cause may be in any of them" if span > 1 else ""
         )
-        if not piece.a.nodes and not piece.quantised and piece.b.principal:
+        if not piece.a.nodes and not piece.quantized and piece.b.principal:
             caveat = f"only B has this {piece.b.principal.op}"
         return fault._replace(detail="; ".join(filter(None, (fault.detail, caveat))))
     if measurement.accumulated is None:
@@ -74,9 +74,9 @@ def _fault(piece: Piece, measurement: Measurement, inputs: Sequence[Measurement]
     own, accumulated = measurement.own, measurement.accumulated
     if measurement.overflow:
         return Status("nonfinite", f"float16 overflows in {quote(measurement.overflow)}")
-    if own and own.unmatched and quantisation.has_infinite_range(piece, own):
-        detail = "it is quantised, but its range is infinite, as an attention mask's is; keep it in floats"
-        return Status("nonfinite", detail, from_quantisation=True)
+    if own and own.unmatched and error_sources.has_infinite_range(piece, own):
+        detail = "it is quantized, but its range is infinite, as an attention mask's is; keep it in floats"
+        return Status("nonfinite", detail, from_quantization=True)
     if own and own.unmatched:
         cause = "float16 overflow: " if own.dtype_b == "float16" and measurement.too_large else ""
         return Status(

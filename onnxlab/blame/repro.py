@@ -11,18 +11,18 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from onnxlab import files
 from onnxlab.alignment.tensors.pairs import TensorPair
-from onnxlab.blame import capture
-from onnxlab.blame.capture import Capture
 from onnxlab.blame.converters import Converter
 from onnxlab.blame.layer import Layer
+from onnxlab.blame.measuring import capture
+from onnxlab.blame.measuring.capture import Capture
 from onnxlab.errors import ModelError, OptionError, RunError
 from onnxlab.graph import Model, as_model
 from onnxlab.graph.editing import cutting, proto_steps
 from onnxlab.graph.names import FreshNames, rename
 from onnxlab.graph.storage.save import save
 from onnxlab.runners import Run
-from onnxlab.runners.lending import borrow
-from onnxlab.runners.process import shelves
+from onnxlab.runners.pool import borrow
+from onnxlab.runners.process import tensor_store
 from onnxlab.wording import quote, quoted
 
 _PRODUCER = "onnxlab.save_repro"  # tells a repro from the user's own models in a folder of the same layout
@@ -52,7 +52,7 @@ def fetch(run: Run, names: list[str], timeout: float | None, side: str) -> list[
         if len(captured.together(capture.in_graph_order(run.model, names))) < len(names):
             cause = next(iter(captured.failed.values()))
             raise RunError(f"{side} cannot compute {quoted(names)}: {cause}. Look at an earlier layer.")
-        return worker.call(shelves.fetch, [captured.at(name) for name in names])
+        return worker.call(tensor_store.fetch, [captured.at(name) for name in names])
 
 
 def save_repro(layer: Layer, folder: str | os.PathLike[str], sources: Collection[str]) -> Path:

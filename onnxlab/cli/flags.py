@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         add("--batch-size", type=int, metavar="N", help="cut the given inputs into samples of N rows")
         add("--labels", metavar="KEY", help="the entry of the inputs that holds the right classes")
         add("--require", action="append", metavar="TEST", help='judge by a metric, such as "top1 >= 0.98"')
-        add("--optimization", choices=LEVELS, help="ONNX Runtime's optimisation level for B")
+        add("--optimization", choices=LEVELS, help="ONNX Runtime's optimization level for B")
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See {self.prog} --help.")

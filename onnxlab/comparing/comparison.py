@@ -12,9 +12,8 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike
 from onnxlab.inputs.data import Inputs
 from onnxlab.runners import Runtime
-from onnxlab.verdict import requirements
-from onnxlab.verdict.criteria import Criteria
-from onnxlab.verdict.gathering import gather
+from onnxlab.verdict.judging import requirements
+from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.options import (
     DEFAULT_BUDGET,
     DEFAULT_TIMEOUT,
@@ -25,6 +24,7 @@ from onnxlab.verdict.options import (
     chosen_metrics,
 )
 from onnxlab.verdict.pair import pair_up
+from onnxlab.verdict.pipeline import gather
 from onnxlab.verdict.target import Target
 from onnxlab.wording import suggest
 
@@ -81,7 +81,7 @@ def compare(
         min_cosine: A further condition on each output.
         timeout: Seconds for each load and each run of an ONNX model; None for no limit.
         runtime_a: ONNX Runtime's settings for A.
-        runtime_b: The same for B. If it is not given, a match is also checked with B fully optimised.
+        runtime_b: The same for B. If it is not given, a match is also checked with B fully optimized.
         memory_budget: How many bytes of inner tensors `layers` may hold at a time.
         search: Whether to look for an unusual input that tells the models apart, or how many samples to give
             that. By default it is on unless `inputs`, `samples` or `fill` is given.

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from onnxlab.alignment.tensors.proposal import propose
-from onnxlab.blame import impact, modules, repro
+from onnxlab.blame import impact, repro
 from onnxlab.blame.case import Case
 from onnxlab.blame.investigation import Blame, investigate
+from onnxlab.blame.torch_modules import modules
 from onnxlab.comparing import layer_tables
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
@@ -99,7 +100,7 @@ class LayerMembers:
         return layer_tables.impact(self._inquiry.impacts(name), name)[:top]
 
     def tensors(self, name: str) -> tuple[Any, Any]:
-        """A layer's value in A and in B. B's is dequantised and put in A's layout, where it has another form.
+        """A layer's value in A and in B. B's is dequantized and put in A's layout, where it has another form.
 
         Args:
             name: A `name_a` or `name_b` from `layers`.

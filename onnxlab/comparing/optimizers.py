@@ -1,4 +1,4 @@
-"""Find the ONNX Runtime optimisers that change a model's result."""
+"""Find the ONNX Runtime optimizers that change a model's result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -32,14 +32,14 @@ _RULES = """
     Pad_Fusion PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination
 """
 
-# A comparison with these optimisers off; or the error, if the model does not even load that way.
-_Outcome = Comparison | RunError
+# A comparison with these optimizers off; or the error, if the model does not even load that way.
+_Attempt = Comparison | RunError
 
 
 def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
-    """The lowest level that changes a model's result, and the fewest optimisers whose removal restores it.
+    """The lowest level that changes a model's result, and the fewest optimizers whose removal restores it.
 
-    There is a row per optimiser, with the error that it causes while the others are off. The table is empty
+    There is a row per optimizer, with the error that it causes while the others are off. The table is empty
     when all levels agree.
 
     Args:
@@ -47,7 +47,7 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
         **options: Those of `compare`. `runtime_b` gives providers and settings to both sides.
 
     Raises:
-        RunError: The model does not agree with itself even without optimisers.
+        RunError: The model does not agree with itself even without optimizers.
 
     Example:
         >>> bisect_optimizers("model.onnx", dims={"batch": 1})[["level", "optimizer", "max_abs"]]
@@ -60,7 +60,7 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
     def settings(level: str, off: Sequence[str]) -> Runtime:
         return replace(base, optimization=level, disabled_optimizers=(*base.disabled_optimizers, *off))
 
-    def attempt(level: str, off: Sequence[str] = ()) -> _Outcome:
+    def attempt(level: str, off: Sequence[str] = ()) -> _Attempt:
         try:
             return compare(loaded, loaded, runtime_b=settings(level, off), **options)
         except RunError as error:
@@ -71,7 +71,7 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
 
     with progress.shown():
         if not (plain := compare(loaded, loaded, runtime_b=base, **options)):
-            raise RunError(f"The model does not agree with itself even without optimisers: {plain.reason}")
+            raise RunError(f"The model does not agree with itself even without optimizers: {plain.reason}")
         for level in LEVELS[1:]:
             if not _agrees(outcome := attempt(level)):
                 guilty = _fewest(lambda off: _agrees(attempt(level, off)), lambda off: active(level, off))  # noqa: B023
@@ -82,14 +82,14 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
     return frame([], COLUMNS)
 
 
-def _agrees(outcome: _Outcome) -> bool:
+def _agrees(outcome: _Attempt) -> bool:
     return isinstance(outcome, Comparison) and bool(outcome)
 
 
 def _fewest(
     restores: Callable[[Sequence[str]], bool], active: Callable[[Sequence[str]], list[str]]
 ) -> list[str]:
-    """A set from which no optimiser can be spared; empty if switching optimisers off does not help."""
+    """A set from which no optimizer can be spared; empty if switching optimizers off does not help."""
     off: list[str] = []
     while True:  # with some off, others may step in
         if not (more := [name for name in active(off) if name not in off]):
@@ -116,11 +116,11 @@ def _without_needless(restores: Callable[[Sequence[str]], bool], off: list[str])
     return off
 
 
-def _row(level: str, optimizer: str | None, outcome: _Outcome) -> dict[str, Any]:
+def _row(level: str, optimizer: str | None, outcome: _Attempt) -> dict[str, Any]:
     detail = outcome.reason if isinstance(outcome, Comparison) else str(outcome)
     row = {"level": level, "optimizer": optimizer, "detail": detail}
     if optimizer is None:
-        row["detail"] = f"No optimiser that can be switched off explains it. {detail}"
+        row["detail"] = f"No optimizer that can be switched off explains it. {detail}"
     if isinstance(outcome, Comparison):
         outputs = outcome.outputs
         row |= {

@@ -16,15 +16,15 @@ from onnxlab.errors import OptionError, RunError
 from onnxlab.inputs.data import Inputs
 from onnxlab.inputs.feeds import Feed
 from onnxlab.runners import Run
-from onnxlab.verdict import requirements
-from onnxlab.verdict.criteria import Criteria
-from onnxlab.verdict.gathering import feed_again
-from onnxlab.verdict.judging import Judge
-from onnxlab.verdict.notes import notes
+from onnxlab.verdict.execution.seeding import Seeder
+from onnxlab.verdict.judging import requirements
+from onnxlab.verdict.judging.criteria import Criteria
+from onnxlab.verdict.judging.judge import Judge
+from onnxlab.verdict.judging.notes import notes
+from onnxlab.verdict.judging.reason import reason
 from onnxlab.verdict.options import Tolerances
-from onnxlab.verdict.reason import reason
+from onnxlab.verdict.pipeline import feed_again
 from onnxlab.verdict.records import Evidence, Trial
-from onnxlab.verdict.seeding import Seeder
 from onnxlab.wording import plain, quoted
 
 

@@ -10,8 +10,8 @@ from onnxlab.graph import Model
 from onnxlab.graph.names import FreshNames
 from onnxlab.graph.ops import types
 from onnxlab.runners import Runtime
-from onnxlab.runners.lending import borrow
 from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.pool import borrow
 
 
 def measured_shapes(

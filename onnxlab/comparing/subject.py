@@ -38,7 +38,7 @@ _hashes: dict[object, str] = {}  # by a model's files and their stamps, so that 
 
 
 @dataclass(frozen=True)
-class Source:
+class Identity:
     """One model, or whatever stood in its place: a module, a function or a folder of stored outputs."""
 
     name: str
@@ -59,7 +59,7 @@ class Source:
             return "unknown: the file has changed since"
 
 
-def sources(given: Mapping[str, Any]) -> list[Source]:
+def sources(given: Mapping[str, Any]) -> list[Identity]:
     """A source for each model, named so that they can be told apart. A key is the word for a placeholder."""
     found = [_source(each, f"YOUR_{role.upper()}") for role, each in given.items()]
     paths = [each.path for each in found if each.path]
@@ -87,8 +87,8 @@ def files_read(*given: Any) -> frozenset[str]:
 class Subject:
     """What was compared, and how. `options` holds Python code for each option that is not at its default."""
 
-    a: Source
-    b: Source
+    a: Identity
+    b: Identity
     options: Mapping[str, str]
     files: frozenset[str] = field(default=frozenset(), repr=False)  # of the models and the data
 
@@ -149,7 +149,7 @@ def program(code: Sequence[str]) -> str:
 
 
 @progress.shown()
-def identities(models: Mapping[str, Source]) -> pd.DataFrame:
+def identities(models: Mapping[str, Identity]) -> pd.DataFrame:
     """Enough for a reader to tell whether they hold the same files."""
     rows = ((role, each.name, each.size, each.sha256) for role, each in models.items())
     return frame(rows, dict.fromkeys(("", "model", "size", "sha256"), "string"))
@@ -201,13 +201,13 @@ def _literal(value: Any) -> str | None:
     return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
 
 
-def _source(given: Any, placeholder: str) -> Source:
+def _source(given: Any, placeholder: str) -> Identity:
     if isinstance(given, Model):
-        return Source(given.name, given.path, placeholder, given)
+        return Identity(given.name, given.path, placeholder, given)
     if isinstance(given, str | os.PathLike):
         path = Path(os.path.expanduser(given)).absolute()
-        return Source(path.name, path, placeholder)
-    return Source(getattr(given, "__name__", type(given).__name__), None, placeholder)
+        return Identity(path.name, path, placeholder)
+    return Identity(getattr(given, "__name__", type(given).__name__), None, placeholder)
 
 
 @progress.shown()

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import pandas as pd
 
 from onnxlab.metrics.scores import Score
-from onnxlab.verdict.criteria import Finding
-from onnxlab.verdict.judging import Judge
+from onnxlab.verdict.judging.criteria import Finding
+from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.records import Evidence
 from onnxlab.views.tables import frame
 

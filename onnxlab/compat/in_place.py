@@ -95,14 +95,14 @@ def finish(model: ModelProto, backup: ModelProto) -> None:
         warnings.warn(f"After the replacement, some nodes no longer fit: {message}", stacklevel=3)
 
 
-def remove_weights(model: ModelProto, names: set[str], readers: Sequence[NodeProto] = ()) -> None:
-    """Remove those of these tensors that are weights, and that nothing needs but `readers`."""
+def remove_weights(model: ModelProto, names: set[str], consumers: Sequence[NodeProto] = ()) -> None:
+    """Remove those of these tensors that are weights, and that nothing needs but `consumers`."""
     if not names:
         return
     index = indexed(model)
     main = index.main
     stored = {name for name in names if index.constant(name) is not None}.difference(main.outputs)
-    own = {name for name in stored if all(node.proto in readers for node in main.consumers.get(name, ()))}
+    own = {name for name in stored if all(node.proto in consumers for node in main.consumers.get(name, ()))}
     remove(model.graph, [main.producers[name].proto for name in own if name in main.producers])
     proto_steps.forget(model.graph, own)
 

@@ -10,7 +10,9 @@ from onnx import ModelProto, NodeProto, TensorProto
 from onnxlab.compat import in_place
 from onnxlab.errors import OptionError
 from onnxlab.graph.editing import proto_steps
-from onnxlab.patterns import Pattern, parser, search
+from onnxlab.patterns import Pattern
+from onnxlab.patterns.language import parser
+from onnxlab.patterns.matching import search
 from onnxlab.wording import plain
 
 __all__ = [

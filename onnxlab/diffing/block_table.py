@@ -59,7 +59,7 @@ def _sizes(flow: Flow, named: blocks.Blocks) -> _Sizes:
     for tensor in flow.weights:
         assert tensor.weight is not None
         # A weight that two blocks share counts for each of them, and once for their parent.
-        users = {named[reader.node] for reader in tensor.readers if reader.node} or {""}
+        users = {named[consumer.node] for consumer in tensor.consumers if consumer.node} or {""}
         holders = {parent for block in users for parent in blocks.lineage(block)}
         sizes.bytes.update(dict.fromkeys(holders, weights.byte_size(tensor.weight) or 0))
     return sizes

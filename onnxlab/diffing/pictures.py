@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _MOST_NODES = 100  # of a region, on each side; more cannot be read
-_MOST_READERS = 4  # shown as context for one tensor
+_MOST_CONSUMERS = 4  # shown as context for one tensor
 _ONE_SIDED = {"a": "removed", "b": "added"}
 _HAIR = 1e-6  # between the places of nodes that only B has
 
@@ -41,14 +41,14 @@ def for_map(alignment: Alignment) -> "nx.DiGraph":
         if vertex.node:
             picture.graph.nodes[picture.key(vertex)].setdefault("block", alignment.blocks[vertex.node])
             picture.graph.nodes[picture.key(vertex)].pop("note", None)
-            if vertex.owner and not any(reader.node for t in vertex.results for reader in t.readers):
+            if vertex.owner and not any(consumer.node for t in vertex.results for consumer in t.consumers):
                 ends = picture.key(vertex), picture.key(vertex.owner)  # a body's result is its owner's
                 picture.graph.add_edge(*ends, **EdgeData(side="both", status="same", tensor=""))
     return picture.graph
 
 
 def _places(alignment: Alignment) -> dict[Vertex, float]:
-    """A's order. A node that only B has lies just past what it reads, or else at its reader."""
+    """A's order. A node that only B has lies just past what it reads, or else at its consumer."""
     flow_a, flow_b = alignment.flows
     places: dict[Vertex, float] = {vertex: vertex.index for vertex in flow_a.vertices}
     for vertex in flow_b.vertices:
@@ -58,7 +58,7 @@ def _places(alignment: Alignment) -> dict[Vertex, float]:
             places[vertex] = max(before) + _HAIR
     for vertex in reversed(flow_b.vertices):
         if vertex not in places:
-            after = (places.get(reader, 0) for tensor in vertex.results for reader in tensor.readers)
+            after = (places.get(consumer, 0) for tensor in vertex.results for consumer in tensor.consumers)
             places[vertex] = min(after, default=0) - _HAIR
     return places
 
@@ -89,12 +89,12 @@ def _window(vertices: list[Vertex], wanted: set[Vertex]) -> list[Vertex]:
 def around(alignment: Alignment, name_a: str) -> "nx.DiGraph":
     """The main-graph node of A that makes a tensor, with its region if it has one, and their neighbours."""
     tensor = alignment.flows[0].tensors.get(name_a)
-    if tensor is None or tensor.maker is None:
+    if tensor is None or tensor.producer is None:
         raise OptionError(f"{alignment.a.name} computes no tensor {name_a!r}. Take a name from `output_a`.")
-    number = alignment.region.get(tensor.maker.node) if tensor.maker.node else None
+    number = alignment.region.get(tensor.producer.node) if tensor.producer.node else None
     if number is None:
-        return with_context(alignment, [tensor.maker]).graph
-    return region(alignment, number, [tensor.maker])
+        return with_context(alignment, [tensor.producer]).graph
+    return region(alignment, number, [tensor.producer])
 
 
 def with_context(alignment: Alignment, core: Sequence[Vertex]) -> "Picture":
@@ -102,9 +102,11 @@ def with_context(alignment: Alignment, core: Sequence[Vertex]) -> "Picture":
     picture = Picture(alignment)
     core = _with_partners(core)
     inside = set(core)
-    nearby = [tensor.maker for vertex in core for tensor in vertex.operands if tensor.maker]
+    nearby = [tensor.producer for vertex in core for tensor in vertex.operands if tensor.producer]
     for tensor in (tensor for vertex in core for tensor in vertex.results):
-        nearby += islice((reader for reader in tensor.readers if reader not in inside), _MOST_READERS)
+        nearby += islice(
+            (consumer for consumer in tensor.consumers if consumer not in inside), _MOST_CONSUMERS
+        )
     context = [vertex for vertex in _with_partners(nearby) if vertex not in inside]
     picture.add(core + context)
     picture.add_weights(core, every=False)
@@ -188,8 +190,8 @@ class Picture:
                 if every or not (status in EQUAL or (minor and status in _ONE_SIDED.values())):
                     self.add_weight(row, self.side(vertex), vertex)
 
-    def add_weight(self, row: int, side: str, reader: Vertex | None) -> None:
-        """One side's weight in a row of `Diff.weights`, with an edge to its reader."""
+    def add_weight(self, row: int, side: str, consumer: Vertex | None) -> None:
+        """One side's weight in a row of `Diff.weights`, with an edge to its consumer."""
         both = self._alignment.weights[row]
         tensor = both.a if side == "a" else both.b
         assert tensor and tensor.weight is not None
@@ -201,10 +203,10 @@ class Picture:
             box["op_b"] = box["name_b"] = both.b.name
             box["side"] = "both"
         self.graph.add_node(key, **box)
-        if reader:
-            self._edge(key, reader, tensor)
+        if consumer:
+            self._edge(key, consumer, tensor)
             if both.status == "changed":
-                self.graph.edges[key, self.key(reader)]["status"] = "changed"
+                self.graph.edges[key, self.key(consumer)]["status"] = "changed"
 
     @cached_property
     def _weight_rows(self) -> dict[Tensor, list[int]]:
@@ -214,16 +216,16 @@ class Picture:
                 rows.setdefault(tensor, []).append(row)
         return rows
 
-    def _weight_row(self, tensor: Tensor, reader: Vertex) -> int:
+    def _weight_row(self, tensor: Tensor, consumer: Vertex) -> int:
         """A weight that one model shares and the other repeats has a row for each repeat."""
         rows, pairs = self._weight_rows[tensor], self._alignment.weights
-        if len(rows) == 1 or not reader.partner:
+        if len(rows) == 1 or not consumer.partner:
             return rows[0]
-        opposite = {operand.root for operand in reader.partner.operands}
+        opposite = {operand.root for operand in consumer.partner.operands}
         return next((row for row in rows if pairs[row].a in opposite or pairs[row].b in opposite), rows[0])
 
-    def _edge(self, source: str, reader: Vertex, tensor: Tensor | None) -> None:
-        side, ends = self.side(reader), (source, self.key(reader))
+    def _edge(self, source: str, consumer: Vertex, tensor: Tensor | None) -> None:
+        side, ends = self.side(consumer), (source, self.key(consumer))
         model = self._alignment.a if side == "a" else self._alignment.b
         name = tensor.name if tensor else ""
         shape = types.shape_text(model.named_shape(tensor.name, tensor.scope)) if tensor else ""
@@ -239,7 +241,7 @@ class Picture:
 
 
 def _sources(vertex: Vertex) -> Iterator[tuple[Vertex, Tensor | None]]:
-    yield from ((tensor.maker, tensor) for tensor in vertex.operands if tensor.maker)
+    yield from ((tensor.producer, tensor) for tensor in vertex.operands if tensor.producer)
     yield from ((end, None) for _, end in vertex.edges[UP] if end.owner is vertex and not end.results)
 
 

@@ -1,6 +1,6 @@
 """Places in two aligned models: which one a row or a box stands for, and the picture that shows it.
 
-Names cannot do this job. They repeat between scopes and sides, and a shared weight has many readers.
+Names cannot do this job. They repeat between scopes and sides, and a shared weight has many consumers.
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Place:
     scope: str
     name: str  # a node's first output, or a tensor's own name
     box: str  # its key in pictures
-    on_map: str | None  # the key under which the map has it: for a weight, its reader's
+    on_map: str | None  # the key under which the map has it: for a weight, its consumer's
     node: int | None = None  # its row in `Diff.nodes`
     weight: int | None = None  # its row in `Diff.weights`
 
@@ -74,16 +74,16 @@ class Places:
         side = side or ("a" if both.a else "b")
         tensor = both.a if side == "a" else both.b
         assert tensor
-        reader = self._readers(row).get(side)
-        on_map = self._keys.key(reader) if reader and reader.node else None
+        consumer = self._consumers(row).get(side)
+        on_map = self._keys.key(consumer) if consumer and consumer.node else None
         return Place(
             side, tensor.scope.path, tensor.name, self._keys.weight_key(row, side), on_map, weight=row
         )
 
     def of_tensor(self, scope: str, name_a: str | None, name_b: str | None) -> Place | None:
         """The node that makes a layer's tensor. For an operator that only B has, such as a fusion, B's."""
-        a = self._makers.get(("a", scope, name_a))
-        b = self._makers.get(("b", scope, name_b)) or self._maker_in_partner_scope(a, name_b)
+        a = self._producers.get(("a", scope, name_a))
+        b = self._producers.get(("b", scope, name_b)) or self._producer_in_partner_scope(a, name_b)
         vertex = b if b and not b.partner and not b.adapter else a or b
         return self._place(vertex) if vertex else None
 
@@ -109,8 +109,8 @@ class Places:
 
     def surroundings(self, place: Place) -> Surroundings:
         """The place with its region, or with its neighbours if it has none."""
-        readers = {} if place.weight is None else self._readers(place.weight)
-        core = [self._vertices[place.box]] if place.weight is None else [*filter(None, readers.values())]
+        consumers = {} if place.weight is None else self._consumers(place.weight)
+        core = [self._vertices[place.box]] if place.weight is None else [*filter(None, consumers.values())]
         number = next((found for vertex in core if (found := self._region_of(vertex)) is not None), None)
         if number is None:
             picture = pictures.with_context(self._alignment, core)
@@ -120,9 +120,9 @@ class Places:
             picture, caption = pictures.region_picture(self._alignment, number, core), self._caption(number)
             if place.weight is None and core[0].node not in self._alignment.region:
                 picture.add([*core, *filter(None, [core[0].partner])])
-        for side, reader in readers.items():
+        for side, consumer in consumers.items():
             assert place.weight is not None
-            picture.add_weight(place.weight, side, reader)
+            picture.add_weight(place.weight, side, consumer)
         return Surroundings(picture.graph, caption, number)
 
     def details(self, place: Place) -> pd.DataFrame:
@@ -138,12 +138,12 @@ class Places:
 
     @cached_property
     def weight_bytes(self) -> tuple[dict[str, float], dict[str, float]]:
-        """For A and for B, the bytes of weights by the map's key of their first reader."""
+        """For A and for B, the bytes of weights by the map's key of their first consumer."""
         found: tuple[dict[str, float], dict[str, float]] = {}, {}
         for flow, sizes in zip(self._alignment.flows, found, strict=True):
             for tensor in flow.weights:
-                if tensor.weight is not None and tensor.readers:
-                    key = self._keys.key(tensor.readers[0])
+                if tensor.weight is not None and tensor.consumers:
+                    key = self._keys.key(tensor.consumers[0])
                     sizes[key] = sizes.get(key, 0) + (weights.byte_size(tensor.weight) or 0)
         return found
 
@@ -168,23 +168,23 @@ class Places:
         inner = (each for body in node.bodies.values() for scope in body.walk() for each in scope.nodes)
         return next((regions[each] for each in inner if each in regions), None)
 
-    def _readers(self, row: int) -> dict[str, Vertex | None]:
-        """For each side that has the weight, the reader through which the two weights were paired."""
+    def _consumers(self, row: int) -> dict[str, Vertex | None]:
+        """For each side that has the weight, the consumer through which the two weights were paired."""
         both = self._alignment.weights[row]
         a, b = both.a, both.b
         if not (a and b):
-            return {"a": _first_reader(a)} if a else {"b": _first_reader(b)}
-        if paired := self._pairing_readers.get((a, b)):
-            return {"a": _reader_towards(a, paired.get("a")), "b": _reader_towards(b, paired.get("b"))}
+            return {"a": _first_consumer(a)} if a else {"b": _first_consumer(b)}
+        if paired := self._pairing_consumers.get((a, b)):
+            return {"a": _consumer_towards(a, paired.get("a")), "b": _consumer_towards(b, paired.get("b"))}
         regions = self._alignment.region
-        in_b = {regions[each.node]: each for each in reversed(b.readers) if each.node in regions}
-        for reader in a.readers:
-            if reader.node in regions and regions[reader.node] in in_b:
-                return {"a": reader, "b": in_b[regions[reader.node]]}
-        return {"a": _first_reader(a), "b": _first_reader(b)}
+        in_b = {regions[each.node]: each for each in reversed(b.consumers) if each.node in regions}
+        for consumer in a.consumers:
+            if consumer.node in regions and regions[consumer.node] in in_b:
+                return {"a": consumer, "b": in_b[regions[consumer.node]]}
+        return {"a": _first_consumer(a), "b": _first_consumer(b)}
 
     @cached_property
-    def _pairing_readers(self) -> dict[tuple[Tensor, Tensor], dict[str, Tensor | Vertex]]:
+    def _pairing_consumers(self) -> dict[tuple[Tensor, Tensor], dict[str, Tensor | Vertex]]:
         found: dict[tuple[Tensor, Tensor], dict[str, Tensor | Vertex]] = {}
         for vertex in self._alignment.flows[0].vertices:
             pair = self._alignment.pairs.get(vertex)
@@ -195,11 +195,11 @@ class Places:
                     found.setdefault((operands.a.root, operands.b.root), {"a": a, "b": b})
         return found
 
-    def _maker_in_partner_scope(self, a: Vertex | None, name_b: str | None) -> Vertex | None:
+    def _producer_in_partner_scope(self, a: Vertex | None, name_b: str | None) -> Vertex | None:
         """B's scope has another path than A's where their owners' outputs were renamed."""
         owner = a and a.owner and a.owner.partner
         bodies = owner.node.bodies.values() if owner and owner.node else ()
-        return next(filter(None, (self._makers.get(("b", body.path, name_b)) for body in bodies)), None)
+        return next(filter(None, (self._producers.get(("b", body.path, name_b)) for body in bodies)), None)
 
     @cached_property
     def _nodes(self) -> list[Vertex]:
@@ -218,7 +218,7 @@ class Places:
         return {self._keys.key(vertex): vertex for vertex in (*flow_b.vertices, *flow_a.vertices)}
 
     @cached_property
-    def _makers(self) -> dict[tuple[str, str, str | None], Vertex]:
+    def _producers(self) -> dict[tuple[str, str, str | None], Vertex]:
         return {
             (side, vertex.scope.path, tensor.name): vertex
             for side, flow in zip("ab", self._alignment.flows, strict=True)
@@ -227,15 +227,15 @@ class Places:
         }
 
 
-def _first_reader(tensor: Tensor | None) -> Vertex | None:
-    return tensor.readers[0] if tensor and tensor.readers else None
+def _first_consumer(tensor: Tensor | None) -> Vertex | None:
+    return tensor.consumers[0] if tensor and tensor.consumers else None
 
 
-def _reader_towards(weight: Tensor, user: Tensor | Vertex | None) -> Vertex | None:
+def _consumer_towards(weight: Tensor, user: Tensor | Vertex | None) -> Vertex | None:
     """The node that reads a weight: `user` itself, or the first of the nodes that convert it into `user`."""
     while isinstance(user, Tensor):
-        maker = user.maker
-        assert maker
-        source = next(operand for operand in maker.operands if operand.root is weight)
-        user = maker if source is weight else source
+        producer = user.producer
+        assert producer
+        source = next(operand for operand in producer.operands if operand.root is weight)
+        user = producer if source is weight else source
     return user

@@ -37,9 +37,9 @@ class Numbers:
     @classmethod
     def of(cls, model: Model, tensor: Tensor) -> "Numbers":
         assert tensor.weight is not None
-        readers = [vertex.node for vertex in tensor.readers if vertex.node]
-        for reader in readers:
-            if tensor.size <= _MOST_ELEMENTS and (packed := packing.unpack(reader, tensor.name)):
+        consumers = [vertex.node for vertex in tensor.consumers if vertex.node]
+        for consumer in consumers:
+            if tensor.size <= _MOST_ELEMENTS and (packed := packing.unpack(consumer, tensor.name)):
                 return cls(
                     packed.integers, packed.integers.shape, packed.integers.dtype, packed.coding, "unpacked"
                 )
@@ -47,8 +47,8 @@ class Numbers:
         dtype = helper.tensor_dtype_to_np_dtype(weights.element_type(tensor.weight))
         coding = None
         if dtype.itemsize == 1 or "int" in dtype.name:
-            coding = quantization(model, tensor.name, readers[0].scope if readers else tensor.scope)
-        is_blocked = any("nchwc" in reader.domain for reader in readers)
+            coding = quantization(model, tensor.name, consumers[0].scope if consumers else tensor.scope)
+        is_blocked = any("nchwc" in consumer.domain for consumer in consumers)
         return cls(
             tensor.weight, shape, dtype, coding if coding and coding.fits(shape) else None, "", is_blocked
         )
@@ -84,7 +84,7 @@ class Numbers:
             return None
         whole = self.source if isinstance(self.source, np.ndarray) else weights.to_array(self.source)
         if self.coding:
-            whole = packing.dequantised(whole, self.coding)
+            whole = packing.dequantized(whole, self.coding)
         options = [
             (whole.reshape(self.squeezed).transpose(order), "transposed") for order in self._orders(other)
         ]
@@ -135,7 +135,7 @@ class Numbers:
     def _at_limit(self, stored: np.ndarray, shrunk: np.ndarray) -> np.ndarray:
         if not self.is_float:
             limits = ml_dtypes.iinfo(self.dtype)
-            lowest = limits.min + 1 if limits.min < 0 else 0  # Symmetric quantisers leave the lowest unused.
+            lowest = limits.min + 1 if limits.min < 0 else 0  # Symmetric quantizers leave the lowest unused.
             return shrunk & ((stored <= lowest) | (stored >= limits.max))
         top = np.isin(np.abs(stored), [float(ml_dtypes.finfo(self.dtype).max), _CONVERTER_MOST])
         return np.where(shrunk, top, np.abs(stored) < 2 * _CONVERTER_LEAST)

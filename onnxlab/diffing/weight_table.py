@@ -81,7 +81,7 @@ def _compare(alignment: Alignment, a: Tensor, b: Tensor) -> _Measured | None:
 
 
 def _measure_rearranged(a: Numbers, b: Numbers) -> _Measured | None:
-    """The side that is not quantised is moved, so that the other can still tell rounding from faults."""
+    """The side that is not quantized is moved, so that the other can still tell rounding from faults."""
     if a.is_blocked or (b.coding and not a.coding):
         moved = a.arranged_like(b)
         return _measure(moved, b) if moved else None
@@ -92,15 +92,17 @@ def _measure_rearranged(a: Numbers, b: Numbers) -> _Measured | None:
 def _read_alike(weight: Tensor) -> bool:
     """Whether the layers that read one of A's weights have the same operator and attributes in B."""
     return all(
-        reader.partner
-        and reader.setting == reader.partner.setting
-        and not _computes_its_weight(reader.partner)
-        for reader in weight.readers
+        consumer.partner
+        and consumer.setting == consumer.partner.setting
+        and not _computes_its_weight(consumer.partner)
+        for consumer in weight.consumers
     )
 
 
-def _computes_its_weight(reader: Vertex) -> bool:
-    return any(operand.maker and operand.fixed and not operand.maker.adapter for operand in reader.operands)
+def _computes_its_weight(consumer: Vertex) -> bool:
+    return any(
+        operand.producer and operand.fixed and not operand.producer.adapter for operand in consumer.operands
+    )
 
 
 def _measure(a: Numbers, b: Numbers) -> _Measured:
@@ -117,7 +119,7 @@ def _measure(a: Numbers, b: Numbers) -> _Measured:
                 faults += a.faults(x, start, real_y)
             else:
                 faults += b.faults(y, start, real_x)
-    steps = [*filter(None, (a.how, b.how)), *(["dequantised"] if a.coding or b.coding else [])]
+    steps = [*filter(None, (a.how, b.how)), *(["dequantized"] if a.coding or b.coding else [])]
     if faults:
         words = ", ".join(f"{count:,} {why}" for why, count in faults.items())
     elif differing:

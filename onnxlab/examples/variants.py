@@ -1,4 +1,4 @@
-"""What converters do to a model's main graph: quantise it, halve its precision, or get it slightly wrong."""
+"""What converters do to a model's main graph: quantize it, halve its precision, or get it slightly wrong."""
 
 import random
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _LOOKALIKES = {"Sigmoid": "HardSigmoid", "Erf": "Tanh", "Relu": "Softplus"}
 
 
 def quantized(model: ModelProto) -> ModelProto:
-    """A copy with int8 weights: MatMuls are quantised dynamically, and Convs dequantise theirs.
+    """A copy with int8 weights: MatMuls are quantized dynamically, and Convs dequantize theirs.
 
     Example:
         >>> diff(model, quantized(model)).changes

@@ -198,7 +198,7 @@ class Graph:
 
         Raises:
             OptionError: The value does not fit the type. Floats are rounded; all else must be exact.
-            ModelError: The tensor is not constant, or its readers cannot take the new shape.
+            ModelError: The tensor is not constant, or its consumers cannot take the new shape.
 
         Example:
             >>> graph.set_value("fc.bias", graph.value("fc.bias") + 1)
@@ -246,7 +246,7 @@ class Graph:
     def fold_constants(self) -> None:
         """Store what is computed only from constants, and remove the nodes that computed it.
 
-        A result that would make the file larger, such as an expanded scalar or a dequantised weight, stays
+        A result that would make the file larger, such as an expanded scalar or a dequantized weight, stays
         computed. So does one that fails or takes more than 10 s, with a warning.
 
         Example:

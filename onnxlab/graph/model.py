@@ -42,7 +42,7 @@ class Origin:
         return self.data_files.union(self.other_files, filter(None, [self.file]))
 
 
-class Source(NamedTuple):
+class ModelFile(NamedTuple):
     """The file that a model was loaded from, and its stamp at that time."""
 
     path: Path
@@ -57,7 +57,7 @@ class Model:
     So a failed edit leaves nothing behind, and a result's lazy tables describe the model as it was.
     """
 
-    def __init__(self, proto: ModelProto, origin: Origin, file: Source | None = None) -> None:
+    def __init__(self, proto: ModelProto, origin: Origin, file: ModelFile | None = None) -> None:
         self.proto, self.origin, self._file = proto, origin, file
         self.name = origin.name
         self.path = file.path if file else None  # only while the model is exactly that file

@@ -14,7 +14,7 @@ from onnxlab.views.picture_data import EdgeData, Kind, NodeData
 if TYPE_CHECKING:
     import networkx as nx
 
-_READERS = 6  # of one tensor; more would bury the nodes that matter
+_CONSUMERS = 6  # of one tensor; more would bury the nodes that matter
 
 
 def whole(model: Model, scope: Scope) -> "nx.DiGraph":
@@ -60,8 +60,8 @@ def neighbourhood(model: Model, nodes: Iterable[Node], status: str = "matched") 
     focus = list(shown)
     for node in focus:
         for name in node.outputs:
-            readers = (reader for reader in node.scope.consumers.get(name, ()) if reader not in shown)
-            shown |= dict.fromkeys(islice(readers, _READERS), "context")
+            consumers = (consumer for consumer in node.scope.consumers.get(name, ()) if consumer not in shown)
+            shown |= dict.fromkeys(islice(consumers, _CONSUMERS), "context")
     picture = _Picture(model, shown, "context")
     for node in focus:
         for name in node.outputs:
@@ -101,8 +101,8 @@ class _Picture:
         results = [(name, body) for body in node.bodies.values() for name in body.outputs]
         for name, scope in [*((name, node.scope) for name in node.inputs), *results]:
             home = scope.home(name) or scope
-            maker = home.producers.get(name)
-            if (source := key_of(maker.id if maker else name, home.path)) in self.graph:
+            producer = home.producers.get(name)
+            if (source := key_of(producer.id if producer else name, home.path)) in self.graph:
                 self._edge(source, key, name, scope, "same")
 
     def output(self, name: str, scope: Scope) -> None:

@@ -206,10 +206,10 @@ class Scope:
             for name in set(node.outputs):
                 if self.producers.get(name) is not node:  # It is omitted, or a later node defines it again.
                     continue
-                for reader in self.consumers.get(name, ()):
-                    waiting[reader.index] -= 1
-                    if not waiting[reader.index]:
-                        heapq.heappush(ready, reader.index)
+                for consumer in self.consumers.get(name, ()):
+                    waiting[consumer.index] -= 1
+                    if not waiting[consumer.index]:
+                        heapq.heappush(ready, consumer.index)
         return placed
 
     @cached_property

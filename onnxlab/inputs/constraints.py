@@ -6,7 +6,17 @@ from typing import Any, Literal, NamedTuple
 
 from onnxlab.graph import Model, Node
 from onnxlab.graph.facts import once_per_model
-from onnxlab.inputs.uses import COMPARING, PASSING, Use, items, number, operand_shape, producer, readers, uses
+from onnxlab.inputs.uses import (
+    COMPARING,
+    PASSING,
+    Use,
+    consumers,
+    items,
+    number,
+    operand_shape,
+    producer,
+    uses,
+)
 
 LONGEST = "the longest sequence"  # stands for a size: that of the inputs' sequence dimension
 CACHED = "the cached tokens"  # stands for the length of a decoder's cache, or for 0
@@ -85,10 +95,10 @@ def _leads_to(model: Model, node: Node, ops: set[str]) -> bool:
     """Whether a node's result is only moved around until one of these operators reads it."""
     front = [node]
     for _ in range(_MOST_STEPS):
-        front = [reader for each in front for reader, _ in readers(model, each.scope, each.id)]
-        if any(reader.op in ops for reader in front):
+        front = [consumer for each in front for consumer, _ in consumers(model, each.scope, each.id)]
+        if any(consumer.op in ops for consumer in front):
             return True
-        front = list({reader for reader in front if reader.op in PASSING})
+        front = list({consumer for consumer in front if consumer.op in PASSING})
     return False
 
 

@@ -40,23 +40,23 @@ class Use(NamedTuple):
         return (self.node.op, self.position) in places
 
 
-_Readers = dict[tuple[Scope, str], list[tuple[Node, int]]]
-_readers: WeakKeyDictionary[Model, _Readers] = WeakKeyDictionary()
+_Consumers = dict[tuple[Scope, str], list[tuple[Node, int]]]
+_consumers: WeakKeyDictionary[Model, _Consumers] = WeakKeyDictionary()
 
 
-def readers(model: Model, scope: Scope, name: str) -> list[tuple[Node, int]]:
+def consumers(model: Model, scope: Scope, name: str) -> list[tuple[Node, int]]:
     """The nodes that list a tensor as an operand, in its scope or a nested one, each with the position.
 
     The index is made once, so that a Concat of thousands of inputs is not scanned for each of them.
     """
-    if model not in _readers:
-        index: _Readers = {}
+    if model not in _consumers:
+        index: _Consumers = {}
         for node in (node for each in model.scopes for node in each.nodes):
             for position, read in enumerate(node.inputs):
                 if home := node.scope.home(read):
                     index.setdefault((home, read), []).append((node, position))
-        _readers[model] = index
-    return _readers[model].get((scope, name), [])
+        _consumers[model] = index
+    return _consumers[model].get((scope, name), [])
 
 
 def uses(model: Model, name: str) -> Iterator[Use]:
@@ -67,7 +67,7 @@ def uses(model: Model, name: str) -> Iterator[Use]:
         scope, name, offset = pending.pop()
         if (scope, name) not in seen:
             seen.add((scope, name))
-            for node, position in readers(model, scope, name):
+            for node, position in consumers(model, scope, name):
                 yield Use(node, position, offset)
                 pending += _onward(model, Use(node, position, offset))
 

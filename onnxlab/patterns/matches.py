@@ -12,8 +12,8 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model, picture
 from onnxlab.graph.names import detached
 from onnxlab.graph.ops import constants
-from onnxlab.patterns.search import Found
-from onnxlab.patterns.syntax import MORE
+from onnxlab.patterns.language.syntax import MORE
+from onnxlab.patterns.matching.search import Found
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, suggest

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from onnxlab.errors import PatternError
 from onnxlab.graph import ModelLike, as_model
 from onnxlab.graph.names import NodeLike, find_nodes
-from onnxlab.patterns import explain, parser, search, writer
+from onnxlab.patterns import writer
+from onnxlab.patterns.language import parser
 from onnxlab.patterns.matches import Matches
+from onnxlab.patterns.matching import explain, search
 from onnxlab.views.tables import frame
 
 if TYPE_CHECKING:

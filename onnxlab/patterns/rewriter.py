@@ -10,9 +10,10 @@ from onnxlab.errors import OptionError, RewriteError
 from onnxlab.graph import Graph, Model, ModelLike, Node, Scope, as_model, picture
 from onnxlab.graph.editing.upgrade import upgrade as upgraded
 from onnxlab.graph.names import detached
-from onnxlab.patterns import inheriting, parser, passes
+from onnxlab.patterns.language import parser
 from onnxlab.patterns.matches import checked_index, without_empty_scope
 from onnxlab.patterns.pattern import Pattern
+from onnxlab.patterns.rewriting import inheriting, passes
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain
@@ -174,14 +175,14 @@ class Rewrite:
             change = outcome.replacement.change
             # A bypass may hand an output's name to an old node, which its operator gives away.
             ops = {node.op_type for node in change.nodes}
-            added = [node for node in _makers(scope, change.defined) if node.op in ops]
+            added = [node for node in _producers(scope, change.defined) if node.op in ops]
             old += [
-                reader
+                consumer
                 for node in old
                 for name in node.outputs
-                for reader in node.scope.consumers.get(name, ())
+                for consumer in node.scope.consumers.get(name, ())
             ]
-        return added, _makers(scope, [node.id for node in old])
+        return added, _producers(scope, [node.id for node in old])
 
     def _headline(self) -> tuple[str, str]:
         skipped = sum(bool(outcome.reason) for outcome in self._last.outcomes)
@@ -201,5 +202,5 @@ class Rewrite:
         )
 
 
-def _makers(scope: Scope, names: list[str]) -> list[Node]:
+def _producers(scope: Scope, names: list[str]) -> list[Node]:
     return list(dict.fromkeys(scope.producers[name] for name in names if name in scope.producers))

@@ -5,7 +5,8 @@ from contextlib import suppress
 from onnxlab import rules
 from onnxlab.errors import PatternError
 from onnxlab.graph import Model
-from onnxlab.patterns import parser, passes
+from onnxlab.patterns.language import parser
+from onnxlab.patterns.rewriting import passes
 
 LIBRARY: dict[str, str] = {name: getattr(rules, name) for name in rules.__all__}
 

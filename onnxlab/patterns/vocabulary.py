@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnxlab.graph import Model
 from onnxlab.graph.ops import schemas
-from onnxlab.patterns.grammar import MEASURES, TESTS
+from onnxlab.patterns.language.grammar import MEASURES, TESTS
 
 CONDITIONS = (*TESTS, *MEASURES)
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, Node
 from onnxlab.graph.ops import constants, schemas, types
-from onnxlab.patterns import spelling
+from onnxlab.patterns.language import spelling
 
 _LONGEST_LIST = 16  # items
 _LONGEST_INPUT = 32  # characters; a longer constant is a weight, and gets a name

@@ -64,8 +64,8 @@ def _measured_expanded(worker: Worker, side: Run) -> dict[str, float]:
     """
     with scratch.folder() as folder:
         target = f"{folder}/expanded.onnx"
-        unoptimised = replace(side.runtime, optimization="none")
-        worker.call(loading.write_optimized, prepare(side.model.proto).source, unoptimised, target)
+        unoptimized = replace(side.runtime, optimization="none")
+        worker.call(loading.write_optimized, prepare(side.model.proto).source, unoptimized, target)
         expanded = as_model(target)
         named = _with_unique_names(expanded)
         times, _ = _measured(worker, side._replace(model=named))
@@ -79,11 +79,11 @@ def _callers(model: Model, expanded: Model) -> dict[Node, Node]:
     """For each node of the expanded model, the node of `model` whose results it makes or helps to make."""
     found: dict[Node, Node] = {}
     for node in reversed(expanded.main.order):
-        readers = (reader for name in node.outputs for reader in expanded.main.consumers.get(name, ()))
+        consumers = (consumer for name in node.outputs for consumer in expanded.main.consumers.get(name, ()))
         candidates = [
             *model.main.by_name.get(node.name, ()),
             *(model.main.producers.get(name.removeprefix(_WIDENED)) for name in node.outputs),
-            *map(found.get, readers),
+            *map(found.get, consumers),
         ]
         if caller := next(filter(None, candidates), None):
             found[node] = caller
@@ -148,7 +148,7 @@ def _profiled(worker: Worker, side: Run) -> tuple[dict[str, float], bool]:
 
 
 def _origins(model: Model, ran: Model) -> Mapping[Node, Node]:
-    """For each node of the optimised graph, the node of `model` that it stands for, where there is one."""
+    """For each node of the optimized graph, the node of `model` that it stands for, where there is one."""
     alignment = align(model, ran)
     partners = {after: before for before, after in alignment.partner.items()}
     replaced: dict[int, list[Node]] = {}

@@ -18,7 +18,7 @@ from onnxlab.profiling import measuring, tables
 from onnxlab.profiling.measuring import RUNS_FOR_INTERVAL, Spread
 from onnxlab.profiling.node_times import node_times
 from onnxlab.runners import Run, Runtime
-from onnxlab.runners.lending import borrow
+from onnxlab.runners.pool import borrow
 from onnxlab.views import html, text
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain
@@ -41,12 +41,12 @@ def profile(
         runs: How often to run each. By default, as often as fits into two seconds, and at least 11 times.
             Fewer than 6 runs give times, but no interval and no ratio.
         **options: Those of `compare` that choose the first sample and the runtime, such as `inputs`, `dims`
-            and `runtime_b`. A runtime that is not given is fully optimised, as people deploy it.
+            and `runtime_b`. A runtime that is not given is fully optimized, as people deploy it.
 
     Raises:
         OptionError: An option does not fit, or one side is no ONNX model.
         RunError: A model does not run on the sample.
-        ModelError: The temporary folder has no room for the optimised model.
+        ModelError: The temporary folder has no room for the optimized model.
 
     Example:
         >>> speed = profile("model.onnx", "int8.onnx", dims={"batch": 1, "sequence": 128})

@@ -11,8 +11,9 @@ from dataclasses import replace
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TypeProto, helper
 
 from onnxlab.alignment.tensors.pairs import TensorPair
-from onnxlab.blame import capture, pieces
+from onnxlab.blame import pieces
 from onnxlab.blame.converters import Converter
+from onnxlab.blame.measuring import capture
 from onnxlab.errors import RewriteError
 from onnxlab.graph import Model, Node, walk
 from onnxlab.graph.editing import proto_steps
@@ -21,10 +22,10 @@ from onnxlab.graph.ops import operators, types
 from onnxlab.graph.ports import Port
 from onnxlab.graph.storage import weights
 from onnxlab.repairing import opsets
-from onnxlab.repairing.parts import Seam
+from onnxlab.repairing.parts import CutPoint
 from onnxlab.wording import quote
 
-# What ONNX Runtime's quantiser surrounds with Q/DQ, besides the operators with weights.
+# What ONNX Runtime's quantizer surrounds with Q/DQ, besides the operators with weights.
 _HAVE_INTEGER_FORM = operators.SELECTING | {
     "Add",
     "Mul",
@@ -46,19 +47,24 @@ class Grafter:
     """Makes the mixtures of two models."""
 
     def __init__(
-        self, a: Model, b: Model, inputs: Sequence[Port], outputs: Sequence[Port], seams: Sequence[Seam]
+        self,
+        a: Model,
+        b: Model,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        cut_points: Sequence[CutPoint],
     ) -> None:
         self._opsets = opsets.Reconciler(a, b)
-        self._inputs, self._outputs, self.seams = inputs, outputs, seams
+        self._inputs, self._outputs, self.cut_points = inputs, outputs, cut_points
 
     def graft(self, restored: Collection[str]) -> Model:
         """B, with the tensors of A that are named in `restored` computed as A does it."""
         a, b = self._opsets.a, self._opsets.b
         if not restored:
             return b
-        mixture = _Mixture(a, b, self._inputs, self.seams, set(restored))
+        mixture = _Mixture(a, b, self._inputs, self.cut_points, set(restored))
         if not opsets.fit(mixture.from_a, b):
-            mixture = _Mixture(*self._opsets.at_one_version, self._inputs, self.seams, set(restored))
+            mixture = _Mixture(*self._opsets.at_one_version, self._inputs, self.cut_points, set(restored))
         return mixture.model(self._outputs)
 
 
@@ -66,14 +72,14 @@ class _Mixture:
     """The nodes and weights of one mixture. A's names get a suffix wherever B uses them too."""
 
     def __init__(
-        self, a: Model, b: Model, inputs: Sequence[Port], seams: Sequence[Seam], restored: set[str]
+        self, a: Model, b: Model, inputs: Sequence[Port], cut_points: Sequence[CutPoint], restored: set[str]
     ) -> None:
         self._a, self._b, self._restored = a, b, restored
         self._inputs = {port.a: port.b for port in inputs if port.a}
-        self._by_b = {seam.pair.name_b: seam for seam in seams}
-        self._by_a: dict[str, list[Seam]] = {}
-        for seam in seams:
-            self._by_a.setdefault(seam.pair.name_a, []).append(seam)
+        self._by_b = {cut_point.pair.name_b: cut_point for cut_point in cut_points}
+        self._by_a: dict[str, list[CutPoint]] = {}
+        for cut_point in cut_points:
+            self._by_a.setdefault(cut_point.pair.name_a, []).append(cut_point)
         self._fresh = FreshNames()
         self._renamed = {name: self._fresh(b, name) for name in sorted(a.names - b.names)}
         self._renamed |= {name: self._fresh(b, name) for name in sorted(a.names & b.names) if name}
@@ -119,25 +125,25 @@ class _Mixture:
         )
         return Model(_sorted(Model(proto, origin)), origin)
 
-    def _for_b(self, name: str, reader: Node | None) -> str:
+    def _for_b(self, name: str, consumer: Node | None) -> str:
         """The tensor that a node of B, or an output, gets in place of B's `name`."""
-        seam = self._by_b.get(name)
-        if seam is None or seam.pair.name_a not in self._restored:
+        cut_point = self._by_b.get(name)
+        if cut_point is None or cut_point.pair.name_a not in self._restored:
             return self._take(self._b, name)
-        # An operator that stays quantised keeps its Q/DQ, by which the runtime knows to run it in integers.
-        if reader and _is_quantised(self._b, reader) and self._is_dequantised_copy(seam):
+        # An operator that stays quantized keeps its Q/DQ, by which the runtime knows to run it in integers.
+        if consumer and _is_quantized(self._b, consumer) and self._is_dequantized_copy(cut_point):
             return self._take(self._b, name)
-        return self._convert("to b", seam, self._for_a(seam.pair.name_a))
+        return self._convert("to b", cut_point, self._for_a(cut_point.pair.name_a))
 
-    def _is_dequantised_copy(self, seam: Seam) -> bool:
-        """Whether B's tensor is only an earlier seam of the same tensor of A, quantised and dequantised."""
+    def _is_dequantized_copy(self, cut_point: CutPoint) -> bool:
+        """Whether B's tensor is only an earlier cut point of A's tensor, quantized and dequantized."""
         producers = self._b.main.producers
-        maker = producers[seam.pair.name_b]
-        quantiser = producers.get(maker.input(0)) if maker.op == "DequantizeLinear" else None
-        if quantiser is None or quantiser.op != "QuantizeLinear":
+        producer = producers[cut_point.pair.name_b]
+        quantizer = producers.get(producer.input(0)) if producer.op == "DequantizeLinear" else None
+        if quantizer is None or quantizer.op != "QuantizeLinear":
             return False
-        earlier = self._by_b.get(quantiser.input(0))
-        return earlier is not None and earlier.pair.name_a == seam.pair.name_a
+        earlier = self._by_b.get(quantizer.input(0))
+        return earlier is not None and earlier.pair.name_a == cut_point.pair.name_a
 
     def _for_a(self, name: str) -> str:
         """The tensor that a node of A gets in place of A's `name`."""
@@ -145,12 +151,12 @@ class _Mixture:
             return self._input(name)
         if name in self._restored or name not in self._by_a:
             return self._take(self._a, name)
-        # The earliest of B's forms is the most precise, but a quantised operator needs the Q after it.
+        # The earliest of B's forms is the most precise, but a quantized operator needs the Q after it.
         forms = self._by_a[name]
-        seam = forms[0]
-        if _is_quantised(self._b, self._b.main.producers[seam.pair.name_b]):
-            seam = next((each for each in forms if self._is_dequantised_copy(each)), seam)
-        return self._convert("to a", seam, self._take(self._b, seam.pair.name_b))
+        cut_point = forms[0]
+        if _is_quantized(self._b, self._b.main.producers[cut_point.pair.name_b]):
+            cut_point = next((each for each in forms if self._is_dequantized_copy(each)), cut_point)
+        return self._convert("to a", cut_point, self._take(self._b, cut_point.pair.name_b))
 
     def _input(self, name: str) -> str:
         name_b = self._inputs.get(name)
@@ -164,14 +170,14 @@ class _Mixture:
         if name_b is None:
             raise RewriteError(f"A's nodes need the input {quote(name)}, which B does not take. Add it to B.")
         dtypes = capture.inferred_dtype(self._a, name), capture.inferred_dtype(self._b, name_b)
-        return self._convert("to a", Seam(TensorPair(name, name_b), *dtypes), name_b)
+        return self._convert("to a", CutPoint(TensorPair(name, name_b), *dtypes), name_b)
 
-    def _convert(self, way: str, seam: Seam, name: str) -> str:
-        if seam.dtype_a is None or seam.dtype_b is None:
+    def _convert(self, way: str, cut_point: CutPoint, name: str) -> str:
+        if cut_point.dtype_a is None or cut_point.dtype_b is None:
             return name
-        if (key := (way, seam.pair.name_b)) not in self._converted:
+        if (key := (way, cut_point.pair.name_b)) not in self._converted:
             convert = self._converter.to_a if way == "to a" else self._converter.to_b
-            self._converted[key] = convert(seam.pair, name, seam.dtype_a, seam.dtype_b)
+            self._converted[key] = convert(cut_point.pair, name, cut_point.dtype_a, cut_point.dtype_b)
         return self._converted[key]
 
     def _take(self, model: Model, name: str) -> str:
@@ -223,7 +229,7 @@ class _Mixture:
         for output, source in self._results.items():
             if source == output:
                 continue
-            if output in in_use:  # B's node stays for the sake of other readers.
+            if output in in_use:  # B's node stays for the sake of other consumers.
                 names[output] = self._fresh(self._b, output)
             if source in in_use or source in interface or names.get(source) in interface:
                 copies[output] = source
@@ -241,16 +247,18 @@ class _Mixture:
                 node.name = originals[node.name]
 
 
-def _is_quantised(model: Model, node: Node) -> bool:
-    """Whether a node of a QDQ model reads no other floats than dequantised ones, or has quantised weights."""
+def _is_quantized(model: Model, node: Node) -> bool:
+    """Whether a node of a QDQ model reads no other floats than dequantized ones, or has quantized weights."""
     makers = {name: model.main.producers.get(name) for name in node.reads}
-    dequantised = {name for name, maker in makers.items() if maker and maker.op == "DequantizeLinear"}
-    if not dequantised or not (node.op in _HAVE_INTEGER_FORM or pieces.is_heavy(node)):
+    dequantized = {
+        name for name, producer in makers.items() if producer and producer.op == "DequantizeLinear"
+    }
+    if not dequantized or not (node.op in _HAVE_INTEGER_FORM or pieces.is_heavy(node)):
         return False
-    dtypes = (capture.inferred_dtype(model, name) for name in makers.keys() - dequantised)
-    readers = (reader for name in node.outputs for reader in model.main.consumers.get(name, ()))
-    is_requantised = any(reader.op == "QuantizeLinear" for reader in readers)
-    return (is_requantised or pieces.is_heavy(node)) and not any(
+    dtypes = (capture.inferred_dtype(model, name) for name in makers.keys() - dequantized)
+    consumers = (consumer for name in node.outputs for consumer in model.main.consumers.get(name, ()))
+    is_requantized = any(consumer.op == "QuantizeLinear" for consumer in consumers)
+    return (is_requantized or pieces.is_heavy(node)) and not any(
         dtype is not None and dtype.kind == "f" for dtype in dtypes
     )
 

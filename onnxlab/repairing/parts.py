@@ -1,4 +1,4 @@
-"""The pieces of A that can go into B, the seams at which they fit, and the order in which to try them."""
+"""The pieces of A that can go into B, the cut points at which they fit, and the order to try them in."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,16 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab.alignment.tensors.pairs import TensorPair
-from onnxlab.blame import capture, pieces
+from onnxlab.blame import pieces
 from onnxlab.blame.investigation import Blame
 from onnxlab.blame.layer import Layer
+from onnxlab.blame.measuring import capture
 from onnxlab.graph import Model, Node
 from onnxlab.graph.storage import weights
 
 _FREE = 1 << 12  # bytes that are not worth weighing
 
 
-class Seam(NamedTuple):
+class CutPoint(NamedTuple):
     """A pair at which one model's nodes can hand over to the other's, with each side's element type."""
 
     pair: TensorPair
@@ -27,7 +28,7 @@ class Seam(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The nodes of A that make the tensor `name`, from the seams before it."""
+    """The nodes of A that make the tensor `name`, from the cut points before it."""
 
     name: str
     nodes: list[Node]
@@ -46,7 +47,7 @@ class Part:
     def is_coarser(self) -> bool:
         """Whether B does this work in a narrower type, even if no error came of that on the blamed sample."""
         piece = self.layer.piece
-        return piece.quantised or piece.b.eps > piece.a.eps
+        return piece.quantized or piece.b.eps > piece.a.eps
 
     @property
     def role(self) -> tuple[str, ...]:
@@ -62,15 +63,15 @@ class Stage(NamedTuple):
     is_ranked: bool = False
 
 
-def seams(blame: Blame) -> list[Seam]:
-    """In B's order. A layout that only holds for the blamed sample's sizes makes no seam."""
+def cut_points(blame: Blame) -> list[CutPoint]:
+    """In B's order. A layout that only holds for the blamed sample's sizes makes no cut point."""
     found = []
     for layer in blame.measured:
         pair, gap = layer.piece.pair, layer.measurement.accumulated or layer.measurement.own
         if pair.layout and not (pair.layout.is_transposed or pair.layout.is_blocked):
             continue
         if not capture.is_tensor(layer.case.b.model, pair.name_b):
-            found.append(Seam(pair, None, None))
+            found.append(CutPoint(pair, None, None))
             continue
         dtype_a, dtype_b = (
             capture.inferred_dtype(layer.case.a.model, pair.name_a),
@@ -78,14 +79,14 @@ def seams(blame: Blame) -> list[Seam]:
         )
         if dtype_a is None:
             dtype_a = np.dtype(np.uint8 if pair.quantization_a else gap.dtype_a if gap else dtype_b)
-        found.append(Seam(pair, dtype_a, dtype_b))
+        found.append(CutPoint(pair, dtype_a, dtype_b))
     return found
 
 
-def find(blame: Blame, joints: Sequence[Seam]) -> list[Part]:
-    """A part for each of A's tensors that is a seam, in graph order."""
+def find(blame: Blame, joints: Sequence[CutPoint]) -> list[Part]:
+    """A part for each of A's tensors that is a cut point, in graph order."""
     a, b = blame.case.a.model, blame.case.b.model
-    cuts = {seam.pair.name_b: seam.pair for seam in joints}
+    cuts = {cut_point.pair.name_b: cut_point.pair for cut_point in joints}
     stops_a = {pair.name_a for pair in cuts.values()}
     layers: dict[str, list[Layer]] = {}
     for layer in blame.measured:
@@ -97,7 +98,7 @@ def find(blame: Blame, joints: Sequence[Seam]) -> list[Part]:
         cost = _weight_bytes(a, [side_a]) - _weight_bytes(b, sides_b)
         guiltiest = max(
             layers[name],
-            key=lambda each: (each.status.is_culprit, bool(each.piece.a.nodes), each.piece.quantised),
+            key=lambda each: (each.status.is_culprit, bool(each.piece.a.nodes), each.piece.quantized),
         )
         parts.append(Part(name, side_a.own_nodes, guiltiest, max(0, cost)))
     return parts

@@ -14,8 +14,8 @@ from onnxlab.comparing import Comparison
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError
 from onnxlab.graph import Graph, Model
+from onnxlab.repairing.evaluator import Choice, Point
 from onnxlab.repairing.parts import Part
-from onnxlab.repairing.trying import Choice, Point
 from onnxlab.views import html, naming, text
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain
@@ -28,7 +28,7 @@ STEPS = {"restored": "int64", "bytes": "int64", "figure": "float64", "passes": "
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RepairRecord:
     """Where the search ended. The last of `points` is the mended model."""
 
     points: list[Point]
@@ -68,7 +68,7 @@ class Repair:
     """
 
     def __init__(
-        self, outcome: Outcome, graft: Callable[[Choice], Model], compare: Callable[[], Comparison]
+        self, outcome: RepairRecord, graft: Callable[[Choice], Model], compare: Callable[[], Comparison]
     ) -> None:
         self._outcome, self._graft, self._compare = outcome, graft, compare
 
@@ -109,7 +109,7 @@ class Repair:
 
     @property
     def nodes_to_exclude(self) -> list[str]:
-        """The names of A's restored nodes, as ONNX Runtime's quantiser and float16 converter take them.
+        """The names of A's restored nodes, as ONNX Runtime's quantizer and float16 converter take them.
 
         A Gemm is also listed as `NAME_MatMul`, since `quantize_dynamic` renames it before it looks.
         """
@@ -118,7 +118,7 @@ class Repair:
         nodes += [node for scope in bodies for node in scope.nodes]
         if unnamed := [node for node in nodes if not node.name]:
             warnings.warn(
-                f"The {unnamed[0].op} node that makes {unnamed[0].id!r} has no name, and the quantiser "
+                f"The {unnamed[0].op} node that makes {unnamed[0].id!r} has no name, and the quantizer "
                 "excludes nodes by name. Name A's nodes, and repair again.",
                 stacklevel=2,
             )

@@ -21,7 +21,7 @@ class Runtime:
     Args:
         optimization: "none", "basic", "extended" or "all".
         providers: The execution providers, in order. Each is a name, or a pair of a name and its options.
-        disabled_optimizers: The names of optimisers to switch off, as `bisect_optimizers` gives them.
+        disabled_optimizers: The names of optimizers to switch off, as `bisect_optimizers` gives them.
         custom_op_libraries: The paths of shared libraries with custom operators.
         config: Session configuration entries.
         threads: How many threads an operator may use. By default, one for each core.

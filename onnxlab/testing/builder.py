@@ -242,11 +242,11 @@ class ModelBuilder:
         zero_point: ArrayLike | None,
         real: DTypeLike = np.float32,
     ) -> list[str | None]:
-        """The scale and zero point of a quantised tensor of this type."""
+        """The scale and zero point of a quantized tensor of this type."""
         allowed = (*_QUANTIZED, "int32") if op == "DequantizeLinear" else _QUANTIZED
         if dtype.name not in allowed:
             raise OptionError(
-                f"{op} does not take {dtype.name} as a quantised type. Use {', '.join(allowed)}."
+                f"{op} does not take {dtype.name} as a quantized type. Use {', '.join(allowed)}."
             )
         if zero_point is None:
             return [self.initializer(scale, real), None]

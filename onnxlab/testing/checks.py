@@ -1,4 +1,4 @@
-"""Check that an optimisation or a transform does what it should, and keeps the outputs."""
+"""Check that an optimization or a transform does what it should, and keeps the outputs."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,21 +36,21 @@ def check_optimization(
     disabled_optimizers: Sequence[str] = (),
     **options: Any,
 ) -> Graph:
-    """Assert that a model computes the same at two optimisation levels, then `check` the optimised graph.
+    """Assert that a model computes the same at two optimization levels, then `check` the optimized graph.
 
     Args:
         build: A function that fills a `ModelBuilder`, a builder, or a model.
-        check: Is given the optimised `Graph`. It asserts, or returns False.
+        check: Is given the optimized `Graph`. It asserts, or returns False.
         baseline: The level of the reference: "none", "basic", "extended" or "all".
         target: The level to check.
         opset: One version, or several, each of which is checked.
-        transform: Applied on the target side, before ONNX Runtime's optimisers.
+        transform: Applied on the target side, before ONNX Runtime's optimizers.
         config: Session configuration entries for both sides.
-        disabled_optimizers: The names of optimisers to switch off.
+        disabled_optimizers: The names of optimizers to switch off.
         **options: Those of `compare`, such as `atol` and `rtol`.
 
     Returns:
-        The last optimised graph.
+        The last optimized graph.
 
     Raises:
         AssertionError: The outputs differ, or the check fails.
@@ -71,7 +71,7 @@ def check_optimization(
             changed = model if transform is None else _apply(transform, model)
             assert_outputs_close(model, changed, runtime_a=before, runtime_b=after, **feeding)
             graph = Graph(optimized(as_model(changed), after))
-            _check(check, graph, "of the optimised graph")
+            _check(check, graph, "of the optimized graph")
         except Exception as error:
             error.add_note(f"Level {target!r} against {baseline!r}" + f", at opset {version}" * bool(version))
             raise

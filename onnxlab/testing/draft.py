@@ -11,8 +11,8 @@ from onnxlab.errors import ModelError, RunError
 from onnxlab.graph import Model, as_model
 from onnxlab.graph.ops import checks, schemas, types
 from onnxlab.runners import Runtime
-from onnxlab.runners.lending import borrow
 from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.pool import borrow
 
 _OTHER_OPSETS = {"ai.onnx.ml": 3}
 MICROSOFT = "com.microsoft"
@@ -72,8 +72,8 @@ class Draft:
 
     def _check_wiring(self, model: Model) -> None:
         for fault, names in checks.wiring_faults(model.main).items():
-            readers = model.main.consumers.get(names[0], [])
-            node = model.main.producers.get(names[0]) or next(iter(readers), None)
+            consumers = model.main.consumers.get(names[0], [])
+            node = model.main.producers.get(names[0]) or next(iter(consumers), None)
             raise self._error(f"{fault}: '{names[0]}'", node.name if node else None)
 
     def _ask_the_runtime(self, proto: ModelProto) -> None:

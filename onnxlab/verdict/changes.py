@@ -10,7 +10,7 @@ from onnxlab.graph import Model, Node
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ports import Port
 from onnxlab.inputs import uses
-from onnxlab.verdict import visits
+from onnxlab.verdict.execution import branch_coverage
 from onnxlab.verdict.pair import Letter, Pair
 from onnxlab.wording import quote
 
@@ -69,7 +69,7 @@ class Changes:
     def regions(self) -> list[Region]:
         if self.same_graph or not self._pair.has_two_graphs:
             return []
-        certain = {*visits.certain(self._pair.a.model), *visits.certain(self._pair.b.model)}
+        certain = {*branch_coverage.certain(self._pair.a.model), *branch_coverage.certain(self._pair.b.model)}
         found = []
         for number, region in enumerate(self.alignment.regions):
             in_a, in_b = ([vertex.node for vertex in side if vertex.node] for side in (region.a, region.b))
@@ -82,7 +82,9 @@ class Changes:
     @cached_property
     def bodies(self) -> frozenset[Body]:
         """The changed bodies. Models that have none at all need not be aligned to know."""
-        if all(len(side.model.scopes) == len(visits.certain(side.model)) for side in self._pair.sides):
+        if all(
+            len(side.model.scopes) == len(branch_coverage.certain(side.model)) for side in self._pair.sides
+        ):
             return frozenset()
         return frozenset().union(*(region.bodies for region in self.regions))
 

@@ -12,7 +12,7 @@ from onnxlab.errors import OptionError
 from onnxlab.inputs.feeds import FILLS
 from onnxlab.metrics.scores import BUILT_IN, Score
 from onnxlab.runners import Runtime
-from onnxlab.verdict.requirements import Requirement
+from onnxlab.verdict.judging.requirements import Requirement
 from onnxlab.wording import quoted, suggest
 
 Tolerance = float | Mapping[str, float] | None
@@ -71,7 +71,7 @@ class Options:
     metrics: Mapping[str, Metric | Score]
     timeout: float | None
     runtime_a: Runtime
-    runtime_b: Runtime | None  # None: as A's default, and after a match also fully optimised
+    runtime_b: Runtime | None  # None: as A's default, and after a match also fully optimized
     memory_budget: int
 
     def __post_init__(self) -> None:

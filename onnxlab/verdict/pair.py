@@ -17,9 +17,9 @@ from onnxlab.runners import Runner, Runtime
 from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.modules import is_module, is_training
 from onnxlab.runners.stored import StoredRunner
-from onnxlab.verdict import precision
 from onnxlab.verdict.options import Options
-from onnxlab.verdict.precision import Precision
+from onnxlab.verdict.referee import precision
+from onnxlab.verdict.referee.precision import Precision
 from onnxlab.wording import quoted
 
 Letter = Literal["A", "B"]

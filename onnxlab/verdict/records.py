@@ -96,7 +96,7 @@ class Trial(NamedTuple):
         return self.a, self.spoilt or self.b
 
 
-class EdgeResult(NamedTuple):
+class EdgeCaseResult(NamedTuple):
     """A row of the `edges` table."""
 
     edge: str
@@ -110,7 +110,7 @@ class EdgeResult(NamedTuple):
 class SearchResult(NamedTuple):
     """What the search tried, and the sample on which the models differ, if it found one."""
 
-    edges: Sequence[EdgeResult] = ()
+    edges: Sequence[EdgeCaseResult] = ()
     found: Trial | None = None
     untried: Sequence[str] = ()  # the edges for which no samples were left
     visited: frozenset[Body] = frozenset()
@@ -131,7 +131,7 @@ class Evidence:
     caveats: Sequence[str] = ()  # the notes that the verdict's sentence must carry
     search: SearchResult | None = None  # None if there was none
     search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it
-    deployed: Sequence[Sample] = ()  # with B fully optimised
+    deployed: Sequence[Sample] = ()  # with B fully optimized
     repeats: int = 1  # in how many samples each row occurs
 
     @property

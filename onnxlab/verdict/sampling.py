@@ -11,10 +11,10 @@ from onnxlab.inputs.data import Batch, Data
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.metrics import elements
-from onnxlab.verdict import reading
-from onnxlab.verdict.examiner import Examiner, Task
+from onnxlab.verdict import output_stats
+from onnxlab.verdict.execution.executor import Executor, Task
 from onnxlab.verdict.options import DEFAULT_SAMPLES
-from onnxlab.verdict.reading import Context
+from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.records import Trial
 from onnxlab.wording import plain
 
@@ -26,10 +26,10 @@ class Sampler:
     """Runs the samples in order. Where both models reject generated inputs, it tries other usual ones."""
 
     def __init__(
-        self, data: Data, feeds: Feeds, wanted: int | None, examiner: Examiner, is_random: bool
+        self, data: Data, feeds: Feeds, wanted: int | None, executor: Executor, is_random: bool
     ) -> None:
         self._is_random = is_random  # whether the models draw random numbers
-        self._data, self._feeds, self._wanted, self._examiner = data, feeds, wanted, examiner
+        self._data, self._feeds, self._wanted, self._executor = data, feeds, wanted, executor
         self._choices = feeds.dimensions.choices()
         self.repeats_rows = False  # whether every sample holds the same rows of the user's
         self.notes: dict[str, str] = {}  # by their cause, such as the choice that helped
@@ -53,7 +53,7 @@ class Sampler:
         progress.report("Running both models", 0, total)
         # The first sample runs alone, since it settles how the others are generated.
         for part in (itertools.islice(numbered, 1), numbered):
-            for trial in self._examiner.examine_all(tasks(part)):
+            for trial in self._executor.execute_all(tasks(part)):
                 trial = self._most_telling(trial, *pending.popleft())
                 yield with_sizes(trial, self._feeds)
                 if trial.sample.timed_out:
@@ -84,7 +84,9 @@ class Sampler:
 
     def _task(self, number: int, batch: Batch) -> Task:
         feed = self._feeds.make(number, self.choice, batch.values)
-        context = Context(reading.rows_of(feed, batch.labels), batch.labels, lengths=reading.lengths_of(feed))
+        context = Context(
+            output_stats.rows_of(feed, batch.labels), batch.labels, lengths=output_stats.lengths_of(feed)
+        )
         if batch.labels is not None and len(batch.labels) != context.rows:
             raise OptionError(
                 f"Sample {number} has {context.rows} rows, but labels of the shape {batch.labels.shape}. "
@@ -102,8 +104,10 @@ class Sampler:
             return first
         fallback = first
         for choice, feed in self._other_feeds(task, batch):
-            context = task.context._replace(rows=reading.rows_of(feed), lengths=reading.lengths_of(feed))
-            trial = self._examiner.examine(task._replace(feed=feed, context=context))
+            context = task.context._replace(
+                rows=output_stats.rows_of(feed), lengths=output_stats.lengths_of(feed)
+            )
+            trial = self._executor.execute(task._replace(feed=feed, context=context))
             if not trial.sample.shows_nothing or trial.sample.timed_out:
                 self._note_retry(fallback, choice)
                 if task.number == 0:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from onnxlab.errors import RunError
 from onnxlab.graph import Model
 from onnxlab.runners import Timeout
-from onnxlab.runners.lending import borrow
-from onnxlab.verdict import reading
-from onnxlab.verdict.criteria import Criteria, Finding
-from onnxlab.verdict.examiner import LocalExaminer, Task
-from onnxlab.verdict.judging import Judge, is_share
-from onnxlab.verdict.reading import Context
+from onnxlab.runners.pool import borrow
+from onnxlab.verdict import output_stats
+from onnxlab.verdict.execution.executor import LocalExecutor, Task
+from onnxlab.verdict.judging.criteria import Criteria, Finding
+from onnxlab.verdict.judging.judge import Judge, is_share
+from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.records import Evidence, Sample, Trial
 
 
@@ -29,7 +29,7 @@ class Assessment(NamedTuple):
 
 
 class Target:
-    """`trials` holds each sample's `feed.a`, `feed.b` and A's outputs `a`, the search's find included."""
+    """`trials` holds each sample's `feed.a`, `feed.b` and A's outputs `a`, a counterexample included."""
 
     def __init__(self, evidence: Evidence, criteria: Criteria) -> None:
         self.evidence, self.criteria, self.pair = evidence, criteria, evidence.pair
@@ -46,19 +46,20 @@ class Target:
     def run(self, trials: Iterable[Trial]) -> Generator[Sample, None, None]:
         """Run B on the inputs of these trials as `compare` would, in real float16 too."""
         with borrow(self.pair.options.timeout) as worker:
-            examiner = LocalExaminer(self.criteria, (), worker)
+            executor = LocalExecutor(self.criteria, (), worker)
             for trial in trials:
                 typical = tuple(each.typical for each in trial.sample.readings.values())
                 context = Context(trial.sample.rows, trial.labels, typical)
                 try:
-                    yield examiner.examine(
+                    yield executor.execute(
                         Task(trial.sample.number, trial.feed, context, trial.draw, outputs_a=trial.a)
                     ).sample
                 except Timeout:
                     raise
                 except RunError as error:  # A candidate that does not even load has simply failed.
                     yield trial.sample._replace(
-                        readings=reading.read(self.criteria, trial.a, {}, context), errors={"B": str(error)}
+                        readings=output_stats.read(self.criteria, trial.a, {}, context),
+                        errors={"B": str(error)},
                     )
 
     def is_failed_by(self, sample: Sample) -> bool:
@@ -68,7 +69,9 @@ class Target:
     def until_missed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """These samples, up to the one after which the target is missed, whatever the others show."""
         rows = {
-            port: sum(len(reading.by_rows(each.a.get(port.name), each.sample.rows)) for each in self.trials)
+            port: sum(
+                len(output_stats.by_rows(each.a.get(port.name), each.sample.rows)) for each in self.trials
+            )
             for port in self.pair.outputs
         }
         wrong: dict[object, float] = defaultdict(float)

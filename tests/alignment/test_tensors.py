@@ -108,12 +108,12 @@ CASES = {
            f = Mul(xs, s) r = Mul(c, f) y = Abs(r)""",
         "m=r",
     ),
-    "Relu left to the quantiser": (
+    "Relu left to the quantizer": (
         "p = Sin(x) r = Relu(p) m = MatMul(r, w) y = Abs(m)",
         f"p = Sin(x) {QDQ} e = DequantizeLinear(wq, s) m = MatMul(d, e) y = Abs(m)",
         "p=p r=d m=m",
     ),
-    "quantised table": (
+    "quantized table": (
         "j = ArgMax(x) g = Gather(w, j) y = Abs(g)",
         "j = ArgMax(x) g = Gather(wq, j) d = DequantizeLinear(g, s) y = Abs(d)",
         "j=j g=d",
@@ -237,7 +237,7 @@ MODELS = {
 
 @pytest.mark.parametrize("level", ["BASIC", "EXTENDED", "ALL"])
 @pytest.mark.parametrize("name", MODELS)
-def test_pairs_agree_after_optimising(name, level, tmp_path):
+def test_pairs_agree_after_optimizing(name, level, tmp_path):
     make, feed = MODELS[name]
     session(make(), getattr(onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}"), tmp_path / "b.onnx")
     optimized = onnx.load(tmp_path / "b.onnx")
@@ -257,7 +257,7 @@ class Samples(CalibrationDataReader):
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
 @pytest.mark.parametrize("name", MODELS)
-def test_pairs_agree_after_quantising(name, form, tmp_path):
+def test_pairs_agree_after_quantizing(name, form, tmp_path):
     make, feed = MODELS[name]
     onnx.save(make(), source := tmp_path / "a.onnx")
     if form == "dynamic":
@@ -273,7 +273,7 @@ def test_pairs_agree_after_quantising(name, form, tmp_path):
     assert (large.rel_l2 < 0.02).all()
 
 
-def test_two_quantised_models_pair_their_integers_but_not_across_layouts(tmp_path):
+def test_two_quantized_models_pair_their_integers_but_not_across_layouts(tmp_path):
     onnx.save(examples.yolo(), source := tmp_path / "a.onnx")
     unsigned = onnxruntime.quantization.QuantType.QUInt8
     quantize_static(source, tmp_path / "b.onnx", Samples(IMAGES), activation_type=unsigned)

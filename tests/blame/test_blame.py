@@ -91,7 +91,7 @@ def test_a_node_that_crashes_the_runtime_is_found():
 
 
 @pytest.mark.parametrize(("scale", "least", "most"), [(0.01, 0.4, 0.501), (0.004, 100, 125)])
-def test_quantisation_error_is_given_in_steps(scale, least, most):
+def test_quantization_error_is_given_in_steps(scale, least, most):
     (culprit,) = compare(TANH, parse(QDQ.format(scale))).culprits.itertuples()
     assert culprit.name_a == "t" and least < culprit.own_steps < most
 
@@ -162,7 +162,7 @@ def test_an_injected_fault_comes_first_in_minilm(minilm, seed):
     assert_blamed(onnx.load(minilm()), seed)
 
 
-def test_minilm_has_a_culprit_for_each_quantised_layer(minilm):
+def test_minilm_has_a_culprit_for_each_quantized_layer(minilm):
     assert compare(minilm(), minilm("quantized")).culprits.op.value_counts().to_dict() == {
         "MatMul": 36,
         "Gather": 3,
@@ -170,7 +170,7 @@ def test_minilm_has_a_culprit_for_each_quantised_layer(minilm):
     assert compare(minilm(), minilm("optimized")).culprits.empty
 
 
-def test_a_wrong_quantisation_scale_comes_first(minilm):
+def test_a_wrong_quantization_scale_comes_first(minilm):
     quantized = onnx.load(minilm("quantized"))
     layer = "/encoder/layer.2/intermediate/dense/MatMul_output_0"
     weight = Graph(minilm()).producer(layer).input[1]

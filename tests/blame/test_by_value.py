@@ -8,7 +8,7 @@ from support import parse, real_pairs
 from support.weighted import cnn, with_weights
 
 from onnxlab import Graph, compare, examples
-from onnxlab.blame import layouts
+from onnxlab.blame.pairing import layouts
 from onnxlab.graph import as_model
 
 
@@ -141,7 +141,7 @@ def quantized_cnn(folder, form, **options):
 
 
 @pytest.mark.parametrize("form", ["qdq", "qoperator"])
-def test_each_quantised_conv_is_a_culprit_once(form, tmp_path):
+def test_each_quantized_conv_is_a_culprit_once(form, tmp_path):
     quantized, feed = quantized_cnn(tmp_path, form)
     result = compare(cnn(), examples.scrambled(quantized), inputs=feed)
     culprits = result.culprits
@@ -156,15 +156,15 @@ def test_each_quantised_conv_is_a_culprit_once(form, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["qdq", "qoperator"])
-def test_a_wrong_weight_scale_is_more_than_quantisation_explains(form, tmp_path):
+def test_a_wrong_weight_scale_is_more_than_quantization_explains(form, tmp_path):
     quantized, feed = quantized_cnn(tmp_path, form)
     scale = next(tensor for tensor in quantized.graph.initializer if tensor.name == "w2_scale")
     scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(0.7), scale.name))
     first = compare(cnn(), quantized, inputs=feed).culprits.iloc[0]
-    assert first.node_a == "conv2" and "than its quantisation explains" in first.detail
+    assert first.node_a == "conv2" and "than its quantization explains" in first.detail
 
 
-def test_a_quantised_reference_gets_layers_too(tmp_path):
+def test_a_quantized_reference_gets_layers_too(tmp_path):
     quantized, feed = quantized_cnn(tmp_path, "qoperator")
     layers = compare(quantized, cnn(), inputs=feed).layers
     assert (layers.op == "QLinearConv").sum() == 4 and layers.own_rel_l2.max() < 0.05
@@ -178,7 +178,7 @@ QDQ_MATMUL = """g (float[16,32] x) => (y) <float s = {{{}}}, int8 z = {{0}}, flo
 @pytest.mark.parametrize(
     ("outlier", "scale", "cause"), [(1, 2.0, "activations"), (1, 0.02, "clipping"), (40, 4.0, "weights")]
 )
-def test_the_cause_of_a_quantised_layers_error_is_named(outlier, scale, cause):
+def test_the_cause_of_a_quantized_layers_error_is_named(outlier, scale, cause):
     weight = np.random.default_rng(0).standard_normal((32, 32), np.float32)
     weight[0, 0] = 3 * outlier
     step = np.abs(weight).max() / 127
@@ -202,7 +202,7 @@ def test_both_exporters_agree_and_a_transposed_weight_is_the_only_culprit(distil
     assert (culprit.op, culprit.block) == ("MatMul", "distilbert/transformer/layer.3/attention/k_lin")
 
 
-def dynamically_quantised(model, folder):
+def dynamically_quantized(model, folder):
     from onnxruntime.quantization import quantize_dynamic
 
     onnx.save(model, folder / "float.onnx")
@@ -213,14 +213,14 @@ def dynamically_quantised(model, folder):
 def test_rounding_an_input_of_the_model_is_not_put_down_to_the_weights(tmp_path):
     model = parse("g (float[8,32] x) => (float[8,32] y) { y = MatMul(x, w) }")
     model.graph.initializer.append(numpy_helper.from_array(np.eye(32, dtype=np.float32), "w"))
-    detail = compare(model, dynamically_quantised(model, tmp_path)).culprits.detail[0]
+    detail = compare(model, dynamically_quantized(model, tmp_path)).culprits.detail[0]
     assert detail.startswith("the error is from activations")
 
 
-def test_a_quantised_lstm_is_not_called_faulty(tmp_path):
+def test_a_quantized_lstm_is_not_called_faulty(tmp_path):
     text = "g (float[5,2,8] x) => (float[5,1,2,8] y) { y = LSTM<hidden_size=8>(x, w, r) }"
     model = with_weights(text, {"w": (1, 32, 8), "r": (1, 32, 8)})
-    detail = compare(model, dynamically_quantised(model, tmp_path)).culprits.detail[0]
+    detail = compare(model, dynamically_quantized(model, tmp_path)).culprits.detail[0]
     assert detail.startswith("the error is from weights and activations")
 
 
@@ -251,7 +251,7 @@ def test_a_fault_before_a_flattened_gemm_does_not_blame_the_gemm():
     ]
 
 
-def test_rows_of_a_quantised_table_are_a_layer_of_their_own(tmp_path):
+def test_rows_of_a_quantized_table_are_a_layer_of_their_own(tmp_path):
     text = "g (int64[2,9] x) => (y) { [look] e = Gather(t, x) [mix] m = MatMul(e, w) [sum] y = Add(e, m) }"
     onnx.save(a := with_weights(text, {"t": (50, 16), "w": (16, 16)}), tmp_path / "a.onnx")
     feed = {"x": np.arange(18).reshape(2, 9)}

@@ -39,7 +39,7 @@ def test_optimizer(case):
     assert table.max_abs[0] > 0.1
 
 
-def test_a_match_warns_when_the_optimised_model_disagrees():
+def test_a_match_warns_when_the_optimized_model_disagrees():
     result = run(CASES["optimizer_changes_result"])
     assert result and "optimization level 'all'" in result.reason
 

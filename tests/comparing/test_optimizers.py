@@ -4,7 +4,7 @@ from support import parse
 
 from onnxlab import RunError, Runtime, bisect_optimizers, compare, examples
 
-# One optimiser drops a quantisation on the way to `y`, and another reorders a sum on the way to `z`.
+# One optimizer drops a quantization on the way to `y`, and another reorders a sum on the way to `z`.
 TWO_CHANGES = parse("""g (float[1,1,4] x) => (float[1,1,4] y, float[1,1,4] z)
     <float s = {0.5}, float t = {0.01}, uint8 o = {0}, float[1,1,1] w = {1},
      float[1] big = {1e8}, float[1,1] back = {-1e8}>
@@ -13,7 +13,7 @@ TWO_CHANGES = parse("""g (float[1,1,4] x) => (float[1,1,4] y, float[1,1,4] z)
       c = Conv(x, w, big) a = Add(c, back) z = Neg(a) }""")
 
 
-def test_every_optimiser_that_must_go_is_named_with_its_own_error():
+def test_every_optimizer_that_must_go_is_named_with_its_own_error():
     table = bisect_optimizers(TWO_CHANGES, inputs=iter([{"x": [[[0.2, 0.7, 1.2, 1.9]]]}]))
     errors = table.set_index("optimizer").max_abs
     assert set(table.level) == {"basic"} and len(errors) == 2

@@ -38,7 +38,7 @@ class Samples(quantization.CalibrationDataReader):
         return self.left.pop() if self.left else None
 
 
-def quantise_layers_1_and_4(how, path):
+def quantize_layers_1_and_4(how, path):
     chosen = [node.name for node in MODEL.graph.node if "/layer.1/" in node.name or "/layer.4/" in node.name]
     onnx.save(MODEL, path)
     if how == "dynamic":
@@ -50,11 +50,11 @@ def quantise_layers_1_and_4(how, path):
 
 
 @pytest.mark.parametrize("how", ["dynamic", "QDQ", "QOperator"])
-def test_quantising_two_layers_names_just_those(how, tmp_path):
-    quantised = quantise_layers_1_and_4(how, tmp_path / "b.onnx")
+def test_quantizing_two_layers_names_just_those(how, tmp_path):
+    quantized = quantize_layers_1_and_4(how, tmp_path / "b.onnx")
     for a in (MODEL, without_node_names(MODEL)):
-        assert diff(a, examples.scrambled(quantised)).outline.changed_blocks == "layers 1 and 4"
-    table = diff(MODEL, quantised).blocks.set_index("block")
+        assert diff(a, examples.scrambled(quantized)).outline.changed_blocks == "layers 1 and 4"
+    table = diff(MODEL, quantized).blocks.set_index("block")
     assert list(table.query("depth == 2 and changed > 0").index) == ["encoder/layer.1", "encoder/layer.4"]
     assert table.bytes_b["encoder/layer.1"] < table.bytes_b["encoder/layer.2"] / 2
 

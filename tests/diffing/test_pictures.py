@@ -13,25 +13,25 @@ from onnxlab.diffing import around, node_details
 
 
 @pytest.fixture(scope="module")
-def quantised():
+def quantized():
     return diff(examples.transformer(), examples.quantized(examples.transformer()))
 
 
-def test_the_merged_graph_holds_every_row(quantised):
-    graph = quantised.to_networkx()
+def test_the_merged_graph_holds_every_row(quantized):
+    graph = quantized.to_networkx()
     statuses = Counter(node["status"] for node in graph.nodes.values() if node["kind"] == "node")
-    assert statuses == Counter(quantised.nodes.status)
+    assert statuses == Counter(quantized.nodes.status)
     assert {edge["status"] for edge in graph.edges.values()} == {"same", "added", "removed", "changed"}
     assert nx.is_directed_acyclic_graph(graph) and nx.is_weakly_connected(graph)
 
 
-def test_a_region_comes_with_context_and_shapes(quantised):
-    graph = quantised.to_networkx(1)
+def test_a_region_comes_with_context_and_shapes(quantized):
+    graph = quantized.to_networkx(1)
     members = {node["output_b"] for node in graph.nodes.values() if node.get("region") == 1}
-    assert members == set(quantised.nodes[quantised.nodes.region == 1].output_b)
+    assert members == set(quantized.nodes[quantized.nodes.region == 1].output_b)
     assert "context" in {node["status"] for node in graph.nodes.values()}
     assert "32×32" in {edge["shape"] for edge in graph.edges.values()}
-    assert isinstance(quantised.draw(quantised.regions.region[1]), Figure)
+    assert isinstance(quantized.draw(quantized.regions.region[1]), Figure)
 
 
 @pytest.mark.parametrize("edits", [0, 3, 150])
@@ -45,20 +45,20 @@ def test_the_overview_stays_small(edits):
 
 
 @pytest.mark.parametrize("region", [-1, 99, "first", 0.5])
-def test_an_unknown_region_is_refused(quantised, region):
+def test_an_unknown_region_is_refused(quantized, region):
     with pytest.raises(OptionError, match="Regions count from 0 to 11"):
-        quantised.draw(region)
+        quantized.draw(region)
 
 
-def test_a_node_outside_any_region_has_a_neighbourhood(quantised):
-    graph = around(quantised._alignment, "/encoder/layer.0/attention/self/Softmax_output_0")
+def test_a_node_outside_any_region_has_a_neighbourhood(quantized):
+    graph = around(quantized._alignment, "/encoder/layer.0/attention/self/Softmax_output_0")
     assert [(node["op"], node["status"]) for node in graph.nodes.values()] == [
         ("Softmax", "same"),
         ("Add", "context"),
         ("MatMul", "context"),
     ]
     with pytest.raises(OptionError, match="no tensor 'nothing'"):
-        around(quantised._alignment, "nothing")
+        around(quantized._alignment, "nothing")
 
 
 def test_node_details_show_both_sides():

@@ -133,28 +133,28 @@ def test_what_float16_did_to_a_weight(a, b, words):
         ("<axis = 1, block_size = 2>", [[0.1, 0.2], [0.3, 0.4]], lambda scale: scale.repeat(2, axis=1)),
     ],
 )
-def test_quantised_weights_are_dequantised(attributes, scale, spread):
+def test_quantized_weights_are_dequantized(attributes, scale, spread):
     values, scale = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32), np.float32(scale)
     stored = (np.round(values / spread(scale)) + 100).astype(np.uint8)
     body = f"d = DequantizeLinear{attributes}(w, s, zero) y = Mul(x, d)"
     b = weighted(stored, body, s=scale, zero=np.full(scale.shape, 100, np.uint8))
     row = diff(weighted(values), b).weights.iloc[0]
-    assert row.detail == "float32 → uint8; dequantised, rounding only"
+    assert row.detail == "float32 → uint8; dequantized, rounding only"
     assert row.max_abs == pytest.approx(np.abs((stored - 100.0) * spread(scale) - values).max())
 
 
 def test_quantization_is_found_around_a_tensor():
     body = "q = QuantizeLinear(x, s, zero) t = Transpose(q) y = DequantizeLinear(t, s, zero)"
-    quantised = as_model(model(body, "float s = {0.5}, uint8 zero = {3}"))
-    assert [tuple(quantization(quantised, name)) for name in "qt"] == [(0.5, 3, None, 0)] * 2
-    assert quantization(quantised, "x") is None and quantization(quantised, "y") is None
+    quantized = as_model(model(body, "float s = {0.5}, uint8 zero = {3}"))
+    assert [tuple(quantization(quantized, name)) for name in "qt"] == [(0.5, 3, None, 0)] * 2
+    assert quantization(quantized, "x") is None and quantization(quantized, "y") is None
 
 
 def test_weights_of_integer_matmuls_differ_by_rounding():
     table = diff(a := examples.transformer(), examples.scrambled(examples.quantized(a))).weights
     assert (
         table[table.status == "changed"].detail.tolist()
-        == ["float32 → int8; dequantised, rounding only"] * 12
+        == ["float32 → int8; dequantized, rounding only"] * 12
     )
 
 
@@ -167,7 +167,7 @@ def test_columns_and_dtypes_do_not_depend_on_the_content():
     assert (full.nodes.region.isna() == full.nodes.status.isin(["same", "renamed"])).all()
 
 
-def test_layers_that_share_a_quantiser_are_counted_one_by_one():
+def test_layers_that_share_a_quantizer_are_counted_one_by_one():
     changes = diff(a := examples.transformer(), b := examples.scrambled(examples.quantized(a))).changes
     assert changes[["count", "kind", "nodes_a", "nodes_b"]].to_numpy().tolist() == [
         [12, "MatMul → DynamicQuantizeLinear, MatMulInteger, Cast, Mul", 12, 56]

@@ -262,5 +262,5 @@ def test_like_lines_are_not_tried_in_every_order():
 
 
 def test_many_rules_each_get_their_share_of_steps(monkeypatch):
-    monkeypatch.setattr("onnxlab.patterns.binding.BASE_STEPS", 0)
+    monkeypatch.setattr("onnxlab.patterns.matching.binding.BASE_STEPS", 0)
     assert len(found("\n---\n".join(["y = Relu(x)"] * 100), "y = Relu(x)")) == 100

@@ -113,7 +113,7 @@ def test_it_says_when_only_all_of_a_will_do(form, tmp_path):
     assert ops(assert_clean(mended, b)) == ops(a)
 
 
-def test_a_quantised_cnn_with_folded_activations(tmp_path):
+def test_a_quantized_cnn_with_folded_activations(tmp_path):
     feed = {"x": np.random.default_rng(0).standard_normal((2, 3, 16, 16), np.float32)}
     b = quantized(cnn(), tmp_path, "qoperator", feed)
     limit = 0.7 * compare(cnn(), b, inputs=feed).outputs.rel_l2[0]

@@ -11,7 +11,7 @@ from support import HEADER, parse
 
 from onnxlab import compare, progress
 from onnxlab.runners import Crash
-from onnxlab.runners.lending import borrow
+from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 
 RELU_TEXT = "g (float[4] x) => (float[4] y) { y = Relu(x) }"

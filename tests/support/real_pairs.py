@@ -1,4 +1,4 @@
-"""The pairs that people really have: other exporters, static quantisation, fusions and a decoder.
+"""The pairs that people really have: other exporters, static quantization, fusions and a decoder.
 
 Each model takes from seconds to a minute to make, so it is kept in the user's cache folder.
 """
@@ -58,7 +58,7 @@ def distilbert(form, target):
 
 @_kept
 def resnet(form, target):
-    """ResNet-50: `export`, `float` (prepared for quantisation), `qdq`, `qoperator` or `blocked`."""
+    """ResNet-50: `export`, `float` (prepared for quantization), `qdq`, `qoperator` or `blocked`."""
     if form == "export":
         import torch
 
@@ -184,7 +184,7 @@ def batches(arrays, size):
 
 
 def quantize(source, target, feeds, form="qdq", **options):
-    """Static quantisation with uint8 activations and int8 weights, one scale for each tensor."""
+    """Static quantization with uint8 activations and int8 weights, one scale for each tensor."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):

@@ -58,7 +58,7 @@ def test_quantize_and_dequantize(arguments):
     assert run(b)[0].tolist() == [0.5, 1]
 
 
-def test_int32_is_only_dequantised():
+def test_int32_is_only_dequantized():
     b = ModelBuilder()
     b.output(b.dequantize_linear(b.input(data=np.int32([[4, 4]])), [0.5, 2], axis=1))
     assert run(b)[0].tolist() == [[2, 8]]
@@ -66,7 +66,7 @@ def test_int32_is_only_dequantised():
         b.quantize_linear(b.input([2]), 0.5, dtype=np.int32)
 
 
-def test_wrong_quantised_types_are_refused():
+def test_wrong_quantized_types_are_refused():
     b = ModelBuilder()
     with pytest.raises(OptionError, match="does not take float32"):
         b.dequantize_linear(b.input([2]), 0.5)

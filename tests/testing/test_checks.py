@@ -147,7 +147,7 @@ def test_a_transform_is_run_at_the_level_that_is_asked_for():
             x = b.dequantize_linear(b.quantize_linear(x, scale, 0), scale, 0)
         b.output(b.node("Neg", x))
 
-    def keep_apart(model):  # The optimiser merges the two pairs, unless a node stands between them.
+    def keep_apart(model):  # The optimizer merges the two pairs, unless a node stands between them.
         second = model.graph.node[2]
         model.graph.node.insert(2, onnx.helper.make_node("Abs", second.input[:1], ["apart"]))
         model.graph.node[3].input[0] = "apart"

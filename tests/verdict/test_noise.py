@@ -37,7 +37,7 @@ def test_a_fault_above_the_noise_is_found():
     assert not compare(model("m = MatMul(x, w)", 500), model(REVERSED, 500, scale=1.002), search=False)
 
 
-def test_piper_agrees_with_itself_fully_optimised(piper):
+def test_piper_agrees_with_itself_fully_optimized(piper):
     feed = {"input": [np.arange(20) * 6], "input_lengths": [20], "scales": [0, 1, 0]}
     result = compare(piper(), piper(), inputs=feed, runtime_b=Runtime("all"))
     assert result, result.reason

@@ -71,7 +71,7 @@ class Moves:
         self.hashes = NeighbourHashes(self._flows)
         self.in_order: list[Callable[[Frontier], None]] = [
             self.follow_equal_inputs,
-            self.trace_back_equal_readers,
+            self.trace_back_equal_consumers,
             self.step_in_equal_surroundings,
             lambda _: self.anchor_unique_places(),
             self.step_in_reweighted_surroundings,
@@ -94,7 +94,7 @@ class Moves:
         if frontier.way == DOWN:
             self.joiner.join_unique(frontier.left, frontier.right, [keys.computation])
 
-    def trace_back_equal_readers(self, frontier: Frontier) -> None:
+    def trace_back_equal_consumers(self, frontier: Frontier) -> None:
         """2. Equal nodes that are read by the same nodes. It mirrors the first, and works below an edit."""
         if frontier.way != UP:
             return
@@ -171,10 +171,10 @@ class Moves:
                     xs, ys, self._ladder(frontier, level, radii if rivals else radii[-1:])
                 )
 
-    def _in_series(self, readers: list[Vertex]) -> bool:
+    def _in_series(self, consumers: list[Vertex]) -> bool:
         """Equal layers that read one mask are told apart by their order, not by what an edit left of them."""
         depths = self.hashes.depths(DOWN)
-        return len({depths[vertex] for vertex in readers}) > 1
+        return len({depths[vertex] for vertex in consumers}) > 1
 
     def _ladder(self, frontier: Frontier, level: int, radii: Sequence[int]) -> Iterator[Key]:
         """At each radius: what lies ahead, then also which input is read, then also the paired neighbours."""

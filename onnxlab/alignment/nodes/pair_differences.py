@@ -18,7 +18,7 @@ _LIKENESS: list[Callable[[Tensor], Hashable]] = [
     lambda tensor: tensor.identity,
     lambda tensor: tensor.root.identity,
     lambda tensor: tensor.root.shape,
-    lambda tensor: "weight" if tensor.root.maker is None else None,
+    lambda tensor: "weight" if tensor.root.producer is None else None,
 ]
 
 
@@ -42,7 +42,7 @@ class Operands(NamedTuple):
     @property
     def stored(self) -> bool:
         """Whether both are weights, perhaps behind adapters."""
-        return self.a.root.maker is None and self.b.root.maker is None
+        return self.a.root.producer is None and self.b.root.producer is None
 
 
 class Pair(NamedTuple):
@@ -107,7 +107,7 @@ def _origins(flows: Iterable[Flow]) -> Origins:
     known: dict[Tensor, frozenset[Hashable]] = {}
 
     def origins(tensor: Tensor) -> frozenset[Hashable]:
-        if tensor.maker is None or tensor.maker.pair:
+        if tensor.producer is None or tensor.producer.pair:
             return frozenset([tensor.identity])
         return known.get(tensor, frozenset())
 
@@ -115,7 +115,7 @@ def _origins(flows: Iterable[Flow]) -> Origins:
         unpaired = [vertex for vertex in flow.vertices if not vertex.pair]
         repeated = _repeated(flow) if unpaired else {}
         for vertex in unpaired:
-            found = frozenset[Hashable]().union(*(origins(t) for t in vertex.operands if t.maker))
+            found = frozenset[Hashable]().union(*(origins(t) for t in vertex.operands if t.producer))
             if len(found) > _MOST_ORIGINS:
                 continue
             for tensor in vertex.results:
@@ -124,7 +124,7 @@ def _origins(flows: Iterable[Flow]) -> Origins:
 
 
 def _repeated(flow: Flow) -> dict[Vertex, list[int]]:
-    """For each vertex, the pairs that compute the very same. Optimisers keep only one of these."""
+    """For each vertex, the pairs that compute the very same. Optimizers keep only one of these."""
     computations: dict[Vertex, int] = {}
     alike_pairs: dict[int, list[int]] = {}
     for vertex in flow.vertices:
@@ -148,10 +148,10 @@ def _check(a: Vertex, b: Vertex, origins: Origins) -> Pair:
         if operands.direct:
             continue
         x, y = operands.a, operands.b
-        makers = [tensor.maker for tensor in (x, y) if tensor.maker]
+        producers = [tensor.producer for tensor in (x, y) if tensor.producer]
         # Only an unpaired node, which is reported itself, can excuse an operand that is not the same.
-        excused = not all(maker.pair for maker in makers)
-        if operands.stored and (excused or not makers):
+        excused = not all(producer.pair for producer in producers)
+        if operands.stored and (excused or not producers):
             if x.root.value != y.root.value:
                 reweighted.append(operands)
             elif x.root.handle and y.root.handle and not operands.through:
@@ -163,7 +163,7 @@ def _check(a: Vertex, b: Vertex, origins: Origins) -> Pair:
 
 def _unrelated(x: Tensor, y: Tensor, origins: Origins) -> bool:
     """A neighbour that was added, removed or folded to a constant does not change the wiring; this does."""
-    return bool(x.maker and y.maker and origins(x) and origins(y) and origins(x).isdisjoint(origins(y)))
+    return bool(x.producer and y.producer and origins(x) and origins(y) and origins(x).isdisjoint(origins(y)))
 
 
 def _by_port(a: Vertex, b: Vertex) -> Iterable[tuple[list[Tensor], list[Tensor]]]:

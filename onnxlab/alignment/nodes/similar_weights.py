@@ -1,4 +1,4 @@
-"""Recognise a layer by its weight, after that was rounded, quantised or scaled."""
+"""Recognise a layer by its weight, after that was rounded, quantized or scaled."""
 
 from collections.abc import Iterator
 

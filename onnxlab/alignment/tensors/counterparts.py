@@ -36,7 +36,9 @@ class Counterparts:
             if pair.a.role or not confirmed.isdisjoint(pair.a.results) or self._computes_alike(pair):
                 self._link_results(pair)
         self._skewed = transposed_or_scaled.find(self._listed, pairs, self._made)
-        self._made = {x: y for x, y in self._made.items() if self._skewed.isdisjoint((x.maker, y.maker))}
+        self._made = {
+            x: y for x, y in self._made.items() if self._skewed.isdisjoint((x.producer, y.producer))
+        }
 
         self._read = [link for pair in self._listed for link in self._operand_links(pair)]
         self._read += [Link(x, y) for x, y in _norm_results(flow_a, flow_b)]
@@ -58,7 +60,7 @@ class Counterparts:
         found = []
         for y in (result for vertex in flow_b.vertices for result in vertex.results if result in main_b):
             chosen = ports.get(y) or self._choose(y, read_as.get(y, set()), encoded)
-            if chosen and chosen.maker and chosen in main_a:
+            if chosen and chosen.producer and chosen in main_a:
                 found.append((chosen.name, y.name))
         return found
 
@@ -66,8 +68,8 @@ class Counterparts:
         self, y: Tensor, read: set[Tensor], encoded: dict[Tensor, encodings.Encoding]
     ) -> Tensor | None:
         """A's tensor for B's `y`. `read` is what A's nodes read where their partners read `y`."""
-        if y in encoded:  # B reads integers where A may read them dequantised
-            read = set(map(_before_dequantising, read))
+        if y in encoded:  # B reads integers where A may read them dequantized
+            read = set(map(_before_dequantizing, read))
         if len(read) > 1:
             read = {x.root for x in read}
         made = self._made.get(y)
@@ -75,23 +77,23 @@ class Counterparts:
         if len(read) == 1:
             (x,) = read
             # If only adapters lie between A's two candidates, the one that is read shows their error.
-            # Any other node between them may live on in B's reader, so then the makers decide.
+            # Any other node between them may live on in B's consumer, so then the producers decide.
             if made is None or x.root is made.root:
                 options.insert(0, x)
         return next((x for x in options if x and encoded.get(x) == encoded.get(y)), None)
 
-    def _read_alike(self, reader: Pair) -> Iterator[Tensor]:
+    def _read_alike(self, consumer: Pair) -> Iterator[Tensor]:
         """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
-        if reader.is_any(operators.SHAPE_ONLY):
+        if consumer.is_any(operators.SHAPE_ONLY):
             return
-        for operands in reader.operands:
+        for operands in consumer.operands:
             for x, y in {(operands.a, operands.b), (operands.a.root, operands.b.root)}:
-                if x.maker and x.identity == y.identity and not _undoes(reader, self._pairs[x.maker]):
+                if x.producer and x.identity == y.identity and not _undoes(consumer, self._pairs[x.producer]):
                     yield x
 
     def _computes_alike(self, pair: Pair) -> bool:
-        """Whether the results agree by how they are made, when no reader confirms it."""
-        if not any(tensor.readers for tensor in (*pair.a.results, *pair.b.results)):
+        """Whether the results agree by how they are made, when no consumer confirms it."""
+        if not any(tensor.consumers for tensor in (*pair.a.results, *pair.b.results)):
             return True
         if pair.changed or (pair.reweighted and _may_have_absorbed(pair)):
             return False
@@ -117,60 +119,60 @@ class Counterparts:
         """Whether neither tensor is already known to be some other tensor's counterpart."""
         return operands.a.root not in self._made and operands.b.root not in self._made
 
-    def _operand_links(self, reader: Pair) -> Iterator[Link]:
-        for operands in reader.operands:
+    def _operand_links(self, consumer: Pair) -> Iterator[Link]:
+        for operands in consumer.operands:
             x, y = operands.a, operands.b
-            if not (x.root.maker and y.root.maker):
+            if not (x.root.producer and y.root.producer):
                 continue
             if self._agree(operands):
                 yield Link(x, y)
-            elif self._expects_alike(reader, operands):
+            elif self._expects_alike(consumer, operands):
                 yield Link(x, y)
-                both_or_neither_clamped = (x.root.maker.op in operators.CLAMPS) == (
-                    y.root.maker.op in operators.CLAMPS
+                both_or_neither_clamped = (x.root.producer.op in operators.CLAMPS) == (
+                    y.root.producer.op in operators.CLAMPS
                 )
                 if self._unclaimed(operands) and both_or_neither_clamped:
                     yield Link(x.root, y.root)
 
-    def _expects_alike(self, reader: Pair, operands: Operands) -> bool:
-        """Whether two operands end a change, as opposed to being part of one that the reader completes."""
-        if operands.through or operands.guessed or operands in reader.rewired or reader.a in self._skewed:
+    def _expects_alike(self, consumer: Pair, operands: Operands) -> bool:
+        """Whether two operands end a change, as opposed to being part of one that the consumer completes."""
+        if operands.through or operands.guessed or operands in consumer.rewired or consumer.a in self._skewed:
             return False
-        if reader.a.role:
+        if consumer.a.role:
             return True
-        is_layer = reader.a.main_weight and reader.b.main_weight
-        results_agree = any(tensor in self._made for tensor in reader.a.results)
-        if not (is_layer or results_agree) or reader.is_any(operators.SHAPE_ONLY):
+        is_layer = consumer.a.main_weight and consumer.b.main_weight
+        results_agree = any(tensor in self._made for tensor in consumer.a.results)
+        if not (is_layer or results_agree) or consumer.is_any(operators.SHAPE_ONLY):
             return False
-        if self._may_do_the_framing(reader, operands):
+        if self._may_do_the_framing(consumer, operands):
             return False
-        return not reader.differs or self._unclaimed(operands) or self._clamp_dropped(operands)
+        return not consumer.differs or self._unclaimed(operands) or self._clamp_dropped(operands)
 
-    def _may_do_the_framing(self, reader: Pair, operands: Operands) -> bool:
-        """Whether one reader may itself pad, expand or rearrange what the other has had done for it."""
-        makers = {tensor.root.maker.op for tensor in (operands.a, operands.b) if tensor.root.maker}
-        if makers.isdisjoint(operators.FRAMING):
+    def _may_do_the_framing(self, consumer: Pair, operands: Operands) -> bool:
+        """Whether one consumer may itself pad, expand or rearrange what the other has had done for it."""
+        producers = {tensor.root.producer.op for tensor in (operands.a, operands.b) if tensor.root.producer}
+        if producers.isdisjoint(operators.FRAMING):
             return False
-        broadcasts = reader.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands)
-        return broadcasts or reader.is_any(("Reshape", "Flatten")) or transposed_or_scaled.altered(reader)
+        broadcasts = consumer.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands)
+        return broadcasts or consumer.is_any(("Reshape", "Flatten")) or transposed_or_scaled.altered(consumer)
 
     def _clamp_dropped(self, operands: Operands) -> bool:
-        """Whether one side clamps a tensor that the other side quantises."""
-        for clamped, quantised in ((operands.a, operands.b), (operands.b, operands.a)):
-            clamp = clamped.root.maker
-            if not (clamp and clamp.op in operators.CLAMPS and clamp.operands) or quantised is quantised.root:
+        """Whether one side clamps a tensor that the other side quantizes."""
+        for clamped, quantized in ((operands.a, operands.b), (operands.b, operands.a)):
+            clamp = clamped.root.producer
+            if not (clamp and clamp.op in operators.CLAMPS and clamp.operands) or quantized is quantized.root:
                 continue
-            if self._made.get(clamp.operands[0].root) is quantised.root:
+            if self._made.get(clamp.operands[0].root) is quantized.root:
                 return True
         return False
 
 
-def _undoes(reader: Pair, maker: Pair) -> bool:
+def _undoes(consumer: Pair, producer: Pair) -> bool:
     """Two altered nodes in a row may be one change, such as a transposition moved into a MatMul."""
     return (
-        maker.is_any(operators.LAYOUT)
-        and transposed_or_scaled.altered(maker)
-        and transposed_or_scaled.altered(reader)
+        producer.is_any(operators.LAYOUT)
+        and transposed_or_scaled.altered(producer)
+        and transposed_or_scaled.altered(consumer)
     )
 
 
@@ -178,8 +180,12 @@ def _tensor(port: Vertex) -> Tensor:
     return (port.results or port.operands)[0]
 
 
-def _before_dequantising(tensor: Tensor) -> Tensor:
-    return tensor.maker.operands[0] if tensor.maker and tensor.maker.op == "DequantizeLinear" else tensor
+def _before_dequantizing(tensor: Tensor) -> Tensor:
+    return (
+        tensor.producer.operands[0]
+        if tensor.producer and tensor.producer.op == "DequantizeLinear"
+        else tensor
+    )
 
 
 def _clash(a: TypeProto | None, b: TypeProto | None) -> bool:
@@ -192,14 +198,14 @@ def _clash(a: TypeProto | None, b: TypeProto | None) -> bool:
 
 def _norm_results(spelled_out: Flow, fused: Flow) -> Iterator[tuple[Tensor, Tensor]]:
     """A fused layer normalisation ends where the other model last reads its weights."""
-    readers: dict[int, list[Vertex]] = {}
+    consumers: dict[int, list[Vertex]] = {}
     for vertex in spelled_out.vertices:
         if not vertex.pair:
             for value in _large_weights(vertex):
-                readers.setdefault(value, []).append(vertex)
+                consumers.setdefault(value, []).append(vertex)
     for vertex in fused.vertices:
         if not vertex.pair and vertex.op.endswith(("LayerNormalization", "RMSNormalization")):
-            theirs = [readers.get(value, []) for value in _large_weights(vertex)]
+            theirs = [consumers.get(value, []) for value in _large_weights(vertex)]
             if theirs and all(len(each) == 1 for each in theirs):
                 last = max((each[0] for each in theirs), key=lambda other: other.index)
                 yield from zip(last.results[:1], vertex.results[:1], strict=False)
@@ -211,8 +217,8 @@ def _large_weights(vertex: Vertex) -> set[int]:
 
 def _may_have_absorbed(pair: Pair) -> bool:
     """Whether other weights may stand for a following node that only one side has."""
-    readers = (other for each in (pair.a, pair.b) for _, other in each.edges[DOWN] if not other.pair)
+    consumers = (other for each in (pair.a, pair.b) for _, other in each.edges[DOWN] if not other.pair)
     return pair.reshaped or any(
-        reader.op in operators.LAYOUT or (reader.op in operators.AFFINE and reader.has_constants)
-        for reader in readers
+        consumer.op in operators.LAYOUT or (consumer.op in operators.AFFINE and consumer.has_constants)
+        for consumer in consumers
     )

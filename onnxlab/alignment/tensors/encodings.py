@@ -10,7 +10,7 @@ from onnxlab.graph.ops import operators
 class Encoding(Enum):
     """How a tensor's elements stand for the real values."""
 
-    QUANTISED = auto()
+    QUANTIZED = auto()
     ACCUMULATED = auto()  # the result of an integer MatMul or Conv, before it is rescaled
     REORDERED = auto()  # in one of ONNX Runtime's own layouts
 
@@ -21,18 +21,18 @@ def find(flow: Flow) -> dict[Tensor, Encoding]:
     nodes = [(vertex, vertex.node) for vertex in flow.vertices if vertex.node and vertex.operands]
     for vertex, node in nodes:
         if encoding := _of_results(vertex, node, found):
-            # A quantiser's further results are its scale and zero point, which are plain numbers.
+            # A quantizer's further results are its scale and zero point, which are plain numbers.
             found |= dict.fromkeys(vertex.results[:1] if vertex.adapter else vertex.results, encoding)
-    # Some tensors, such as the rows of a stored table, are known to be quantised only by what reads them.
+    # Some tensors, such as the rows of a stored table, are known to be quantized only by what reads them.
     for vertex, node in reversed(nodes):
         names = {node.input(slots.data) for slots in operators.quantized_operands(node) if slots.is_coded}
-        if vertex.op in operators.SELECTING and Encoding.QUANTISED in map(found.get, vertex.results):
+        if vertex.op in operators.SELECTING and Encoding.QUANTIZED in map(found.get, vertex.results):
             names.add(vertex.operands[0].name)
         if not names:
             continue
         for tensor in vertex.operands:
             if tensor.name in names:
-                found.setdefault(tensor, Encoding.QUANTISED)
+                found.setdefault(tensor, Encoding.QUANTIZED)
     return found
 
 
@@ -45,7 +45,7 @@ def _of_results(vertex: Vertex, node: Node, found: dict[Tensor, Encoding]) -> En
     if vertex.op in operators.ACCUMULATORS:
         return Encoding.ACCUMULATED
     if vertex.op == "DynamicQuantizeLinear" or operators.result_scale(node) is not None:
-        return Encoding.QUANTISED
+        return Encoding.QUANTIZED
     if vertex.op in ("Cast", "Add") and Encoding.ACCUMULATED in given:
         return Encoding.ACCUMULATED
     return given[0] if vertex.op in operators.SELECTING else None

@@ -70,7 +70,7 @@ class Layout:
 class TensorPair:
     """A tensor of A's main graph and the one that stands for it in B's. It is equal only to itself.
 
-    A side that holds integers in place of real numbers has its quantisation here.
+    A side that holds integers in place of real numbers has its quantization here.
     """
 
     name_a: str
@@ -94,7 +94,7 @@ class TensorPair:
         return a, b
 
     def for_b(self, a: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """A's value as B's readers expect it."""
+        """A's value as B's consumers expect it."""
         value = dequantized(a, self.quantization_a)
         if self.layout:
             value = self.layout.to_b(value)
@@ -107,7 +107,7 @@ class TensorPair:
             return value.astype(dtype, order="C", copy=False)
 
     def for_a(self, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """B's value as A's readers expect it."""
+        """B's value as A's consumers expect it."""
         _, value = self.comparable(None, b)
         if self.quantization_a:
             return quantized(value, self.quantization_a, dtype)
@@ -116,7 +116,7 @@ class TensorPair:
 
 
 def dequantized(stored: Any, quantization: Quantization | None) -> Any:
-    """The real numbers that a quantised tensor stands for. Any other value is returned as it is."""
+    """The real numbers that a quantized tensor stands for. Any other value is returned as it is."""
     if quantization is None or stored is None or not quantization.fits(stored.shape):
         return stored
     scale, zero_point = broadcast_parameters(quantization, stored.shape)
@@ -138,7 +138,7 @@ def quantized(real: np.ndarray, quantization: Quantization, dtype: np.dtype) -> 
 
 
 def broadcast_parameters(quantization: Quantization, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and the zero point, shaped to broadcast against a tensor that the quantisation fits."""
+    """The scale and the zero point, shaped to broadcast against a tensor that the quantization fits."""
     axis, block = quantization.axis, quantization.block_size
 
     def spread(parameter: np.ndarray) -> np.ndarray:

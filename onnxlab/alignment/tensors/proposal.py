@@ -28,21 +28,21 @@ def propose(a: Model, b: Model, names: Mapping[str, str]) -> Proposal:
     alignment = align(a, b, names)
     partners = alignment.partner | {node_b: node_a for node_a, node_b in alignment.partner.items()}
     pairs = {name_b: TensorPair(name_a, name_b) for name_a, name_b in alignment.tensors}
-    for pair in list(_across_quantisation(a, b, partners)):
+    for pair in list(_across_quantization(a, b, partners)):
         if pair.name_b in pairs:
             continue
-        readers = b.main.consumers.get(pair.name_b, [])
-        dequantised = [node.id for node in readers if node.op == "DequantizeLinear" and node.id in pairs]
+        consumers = b.main.consumers.get(pair.name_b, [])
+        dequantized = [node.id for node in consumers if node.op == "DequantizeLinear" and node.id in pairs]
         # One pair for each tensor is enough: the float one if nothing reads the integers, else the integers.
-        if len(dequantised) < len(readers) or not readers:
+        if len(dequantized) < len(consumers) or not consumers:
             pairs[pair.name_b] = pair
-            for name in set(dequantised) - b.main.returned:
+            for name in set(dequantized) - b.main.returned:
                 del pairs[name]
     # The regions are numbered as `diff` numbers them, which knows no `names`.
     return Proposal(list(pairs.values()), partners, align(a, b).region, alignment.blocks)
 
 
-def _across_quantisation(a: Model, b: Model, partners: Mapping[Node, Node]) -> Iterator[TensorPair]:
+def _across_quantization(a: Model, b: Model, partners: Mapping[Node, Node]) -> Iterator[TensorPair]:
     """The results of partners of which one computes in integers and the other in floats."""
     integers_a, integers_b = _integer_tensors(a), _integer_tensors(b)
     for node_b in b.main.order if integers_a or integers_b else ():
@@ -58,8 +58,8 @@ def _across_quantisation(a: Model, b: Model, partners: Mapping[Node, Node]) -> I
 
 
 def _integer_tensors(model: Model) -> dict[str, Quantization]:
-    """The computed tensors that hold quantised values with a constant scale."""
-    tables = model.main.weights.items()  # Rows that are looked up in a quantised table keep its scale.
+    """The computed tensors that hold quantized values with a constant scale."""
+    tables = model.main.weights.items()  # Rows that are looked up in a quantized table keep its scale.
     made = {
         name for name, table in tables if weights.element_type(table) in (TensorProto.INT8, TensorProto.UINT8)
     }
@@ -72,6 +72,6 @@ def _integer_tensors(model: Model) -> dict[str, Quantization]:
 
 def _past_clamp(model: Model, name: str, partners: Mapping[Node, Node]) -> str:
     match model.main.consumers.get(name):
-        case [reader] if reader.op in operators.CLAMPS and reader not in partners:
-            return reader.id
+        case [consumer] if consumer.op in operators.CLAMPS and consumer not in partners:
+            return consumer.id
     return name

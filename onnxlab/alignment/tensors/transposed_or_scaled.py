@@ -1,6 +1,6 @@
 """Find the pairs that do the same work on transposed or scaled values, so that their results differ.
 
-Optimisers move a rearrangement or a factor along the graph, or fold it into a distant node. A detour is
+Optimizers move a rearrangement or a factor along the graph, or fold it into a distant node. A detour is
 where only one model has such a node. All that lies between a detour and whatever may undo it is skewed.
 """
 
@@ -48,7 +48,7 @@ def _scaled(listed: list[Pair], pairs: dict[Vertex, Pair]) -> set[Vertex]:
 
 
 def altered(pair: Pair) -> bool:
-    """Whether operator or attributes differ, other than by quantisation."""
+    """Whether operator or attributes differ, other than by quantization."""
     a, b = pair.a.node, pair.b.node
     if not (a and b) or pair.a.setting == pair.b.setting:
         return False
@@ -66,8 +66,8 @@ def _may_turn(pair: Pair) -> bool:
 
 def _is_rearranged(vertex: Vertex) -> bool:
     """Whether a result is rearranged where the partner's is not."""
-    readers = [other for _, other in vertex.edges[DOWN] if other.op in operators.LAYOUT]
-    return bool(readers) and not set(_neighbours(vertex, DOWN)).issuperset(readers)
+    consumers = [other for _, other in vertex.edges[DOWN] if other.op in operators.LAYOUT]
+    return bool(consumers) and not set(_neighbours(vertex, DOWN)).issuperset(consumers)
 
 
 def _detours(
@@ -79,17 +79,17 @@ def _detours(
             if not (operands.through or operands.stored):
                 theirs = {tensor.identity for tensor in _upstream(operands.b, moves)}
                 start = next((x for x in _upstream(operands.a, moves) if x.identity in theirs), None)
-                if start and start.maker:
-                    yield _Detour(start, pairs[start.maker], pair)
+                if start and start.producer:
+                    yield _Detour(start, pairs[start.producer], pair)
 
 
 def _upstream(tensor: Tensor, moves: Callable[[Vertex], bool]) -> Iterator[Tensor]:
     """A tensor, and those that it was moved from."""
     for _ in range(_LONGEST_DETOUR):
         yield (tensor := tensor.root)
-        if not (tensor.maker and moves(tensor.maker)):
+        if not (tensor.producer and moves(tensor.producer)):
             return
-        tensor = next((each for each in tensor.maker.operands if each.root.maker), tensor)
+        tensor = next((each for each in tensor.producer.operands if each.root.producer), tensor)
 
 
 def _between(

@@ -49,10 +49,10 @@ def pair(
 
     all_a, all_b = (flow.weights for flow in flows)
     # Finding the regions is slow, so do it only if both sides have a weight left that some node reads.
-    if all(any(tensor.readers and tensor not in taken for tensor in side) for side in (all_a, all_b)):
+    if all(any(tensor.consumers and tensor not in taken for tensor in side) for side in (all_a, all_b)):
         for region in regions():
             match(_read_by(region.a), _read_by(region.b), _name_and_value, _value, _name, _size)
-    unused_a, unused_b = ([tensor for tensor in side if not tensor.readers] for side in (all_a, all_b))
+    unused_a, unused_b = ([tensor for tensor in side if not tensor.consumers] for side in (all_a, all_b))
     match(unused_a, unused_b, _name_and_value, _value)
     match(all_a, all_b, _name)
     partners: dict[Tensor, list[Tensor | None]] = {}
@@ -63,7 +63,7 @@ def pair(
 
 
 def _read_by(vertices: list[Vertex]) -> list[Tensor]:
-    return [tensor for vertex in vertices for tensor in vertex.operands if tensor.maker is None]
+    return [tensor for vertex in vertices for tensor in vertex.operands if tensor.producer is None]
 
 
 def _value(tensor: Tensor) -> Hashable:

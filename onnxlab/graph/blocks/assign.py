@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from onnxlab.graph.blocks import hints, narrows, paths
+from onnxlab.graph.blocks import bottlenecks, hints, paths
 from onnxlab.graph.model import Model
 from onnxlab.graph.ops import operators
 from onnxlab.graph.scope import Node, Scope
@@ -15,7 +15,7 @@ _ENOUGH_NODES, _ENOUGH_LAYERS = 0.25, 0.5
 
 def assign(model: Model) -> Blocks:
     """The block of every node, in all scopes."""
-    return inherit(model, stated(model) or narrows.numbered_parts(model.main))
+    return inherit(model, stated(model) or bottlenecks.numbered_parts(model.main))
 
 
 def stated(model: Model) -> Blocks:
@@ -56,8 +56,8 @@ def _fill(scope: Scope, known: Mapping[Node, str], around: str) -> Blocks:
         if node in known:
             blocks[node] = known[node]
         elif node not in before or _prepares(node, known):
-            readers = [blocks[reader] for reader in _readers(node) if reader in blocks]
-            blocks[node] = readers[0] if readers else before.get(node, around)
+            consumers = [blocks[consumer] for consumer in _consumers(node) if consumer in blocks]
+            blocks[node] = consumers[0] if consumers else before.get(node, around)
         elif node.op in operators.ADAPTERS:
             blocks[node] = before[node]
         else:
@@ -70,27 +70,35 @@ def _nearest_known(scope: Scope, known: Mapping[Node, str]) -> tuple[Blocks, Blo
     order = scope.order
     last: dict[Node, int] = {}
     for place, node in enumerate(order):
-        makers = (scope.producers.get(name) for name in node.reads)
-        if places := [place] if node in known else [last[maker] for maker in makers if maker in last]:
+        producers = (scope.producers.get(name) for name in node.reads)
+        if (
+            places := [place]
+            if node in known
+            else [last[producer] for producer in producers if producer in last]
+        ):
             last[node] = max(places)
     first: dict[Node, int] = {}
     for place, node in reversed(list(enumerate(order))):
-        if places := [place] if node in known else [first[each] for each in _readers(node) if each in first]:
+        if (
+            places := [place]
+            if node in known
+            else [first[each] for each in _consumers(node) if each in first]
+        ):
             first[node] = min(places)
     before, after = ({node: known[order[at]] for node, at in found.items()} for found in (last, first))
     return before, after
 
 
-def _readers(node: Node) -> list[Node]:
-    return [reader for name in node.outputs for reader in node.scope.consumers.get(name, ())]
+def _consumers(node: Node) -> list[Node]:
+    return [consumer for name in node.outputs for consumer in node.scope.consumers.get(name, ())]
 
 
 def _prepares(node: Node, known: Mapping[Node, str]) -> bool:
-    """Whether a node belongs with its reader: a dynamic quantiser, or a layer that only its bias names."""
+    """Whether a node belongs with its consumer: a dynamic quantizer, or a layer that only its bias names."""
     if node.op == "DynamicQuantizeLinear":
         return True
-    readers = _readers(node)
-    has_bias = len(readers) == 1 and readers[0].op == "Add" and readers[0] in known
+    consumers = _consumers(node)
+    has_bias = len(consumers) == 1 and consumers[0].op == "Add" and consumers[0] in known
     return has_bias and operators.family(node.op) in operators.LAYERS
 
 

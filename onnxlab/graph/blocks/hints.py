@@ -7,8 +7,8 @@ from onnxlab.graph.scope import Node
 _DYNAMO_KEY = "pkg.torch.onnx.name_scopes"
 _DYNAMO_UNKNOWN = "_empty_nn_module_stack"  # for a node that one of its own passes made
 _QUOTED = re.compile(r"'([^']*)'")
-# ONNX Runtime appends the optimiser to the name of a node that it replaces: `…/MatMul/MatMulScaleFusion/`.
-_OPTIMISER = re.compile(r"(/[A-Z]\w*(Fusion|Transformer)\w*)+/*$")
+# ONNX Runtime appends the optimizer to the name of a node that it replaces: `…/MatMul/MatMulScaleFusion/`.
+_OPTIMIZER = re.compile(r"(/[A-Z]\w*(Fusion|Transformer)\w*)+/*$")
 _TENSORFLOW_WRAPPERS = ("StatefulPartitionedCall", "PartitionedCall")
 _PARAMETER = re.compile(r"([\w-]+(?:\.[\w-]+)*)\.[A-Za-z]\w*")  # such as `encoder.layer.0.dense.weight`
 _DEEPEST = 32  # parts of a path; each is a row of a table
@@ -38,7 +38,7 @@ def from_weights(node: Node) -> str | None:
 
 def _from_slashed(name: str) -> str:
     first = name.partition(";")[0]  # TensorFlow Lite joins the names of the nodes that it fused
-    modules = _OPTIMISER.sub("", first).split("/")[:-1]
+    modules = _OPTIMIZER.sub("", first).split("/")[:-1]
     return "/".join([part for part in modules if part and part not in _TENSORFLOW_WRAPPERS][:_DEEPEST])
 
 

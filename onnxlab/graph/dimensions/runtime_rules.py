@@ -1,4 +1,4 @@
-"""The first output of ONNX Runtime's fused and quantised operators, which onnx cannot infer."""
+"""The first output of ONNX Runtime's fused and quantized operators, which onnx cannot infer."""
 
 from collections.abc import Sequence
 

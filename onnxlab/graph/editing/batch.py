@@ -39,7 +39,7 @@ class _Pending:
     values: dict[str, TensorProto] = field(default_factory=dict)  # new ones for weights that stay
     producers: dict[str, NodeProto] = field(default_factory=dict)  # the new nodes, by their outputs
     # The new nodes by their inputs, each with the index that it goes before.
-    readers: dict[str, list[tuple[int, NodeProto]]] = field(default_factory=lambda: defaultdict(list))
+    consumers: dict[str, list[tuple[int, NodeProto]]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Batch:
@@ -87,7 +87,7 @@ class Batch:
         for node in nodes:
             pending.producers |= dict.fromkeys(filter(None, node.output), node)
             for name in set(node.input):
-                pending.readers[name].append((edit.place, node))
+                pending.consumers[name].append((edit.place, node))
         self._unjudged.append(edit)
         pending.tensors += deepcopy(edit.tensors)
         self._bytes += sum(map(weights.stored_size, edit.tensors))
@@ -126,7 +126,7 @@ class Batch:
         """Copies of the nodes that will read one of the model's tensors."""
         pending = self._noted(scope)
         old = (node for node in scope.consumers.get(name, ()) if node not in pending.removed)
-        placed = [*deepcopy(pending.readers.get(name, [])), *((node.index, detached(node)) for node in old)]
+        placed = [*deepcopy(pending.consumers.get(name, [])), *((node.index, detached(node)) for node in old)]
         return [node for _, node in sorted(placed, key=itemgetter(0))]
 
     @property
@@ -161,7 +161,7 @@ class Batch:
         return self._bytes + sum(map(weights.stored_size, tensors)) <= _MOST_BYTES
 
     def _names_fit(self, edit: LocalEdit) -> bool:
-        """Whether each name will be defined once, and each that is dropped has no reader left."""
+        """Whether each name will be defined once, and each that is dropped has no consumer left."""
         scope, before, after = edit.scope, edit.before, edit.after
         if "" in after or len(set(after)) < len(after) or not self.defined.isdisjoint((*before, *after)):
             return False
@@ -212,18 +212,18 @@ class Batch:
         """Whether shape inference would come to the same with any values in this tensor."""
         if name in self._newly_read or types.element_type(self.model.type_of(name, scope)) in _INDEX_TYPES:
             return False
-        readers = scope.consumers.get(name, ())
+        consumers = scope.consumers.get(name, ())
         functions = self.model.functions
         return not any(
             node.op in _SIZED_BY_FLOATS
             or node.bodies
             or (node.domain, node.op, node.proto.overload) in functions
-            for node in readers
+            for node in consumers
         )
 
 
 def _fits(new: TypeProto | None, old: TypeProto | None) -> bool:
-    """Whether a tensor's new type tells its readers nothing that the old one did not."""
+    """Whether a tensor's new type tells its consumers nothing that the old one did not."""
     if new is None:
         return True
     if not types.element_type(new) or types.element_type(new) != types.element_type(old):

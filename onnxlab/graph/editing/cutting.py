@@ -39,7 +39,7 @@ def upstream(model: Model, names: Iterable[str], stops: Container[str]) -> Part:
 def cut(model: Model, outputs: Sequence[str], fed: Mapping[str, TypeProto]) -> ModelProto:
     """The part that computes `outputs`, in that order. The tensors in `fed` become inputs of those types.
 
-    When a tensor is both, its readers get the input, and the output is what its own node makes. The time
+    When a tensor is both, its consumers get the input, and the output is what its own node makes. The time
     that this takes grows with the part, not with the model.
     """
     main, source = model.main, model.proto

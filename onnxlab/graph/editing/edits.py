@@ -106,7 +106,7 @@ def set_value(model: Model, name: str, scope: Scope, value: Any) -> Model:
 
 
 def as_tensor(model: Model, name: str, scope: Scope, value: Any) -> TensorProto:
-    """A new value for a tensor. It keeps its type, since its readers depend on that."""
+    """A new value for a tensor. It keeps its type, since its consumers depend on that."""
     element_type = types.element_type(model.type_of(name, scope))
     try:
         given = np.asarray(value)

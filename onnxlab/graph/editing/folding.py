@@ -62,10 +62,12 @@ class _Folder:
         self._free = _FREE_BYTES if only is None else _FREE_BYTES_OF_RULES
         self._wasted = 0.0
         self._credit: dict[_Tensor, float] = {}
-        self._readers = Counter(t for each in model.scopes for n in each.nodes for t in _tensors(n, n.reads))
-        self._readers.update(_Tensor(scope.home(n), n) for scope in model.scopes for n in scope.outputs)
+        self._consumers = Counter(
+            t for each in model.scopes for n in each.nodes for t in _tensors(n, n.reads)
+        )
+        self._consumers.update(_Tensor(scope.home(n), n) for scope in model.scopes for n in scope.outputs)
         self._waiting = Counter(tensor for node in self.nodes for tensor in self._needs(node))
-        self._staying = self._readers.copy()  # the readers that are not folded
+        self._staying = self._consumers.copy()  # the consumers that are not folded
 
     def visit(self, node: Node) -> None:
         reads = self._needs(node)
@@ -93,10 +95,10 @@ class _Folder:
         return self._staying[tensor] > 0 and tensor.scope.producers[tensor.name] in self.folded
 
     def _share(self, tensor: _Tensor) -> float:
-        """The credit that one reader gets from a tensor."""
+        """The credit that one consumer gets from a tensor."""
         weight = self._model.constant(tensor.name, tensor.scope)
         credit = self._credit.get(tensor, 0) if weight is None else weights.stored_size(weight)
-        return credit / self._readers[tensor] if self._only is None else credit
+        return credit / self._consumers[tensor] if self._only is None else credit
 
     def _compute(self, node: Node, credit: float) -> dict[str, Any]:
         """The node's results; none if they are too large, or if it or a node before it has failed."""

@@ -40,7 +40,7 @@ def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
     """Old nodes go only when nothing needs them any more. Raises `ModelError` if the result is broken."""
     proto = model.copy_proto()
     by_scope = defaultdict(list)
-    suspects: set[str] = set()  # the tensors that may be left without a reader
+    suspects: set[str] = set()  # the tensors that may be left without a consumer
     for change in splices:
         by_scope[change.scope].append(change)
         suspects.update(change.defined, (tensor.name for tensor in change.tensors))
@@ -58,8 +58,8 @@ def splice(model: Model, splices: list[Splice], fresh: FreshNames) -> Model:
     if any(node.doc_string == BYPASS for change in splices for node in change.nodes):
         for scope in reversed(model.derive(proto).scopes):
             _bypass(scope)
-    readers = (node for c in splices for name in c.redefined for node in c.scope.consumers.get(name, ()))
-    return proto_steps.settle(model, proto, suspects.union(*(node.outputs for node in readers)))
+    consumers = (node for c in splices for name in c.redefined for node in c.scope.consumers.get(name, ()))
+    return proto_steps.settle(model, proto, suspects.union(*(node.outputs for node in consumers)))
 
 
 def _insert(proto: ModelProto, body: walk.Body, changes: list[Splice], retired: dict[str, str]) -> None:
@@ -90,7 +90,7 @@ def _bypass(scope: Scope) -> None:
     marked = [node for node in scope.nodes if node.op == "Identity" and node.proto.doc_string == BYPASS]
     if not marked:
         return
-    sources: dict[str, str] = {}  # what the readers of each dropped Identity will read
+    sources: dict[str, str] = {}  # what the consumers of each dropped Identity will read
     renamed: dict[str, str] = {}
     dropped: set[Node] = set()
     for node in marked:

@@ -54,7 +54,7 @@ class Budget:
             raise _refusal(name, f"it takes {size:,} bytes, and at most {self.bytes:,} are computed", kind)
 
     def check_held(self, name: str, values: Iterable[Any]) -> None:
-        """The tensors that wait for their readers may take as much as two of the largest."""
+        """The tensors that wait for their consumers may take as much as two of the largest."""
         if sum(map(size_of, values)) > 2 * self.bytes:
             raise _refusal(name, f"it needs more than {2 * self.bytes:,} bytes at once")
 

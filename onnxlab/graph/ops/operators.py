@@ -14,7 +14,7 @@ LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 LAYOUT |= {"ReorderInput", "ReorderOutput"}
 FRAMING = LAYOUT | {"Pad", "Expand"}  # the next node may do their work itself
 LAYERS = frozenset({"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention"})  # by family
-CLAMPS = ("Relu", "Clip")  # A quantiser drops these, because quantising clamps as well.
+CLAMPS = ("Relu", "Clip")  # A quantizer drops these, because quantizing clamps as well.
 SCALING = frozenset({"Mul", "Div"})
 AFFINE = SCALING | {"Add", "Sub", "BatchNormalization", "MatMul", "Gemm", "Conv"}  # these fold into weights
 SHAPE_ONLY = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"})
@@ -23,7 +23,7 @@ ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", 
 ACTIVATIONS |= {"QuickGelu", "Elu", "Selu", "Softplus", "Mish"}
 ELEMENTWISE = ACTIVATIONS | ADAPTERS | schemas.COMMUTATIVE | {"Sub", "Div", "Pow", "Neg", "Abs", "Exp", "Log"}
 ELEMENTWISE |= {"Sqrt", "Erf", "Reciprocal", "PRelu", "Where", "Sin", "Cos", "Floor", "Ceil", "Round", "Not"}
-# These only move or select the values of their first input, so a quantised tensor keeps its scale.
+# These only move or select the values of their first input, so a quantized tensor keeps its scale.
 SELECTING = LAYOUT | {"Identity", "Gather", "Slice", "Split", "Concat", "Expand", "Tile", "Pad", "Resize"}
 SELECTING |= {"MaxPool", "Relu", "Clip", "DepthToSpace", "SpaceToDepth"}
 # A factor passes through these.
@@ -40,7 +40,7 @@ _FAMILIES = {variant: family for family, variants in _VARIANTS.items() for varia
 
 
 class Slots(NamedTuple):
-    """The positions at which a quantised operator takes one operand of the plain operator."""
+    """The positions at which a quantized operator takes one operand of the plain operator."""
 
     data: int
     scale: int | None = None
@@ -72,19 +72,19 @@ _RESULT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QLinearWhere": 7, "QG
 
 
 def family(op: str) -> str:
-    """The plain operator that `op` is a fused or quantised variant of."""
+    """The plain operator that `op` is a fused or quantized variant of."""
     return _FAMILIES.get(op) or op.removeprefix("QLinear")
 
 
 def quantized_operands(node: Node) -> list[Slots]:
-    """One entry for each operand of the plain operator; none if the operator is not quantised."""
+    """One entry for each operand of the plain operator; none if the operator is not quantized."""
     if node.op == "QLinearConcat":
         return [Slots(index, index + 1, index + 2) for index in range(2, len(node.inputs), 3)]
     return _QUANTIZED.get(node.op, _ONE if node.op.startswith("QLinear") else [])
 
 
 def result_scale(node: Node) -> int | None:
-    """Which input is the scale of a quantised result. Its zero point is the next one."""
+    """Which input is the scale of a quantized result. Its zero point is the next one."""
     index = _RESULT_SCALE.get(node.op)
     if index is None and node.op.startswith("QLinear"):
         # It follows the operands, which take three inputs each.
@@ -106,9 +106,9 @@ def ports(node: Node) -> Sequence[Hashable]:
     if not (slots := quantized_operands(node)):
         return range(count)
     roles = {each.data: place for place, each in enumerate(slots)}
-    return [roles.get(index, ("quantisation", index)) for index in range(count)]
+    return [roles.get(index, ("quantization", index)) for index in range(count)]
 
 
 def is_parameter(port: Hashable) -> bool:
     """Whether a port takes a scale or a zero point."""
-    return isinstance(port, tuple) and port[0] == "quantisation"
+    return isinstance(port, tuple) and port[0] == "quantization"

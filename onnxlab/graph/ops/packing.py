@@ -1,4 +1,4 @@
-"""The real numbers that a weight stands for, when it is quantised or packed."""
+"""The real numbers that a weight stands for, when it is quantized or packed."""
 
 import math
 from typing import NamedTuple
@@ -23,22 +23,22 @@ class Unpacked(NamedTuple):
 def real_values(model: Model, name: str, scope: Scope | None = None) -> np.ndarray | None:
     """A stored tensor as real numbers, all in memory; None if it is not stored or cannot be read.
 
-    A quantised one is dequantised. That of a MatMulNBits becomes the K×N matrix that a MatMul would read.
+    A quantized one is dequantized. That of a MatMulNBits becomes the K×N matrix that a MatMul would read.
     """
     scope = scope or model.main
     weight = model.constant(name, scope)
     if weight is None or weights.unread(weight):
         return None
-    for reader in scope.consumers.get(name, ()):
-        if packed := unpack(reader, name):
-            return dequantised(packed.integers, packed.coding).T
+    for consumer in scope.consumers.get(name, ()):
+        if packed := unpack(consumer, name):
+            return dequantized(packed.integers, packed.coding).T
     stored = weights.to_array(weight)
     is_narrow = stored.dtype.itemsize == 1 or "int" in stored.dtype.name
     coding = quantization(model, name, scope) if is_narrow else None
-    return dequantised(stored, coding) if coding and coding.fits(stored.shape) else stored
+    return dequantized(stored, coding) if coding and coding.fits(stored.shape) else stored
 
 
-def dequantised(stored: np.ndarray, coding: Quantization) -> np.ndarray:
+def dequantized(stored: np.ndarray, coding: Quantization) -> np.ndarray:
     flat, real = stored.reshape(-1), np.empty(stored.size, np.float32)
     for start in range(0, flat.size, weights.CHUNK):
         piece = slice(start, start + weights.CHUNK)
@@ -46,20 +46,20 @@ def dequantised(stored: np.ndarray, coding: Quantization) -> np.ndarray:
     return real.reshape(stored.shape)
 
 
-def unpack(reader: Node, name: str) -> Unpacked | None:
+def unpack(consumer: Node, name: str) -> Unpacked | None:
     """None unless `name` is the weight of this MatMulNBits, and all that describes it is stored and fits."""
     if (
-        reader.op != "MatMulNBits" or reader.input(1) != name or reader.input(4)
+        consumer.op != "MatMulNBits" or consumer.input(1) != name or consumer.input(4)
     ):  # Input 4 shuffles the blocks.
         return None
-    attributes = {"bits": 4} | reader.attributes
+    attributes = {"bits": 4} | consumer.attributes
     bits, rows, columns, block = settings = [
         attributes.get(key, 0) for key in ("bits", "N", "K", "block_size")
     ]
     if not all(isinstance(number, int) and number > 0 for number in settings) or bits not in _TYPES:
         return None
-    packed, scale, zero = (stored_array(reader, reader.input(position)) for position in (1, 2, 3))
-    if packed is None or scale is None or (zero is None and reader.input(3)):
+    packed, scale, zero = (stored_array(consumer, consumer.input(position)) for position in (1, 2, 3))
+    if packed is None or scale is None or (zero is None and consumer.input(3)):
         return None
     blocks = math.ceil(columns / block)
     try:

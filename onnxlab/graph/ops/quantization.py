@@ -1,4 +1,4 @@
-"""Find the scale and zero point of a quantised tensor, from the nodes around it."""
+"""Find the scale and zero point of a quantized tensor, from the nodes around it."""
 
 import math
 from collections.abc import Iterator
@@ -55,24 +55,26 @@ def quantization(model: Model, name: str, scope: Scope | None = None) -> Quantiz
         for found in _stated(scope, each):
             if found and (each == name or found.axis is None):
                 return found
-        maker = scope.producers.get(each)
+        producer = scope.producers.get(each)
         nearby = _selected(scope, each)
-        if maker and maker.op in operators.SELECTING:
-            nearby += maker.inputs[:1]
+        if producer and producer.op in operators.SELECTING:
+            nearby += producer.inputs[:1]
         names += [other for other in nearby if other not in names][: _FURTHEST - len(names)]
     return None
 
 
 def _selected(scope: Scope, name: str) -> list[str]:
-    readers = scope.consumers.get(name, ())
-    return [node.id for node in readers if node.op in operators.SELECTING and node.inputs[:1] == (name,)]
+    consumers = scope.consumers.get(name, ())
+    return [node.id for node in consumers if node.op in operators.SELECTING and node.inputs[:1] == (name,)]
 
 
 def _stated(scope: Scope, name: str) -> Iterator[Quantization | None]:
-    """What the node that makes a tensor says about it, and then what its readers say."""
-    maker = scope.producers.get(name)
-    if maker and (index := operators.result_scale(maker)) is not None:
-        yield _read(maker, maker.input(index), maker.input(index + 1), maker.attributes.get("axis", 1))
+    """What the node that makes a tensor says about it, and then what its consumers say."""
+    producer = scope.producers.get(name)
+    if producer and (index := operators.result_scale(producer)) is not None:
+        yield _read(
+            producer, producer.input(index), producer.input(index + 1), producer.attributes.get("axis", 1)
+        )
     for node in scope.consumers.get(name, ()):
         for place, (data, scale, zero) in enumerate(operators.quantized_operands(node)):
             if node.input(data) != name:
@@ -98,15 +100,15 @@ def _rescaling(node: Node) -> str:
     """The weight's scale for MatMulInteger: it is in the factor that the result is multiplied by later."""
     scope, name = node.scope, node.id
     for _ in range(4):  # a Cast, and perhaps a bias, come first
-        reader = next(iter(scope.consumers.get(name, ())), None)
-        if reader is None or reader.op not in ("Cast", "Add", "Mul"):
+        consumer = next(iter(scope.consumers.get(name, ())), None)
+        if consumer is None or consumer.op not in ("Cast", "Add", "Mul"):
             break
-        if reader.op == "Mul":
-            factor = scope.producers.get(next((other for other in reader.inputs if other != name), ""))
+        if consumer.op == "Mul":
+            factor = scope.producers.get(next((other for other in consumer.inputs if other != name), ""))
             parts = factor.inputs if factor and factor.op == "Mul" else ()
             stored = [part for part in parts if _array(node, part) is not None]
             return stored[0] if len(stored) == 1 else ""
-        name = reader.id
+        name = consumer.id
     return ""
 
 

@@ -15,7 +15,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import walk
-from onnxlab.graph.model import Model, Origin, Source
+from onnxlab.graph.model import Model, ModelFile, Origin
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.storage import diagnose, encoding, external, scratch, weights
 from onnxlab.graph.storage.skim import skim
@@ -87,7 +87,7 @@ def _from_file(path: Path) -> Model:
     data = external.link(proto, path, stamp)
     name = os.fsencode(path.name).decode(errors="backslashreplace")
     origin = Origin(name, originals, file=os.path.realpath(path), data_files=frozenset(data))
-    return Model(proto, origin, Source(path, stamp, tuple(data.values())))
+    return Model(proto, origin, ModelFile(path, stamp, tuple(data.values())))
 
 
 def _not_a_file(path: Path) -> str:

@@ -10,8 +10,8 @@ from onnxlab.errors import ModelError, RunError
 from onnxlab.graph import Model
 from onnxlab.graph.editing.upgrade import upgrade
 from onnxlab.graph.ops import schemas
-from onnxlab.runners.lending import borrow
 from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.pool import borrow
 from onnxlab.runners.runner import Crash, Timeout
 from onnxlab.runners.settings import Runtime
 

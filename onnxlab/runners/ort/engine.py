@@ -7,8 +7,8 @@ import numpy as np
 from onnx import TypeProto, helper
 
 from onnxlab.runners.ort import foreign_types, loading
-from onnxlab.runners.process import shelves
-from onnxlab.runners.process.shelves import Held
+from onnxlab.runners.process import tensor_store
+from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.settings import Runtime
 
 
@@ -22,7 +22,9 @@ class TensorInfo(NamedTuple):
 class Open:
     """One `InferenceSession`, behind an interface that also takes and gives the types that NumPy lacks."""
 
-    def __init__(self, source: loading.Source, runtime: Runtime, options: Any, size: int = 0) -> None:
+    def __init__(
+        self, source: loading.SerializedModel, runtime: Runtime, options: Any, size: int = 0
+    ) -> None:
         self.size = size  # of a model that is worth keeping; otherwise 0
         self.session = loading.load(source.model, options, runtime)
         takes = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
@@ -55,7 +57,9 @@ def find_session(key: Hashable) -> bool:
     return key in _sessions
 
 
-def open_session(key: Hashable, source: loading.Source, runtime: Runtime, lean: bool, size: int) -> None:
+def open_session(
+    key: Hashable, source: loading.SerializedModel, runtime: Runtime, lean: bool, size: int
+) -> None:
     """Load a model of `size` bytes."""
     options = loading.options(source, runtime)
     if lean:
@@ -73,7 +77,7 @@ def close_session(key: Hashable) -> None:
 
 def clear(keep_bytes: int) -> None:
     """Drop all tensors, and all sessions but the most recent ones that fit in `keep_bytes`."""
-    shelves.clear()
+    tensor_store.clear()
     for key in reversed(list(_sessions)):
         if 0 < _sessions[key].size <= keep_bytes:
             keep_bytes -= _sessions[key].size
@@ -97,7 +101,7 @@ def run_each(key: Hashable, feeds: Sequence[Mapping[str, Any]]) -> list[list[Any
     for feed in feeds:
         results.append(_sessions[key].run(feed))
         # This is checked after each run, so that large results stop the rest before they fill the memory.
-        shelves.sendable([result for outputs in results for result in outputs])
+        tensor_store.sendable([result for outputs in results for result in outputs])
     return results
 
 
@@ -109,10 +113,12 @@ def capture(
     key: Hashable, feed: Mapping[str, Any], overrides: Mapping[str, Held], shelf: str, names: Sequence[str]
 ) -> dict[str, TensorInfo]:
     """Run with some inputs from the shelves, and put the outputs on `shelf` under `names`."""
-    shelves.drop(shelf)
-    results = _sessions[key].run({**feed, **{name: shelves.get(held) for name, held in overrides.items()}})
+    tensor_store.drop(shelf)
+    results = _sessions[key].run(
+        {**feed, **{name: tensor_store.get(held) for name, held in overrides.items()}}
+    )
     contents = dict(zip(names, results, strict=True))
-    shelves.put(shelf, contents)
+    tensor_store.put(shelf, contents)
     return {
         name: TensorInfo(value.dtype, value.shape)
         for name, value in contents.items()

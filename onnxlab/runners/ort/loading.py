@@ -23,7 +23,7 @@ _LEVELS = {
 _INFO, _FATAL = 1, 4  # log severities
 
 
-class Source(NamedTuple):
+class SerializedModel(NamedTuple):
     """A model as the worker gets it: its protobuf, and the folder that its weights' paths start from."""
 
     model: bytes
@@ -42,7 +42,7 @@ def version() -> str:
     return onnxruntime().__version__
 
 
-def options(source: Source, runtime: Runtime) -> Any:
+def options(source: SerializedModel, runtime: Runtime) -> Any:
     """The `SessionOptions` for these settings."""
     ort = onnxruntime()
     chosen = ort.SessionOptions()
@@ -77,26 +77,26 @@ def load(model: bytes, chosen: Any, runtime: Runtime) -> Any:
     return session
 
 
-def write_optimized(source: Source, runtime: Runtime, target: str) -> None:
+def write_optimized(source: SerializedModel, runtime: Runtime, target: str) -> None:
     """Write the graph that the runtime would run to `target`."""
     load(source.model, saving_optimized(options(source, runtime), target), runtime)
 
 
 def saving_optimized(chosen: Any, target: str) -> Any:
-    """Set these options to write the optimised graph to `target`, with its weights beside it."""
+    """Set these options to write the optimized graph to `target`, with its weights beside it."""
     chosen.optimized_model_filepath = target
     chosen.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     return chosen
 
 
-def active_optimizers(source: Source, runtime: Runtime) -> list[str]:
-    """The optimisers that change this model. No call lists them, so they are read from the log."""
+def active_optimizers(source: SerializedModel, runtime: Runtime) -> list[str]:
+    """The optimizers that change this model. No call lists them, so they are read from the log."""
     chosen = options(source, runtime)
     chosen.log_severity_level = _INFO
     with _captured_log() as log:
         try:
             load(source.model, chosen, runtime)
-        except Exception as error:  # An optimiser that breaks the model is just what the caller seeks.
+        except Exception as error:  # An optimizer that breaks the model is just what the caller seeks.
             log.append(str(error))
     return list(dict.fromkeys(re.findall(r"GraphTransformer (\S+) modified: 1", "\n".join(log))))
 

@@ -15,9 +15,9 @@ from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model, walk
 from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.storage import scratch, weights
-from onnxlab.runners.lending import borrow
 from onnxlab.runners.ort import engine, foreign_types, loading, messages
-from onnxlab.runners.process.shelves import Held
+from onnxlab.runners.pool import borrow
+from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
 from onnxlab.runners.runner import Crash, Signature, Timeout
 from onnxlab.runners.settings import Runtime
@@ -146,7 +146,7 @@ def optimized(model: Model, runtime: Runtime) -> ModelProto:
 
 
 def active_optimizers(model: Model, runtime: Runtime, timeout: float | None) -> list[str]:
-    """The names of the optimisers that change a model under these settings."""
+    """The names of the optimizers that change a model under these settings."""
     with borrow(timeout) as worker:
         return worker.call(loading.active_optimizers, prepare(model.proto).source, runtime)
 
@@ -154,7 +154,7 @@ def active_optimizers(model: Model, runtime: Runtime, timeout: float | None) -> 
 class Prepared(NamedTuple):
     """A model that is ready to be sent to the worker."""
 
-    source: loading.Source
+    source: loading.SerializedModel
     files: list[weights.Place]  # one place in each file that the weights are read from
     size: int  # bytes, weights included
 
@@ -190,7 +190,9 @@ def prepare(proto: ModelProto) -> Prepared:
         tensor.external_data.add(key="offset", value=str(place.offset))
         tensor.external_data.add(key="length", value=str(place.length))
     model = proto.SerializeToString()
-    return Prepared(loading.Source(model, root), files, len(model) + sum(place.length for _, place in stored))
+    return Prepared(
+        loading.SerializedModel(model, root), files, len(model) + sum(place.length for _, place in stored)
+    )
 
 
 @once_per_model

@@ -24,7 +24,7 @@ def seconds(turns: Sequence[tuple[Hashable, Mapping[str, Any]]]) -> list[float]:
 
 
 def node_seconds(
-    source: loading.Source, runtime: Runtime, feed: Mapping[str, Any], runs: int, target: str
+    source: loading.SerializedModel, runtime: Runtime, feed: Mapping[str, Any], runs: int, target: str
 ) -> dict[str, float]:
     """The median time of each node that runs, by its name. The graph that runs is written to `target`."""
     options = loading.saving_optimized(loading.options(source, runtime), target)

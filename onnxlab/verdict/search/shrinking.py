@@ -9,15 +9,15 @@ import numpy as np
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed
 from onnxlab.verdict.records import Trial
-from onnxlab.verdict.search.edges import Attempt
-from onnxlab.verdict.search.ground import Ground, Varied
-from onnxlab.verdict.search.usual import ORDINARY
+from onnxlab.verdict.search.edge_cases import Attempt
+from onnxlab.verdict.search.input_space import InputSpace, Varied
+from onnxlab.verdict.search.strategies.generic import ORDINARY
 
 _MOST_RUNS = 40
 _MOST_PARTS = 6
 
 
-class Find(NamedTuple):
+class Counterexample(NamedTuple):
     """An attempt on which the models differ."""
 
     attempt: Attempt
@@ -28,52 +28,52 @@ class Find(NamedTuple):
 class Shrinker:
     """Each step is kept if `differing` still returns a trial for its feed."""
 
-    def __init__(self, ground: Ground, number: int, differing: Callable[[Feed], Trial | None]) -> None:
-        self._ground, self._number, self._differing = ground, number, differing
+    def __init__(self, space: InputSpace, number: int, differing: Callable[[Feed], Trial | None]) -> None:
+        self._space, self._number, self._differing = space, number, differing
         self._runs = 0
 
-    def steps(self, find: Find) -> list[Find]:
-        """The find, and then each smaller form of it."""
-        found = [find]
+    def steps(self, example: Counterexample) -> list[Counterexample]:
+        """The counterexample, and then each smaller form of it."""
+        found = [example]
         for smaller in (self._fewer_parts, self._smaller_sizes, self._fewer_rows, self._fewer_elements):
             found += smaller(found[-1])
         return found
 
-    def _kept(self, attempt: Attempt, varied: Varied | None) -> Find | None:
+    def _kept(self, attempt: Attempt, varied: Varied | None) -> Counterexample | None:
         self._runs += 1
         trial = self._differing(varied.feed) if varied and self._runs <= _MOST_RUNS else None
-        return Find(attempt, varied, trial) if varied and trial else None
+        return Counterexample(attempt, varied, trial) if varied and trial else None
 
-    def _remade(self, attempt: Attempt) -> Find | None:
-        return self._kept(attempt, self._ground.make(attempt, self._number))
+    def _remade(self, attempt: Attempt) -> Counterexample | None:
+        return self._kept(attempt, self._space.make(attempt, self._number))
 
-    def _fewer_parts(self, find: Find) -> Iterator[Find]:
+    def _fewer_parts(self, example: Counterexample) -> Iterator[Counterexample]:
         """Does it take the edge at all? And does it take more than one input or dimension?"""
-        varied = find.varied
+        varied = example.varied
         untouched = Varied(varied.ordinary, varied.ordinary, [])
-        if varied.ports and not find.attempt.beside and (smaller := self._kept(ORDINARY, untouched)):
+        if varied.ports and not example.attempt.beside and (smaller := self._kept(ORDINARY, untouched)):
             yield smaller
             return
         if len(varied.ports) > 1:
             parts = (
-                self._kept(find.attempt, self._with(varied, {p: varied.feed.value(p)}))
+                self._kept(example.attempt, self._with(varied, {p: varied.feed.value(p)}))
                 for p in varied.ports[:_MOST_PARTS]
             )
         else:
-            parts = (self._remade(part) for part in find.attempt.parts()[:_MOST_PARTS] if part.sizes)
+            parts = (self._remade(part) for part in example.attempt.parts()[:_MOST_PARTS] if part.sizes)
         if smaller := next(filter(None, parts), None):
             yield smaller
 
-    def _smaller_sizes(self, find: Find) -> Iterator[Find]:
+    def _smaller_sizes(self, example: Counterexample) -> Iterator[Counterexample]:
         """For a size that is only known to be large: the least at which the models differ."""
-        if len(find.attempt.sizes) != 1 or not find.attempt.is_just_large:
+        if len(example.attempt.sizes) != 1 or not example.attempt.is_just_large:
             return
-        ((name, failing),) = find.attempt.sizes.items()
-        passing = self._ground.sizes[name]
+        ((name, failing),) = example.attempt.sizes.items()
+        passing = self._space.sizes[name]
         while failing - passing > 1:
             middle = (passing + failing) // 2
             attempt = replace(
-                find.attempt, sizes={name: middle}, when=f"{{0}} {{1}} large, such as {middle:,}"
+                example.attempt, sizes={name: middle}, when=f"{{0}} {{1}} large, such as {middle:,}"
             )
             if smaller := self._remade(attempt):
                 failing = middle
@@ -81,44 +81,44 @@ class Shrinker:
             else:
                 passing = middle
 
-    def _fewer_rows(self, find: Find) -> Iterator[Find]:
-        names = [name for name in self._ground.dims("batch", "rows") if name not in find.attempt.sizes]
+    def _fewer_rows(self, example: Counterexample) -> Iterator[Counterexample]:
+        names = [name for name in self._space.dims("batch", "rows") if name not in example.attempt.sizes]
         for name in names[:2]:
-            while (size := find.varied.feed.sizes[name]) > 1:
+            while (size := example.varied.feed.sizes[name]) > 1:
                 halves = slice(0, size // 2), slice(size // 2, size)
-                tried = (self._kept(find.attempt, self._cut(find.varied, name, half)) for half in halves)
+                tried = (
+                    self._kept(example.attempt, self._cut(example.varied, name, half)) for half in halves
+                )
                 if not (smaller := next(filter(None, tried), None)):
                     break
-                yield (find := smaller)
+                yield (example := smaller)
 
-    def _fewer_elements(self, find: Find) -> Iterator[Find]:
+    def _fewer_elements(self, example: Counterexample) -> Iterator[Counterexample]:
         """Put ordinary values back. A mask or a row of positions makes sense only as a whole."""
-        if len(find.varied.ports) != 1 or find.attempt.is_whole:
+        if len(example.varied.ports) != 1 or example.attempt.is_whole:
             return
-        (port,) = find.varied.ports
-        ordinary = find.varied.ordinary.value(port)
-        if port not in self._ground.ports("float", "integer", "index") or not isinstance(
-            ordinary, np.ndarray
-        ):
+        (port,) = example.varied.ports
+        ordinary = example.varied.ordinary.value(port)
+        if port not in self._space.ports("float", "integer", "index") or not isinstance(ordinary, np.ndarray):
             return
-        while isinstance(value := find.varied.feed.value(port), np.ndarray):
+        while isinstance(value := example.varied.feed.value(port), np.ndarray):
             unusual = np.flatnonzero(value != ordinary)
             halves = np.array_split(unusual, 2) if unusual.size > 1 else []
             tried = (
-                self._kept(find.attempt, self._with(find.varied, {port: _only(value, ordinary, h)}))
+                self._kept(example.attempt, self._with(example.varied, {port: _only(value, ordinary, h)}))
                 for h in halves
             )
             if not (smaller := next(filter(None, tried), None)):
                 return
-            yield (find := smaller)
+            yield (example := smaller)
 
     def _with(self, varied: Varied, unusual: dict[Port, Any]) -> Varied:
         ordinary = varied.ordinary
-        feed = self._ground.feeds.assemble(ordinary.values() | unusual, ordinary.why, ordinary.sizes)
+        feed = self._space.feeds.assemble(ordinary.values() | unusual, ordinary.why, ordinary.sizes)
         return Varied(feed, ordinary, list(unusual))
 
     def _cut(self, varied: Varied, name: str, rows: slice) -> Varied:
-        feeds = self._ground.feeds
+        feeds = self._space.feeds
         aliases = {each for each in varied.feed.sizes if feeds.dimensions.main(each) == name}
 
         def cut(feed: Feed) -> Feed:

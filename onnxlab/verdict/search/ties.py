@@ -13,8 +13,9 @@ from onnxlab.graph import Model, Node
 from onnxlab.inputs import uses
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.pair import Pair
-from onnxlab.verdict.search import tracing, trees
-from onnxlab.verdict.search.aimed import Aiming
+from onnxlab.verdict.search import tracing
+from onnxlab.verdict.search.strategies import trees
+from onnxlab.verdict.search.strategies.targeted import Targeting
 
 _DECIDING = {
     "ArgMax",
@@ -36,19 +37,21 @@ _PLACEMENT = {"axis", "keepdims"}  # These say where a result goes, not which on
 _FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 
-def rule_changed(pair: Pair, changes: Changes, aiming: Aiming) -> bool:
+def rule_changed(pair: Pair, changes: Changes, targeting: Targeting) -> bool:
     if pair.has_two_graphs and changes.regions:
         return any(
-            _rules(aiming, pair.a.model, region.a) != _rules(aiming, pair.b.model, region.b)
+            _rules(targeting, pair.a.model, region.a) != _rules(targeting, pair.b.model, region.b)
             for region in changes.regions
         )
     # The other side cannot be seen. But if this one decides on the inputs as they are, it has not rounded.
-    deciders = [(model, node) for node, model in aiming.changed.items() if _rules(aiming, model, [node])]
+    deciders = [
+        (model, node) for node, model in targeting.changed.items() if _rules(targeting, model, [node])
+    ]
     return bool(deciders) and all(_reads_exact_values(model, node) for model, node in deciders)
 
 
-def _rules(aiming: Aiming, model: Model, nodes: Iterable[Node]) -> Counter[Hashable]:
-    deciding = (node for node in nodes if any(aiming.reads_floats(model, node, place) for place in (0, 1)))
+def _rules(targeting: Targeting, model: Model, nodes: Iterable[Node]) -> Counter[Hashable]:
+    deciding = (node for node in nodes if any(targeting.reads_floats(model, node, place) for place in (0, 1)))
     return Counter(rule for node in deciding if (rule := _rule(node)))
 
 
@@ -64,6 +67,6 @@ def _rule(node: Node) -> Hashable | None:
 
 def _reads_exact_values(model: Model, node: Node) -> bool:
     sources = [source for place in (0, 1) for source in tracing.trace(model, node, place, [1])]
-    if node.op == "Cast" and (maker := uses.producer(node, 0)) and _rule(maker):
+    if node.op == "Cast" and (producer := uses.producer(node, 0)) and _rule(producer):
         return True  # It only converts what another node has decided.
     return all(source.kind != "blocked" and source.wish.is_exact for source in sources)

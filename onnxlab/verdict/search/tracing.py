@@ -55,7 +55,7 @@ class Wish:
     is_exact: bool = True  # whether nothing on the way could round
 
 
-class Source(NamedTuple):
+class Endpoint(NamedTuple):
     """Where a wish ends: at an input's values, at a size, or at an operator that cannot be undone."""
 
     kind: Literal["input", "size", "blocked"]
@@ -63,7 +63,7 @@ class Source(NamedTuple):
     wish: Wish
 
 
-def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> list[Source]:
+def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> list[Endpoint]:
     """What would make an operand take these values."""
     pending = [
         (node.scope, name, Wish(np.array(list(values), float)))
@@ -76,20 +76,20 @@ def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> l
         if home is None or name in home.weights or (home, name, wish.axis) in seen or not wish.values.size:
             continue
         seen.add((home, name, wish.axis))
-        maker = home.producers.get(name)
-        if maker is None and home is model.main:
-            found.append(Source("input", name, wish))
-        elif maker is None:
+        producer = home.producers.get(name)
+        if producer is None and home is model.main:
+            found.append(Endpoint("input", name, wish))
+        elif producer is None:
             pending += _from_callers(model, home, name, wish)
-        elif maker.op in uses.MEASURING:
-            found += _sizes(model, maker, wish)
-        elif function := uses.callee(model, maker):
-            slot = maker.outputs.index(name)
+        elif producer.op in uses.MEASURING:
+            found += _sizes(model, producer, wish)
+        elif function := uses.callee(model, producer):
+            slot = producer.outputs.index(name)
             pending += [(function, result, wish) for result in function.outputs[slot : slot + 1]]
-        elif operands := _undone(model, maker, wish):
-            pending += [(home, maker.inputs[place], earlier) for place, earlier in operands]
+        elif operands := _undone(model, producer, wish):
+            pending += [(home, producer.inputs[place], earlier) for place, earlier in operands]
         else:
-            found.append(Source("blocked", None, wish))
+            found.append(Endpoint("blocked", None, wish))
     return found
 
 
@@ -104,10 +104,10 @@ def _from_callers(model: Model, body: Scope, name: str, wish: Wish) -> list[tupl
     return [(node.scope, read, wish) for node in callers for read in node.inputs[position : position + 1]]
 
 
-def _sizes(model: Model, node: Node, wish: Wish) -> list[Source]:
+def _sizes(model: Model, node: Node, wish: Wish) -> list[Endpoint]:
     shape = model.shape_of(node.inputs[0], node.scope)
     if shape is None:
-        return [Source("size", None, wish)]
+        return [Endpoint("size", None, wish)]
     if node.op == "Shape":
         shape = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
         if wish.axis is not None and -len(shape) <= wish.axis < len(shape):
@@ -117,7 +117,7 @@ def _sizes(model: Model, node: Node, wish: Wish) -> list[Source]:
         wish = replace(
             wish, values=np.concatenate([np.floor(wish.values / fixed), np.ceil(wish.values / fixed)])
         )
-    return [Source("size", size, wish) for size in shape if not isinstance(size, int)]
+    return [Endpoint("size", size, wish) for size in shape if not isinstance(size, int)]
 
 
 def _undone(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
@@ -185,12 +185,12 @@ def influenced(model: Model, inputs: Iterable[str]) -> set[Place]:
     while pending:
         if (place := pending.pop()) not in found:
             found.add(place)
-            pending += _readers_results(model, *place)
+            pending += _consumers_results(model, *place)
     return found
 
 
-def _readers_results(model: Model, scope: Scope, name: str) -> Iterator[Place]:
-    for node, position in uses.readers(model, scope, name):
+def _consumers_results(model: Model, scope: Scope, name: str) -> Iterator[Place]:
+    for node, position in uses.consumers(model, scope, name):
         if node.op not in uses.MEASURING:
             yield from ((node.scope, result) for result in node.outputs if result)
             if body := uses.callee(model, node) or node.bodies.get("body"):
@@ -209,7 +209,7 @@ def counts_from_first_column(model: Model) -> bool:
         if table is None or len(table.dims) < 2 or table.dims[-1] < _LEAST_EMBEDDING:
             continue
         is_float = "float" in types.dtype_name(weights.element_type(table))
-        is_added = any(reader.op == "Add" for reader, _ in uses.readers(model, model.main, node.id))
+        is_added = any(consumer.op == "Add" for consumer, _ in uses.consumers(model, model.main, node.id))
         if is_float and is_added and (model.main, node.id) not in by_values:
             return True
     return False
@@ -232,8 +232,8 @@ def sizing_inputs(model: Model) -> set[str]:
         if (home := scope.home(name)) is None or (home, name) in seen:
             continue
         seen.add((home, name))
-        if (maker := home.producers.get(name)) and maker.op not in uses.MEASURING:
-            pending += [(home, read) for read in maker.reads]
-        elif not maker and home is not model.main and name in home.inputs:
+        if (producer := home.producers.get(name)) and producer.op not in uses.MEASURING:
+            pending += [(home, read) for read in producer.reads]
+        elif not producer and home is not model.main and name in home.inputs:
             pending += [(s, read) for s, read, _ in _from_callers(model, home, name, Wish(np.zeros(1)))]
     return {name for name in model.fed_inputs if (model.main, name) in seen}

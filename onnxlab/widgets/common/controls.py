@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -17,6 +16,7 @@ from onnxlab.inputs.feeds import FILLS
 from onnxlab.inputs.ports import pair_ports
 from onnxlab.runners import Runtime
 from onnxlab.runners.settings import LEVELS
+from onnxlab.widgets.common import STATIC
 from onnxlab.widgets.common.elements import Scripted, Text, box, hint, mark
 from onnxlab.widgets.common.host import reporting
 from onnxlab.widgets.common.runs import Result
@@ -37,7 +37,7 @@ Meaning = Callable[[Any], dict[str, Any]]  # the options that a control's value 
 class Typing(Scripted):
     """Sends what is typed into a control as it is. ipywidgets would clamp it, or ignore it if unchanged."""
 
-    _esm = Path(__file__).with_name("typing.js")
+    _esm = STATIC / "typing.js"
 
 
 class Controls(w.Box):
@@ -56,7 +56,7 @@ class Controls(w.Box):
         self._sliders = {name: _log_slider(name, given.get(name)) for name in _TOLERANCES}
         self._fill = _menu("fill", FILLS, given.get("fill"), "What generated inputs hold")
         level = getattr(given.get("runtime_b"), "optimization", None)
-        self._level = _menu("optimization", LEVELS, level, "ONNX Runtime's optimisation level for B")
+        self._level = _menu("optimization", LEVELS, level, "ONNX Runtime's optimization level for B")
         self._sizes: dict[str, w.IntText] = {}
         self._reset = w.Button(description="Reset", tooltip="Go back to the first settings")
         self._reset.on_click(lambda _: self._restore())

@@ -5,7 +5,6 @@ import os
 import sys
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,13 +15,12 @@ from IPython.display import display
 
 from onnxlab import progress
 from onnxlab.views import html
-from onnxlab.widgets.common import snapshot
+from onnxlab.widgets.common import STATIC, snapshot
 from onnxlab.widgets.common.elements import Scripted, Text, box, close_all, mark, show
 from onnxlab.widgets.common.host import Host, reporting
 from onnxlab.widgets.common.jobs import Jobs
 from onnxlab.wording import shorten
 
-_HERE = Path(__file__).parent
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _numbers = itertools.count(1)
 
@@ -32,8 +30,8 @@ views: "WeakValueDictionary[int, Panel]" = WeakValueDictionary()  # by the numbe
 class _Beacon(Scripted):
     """Brings the style sheet, and decides in the browser whether the live view or its snapshot is shown."""
 
-    _esm = _HERE / "beacon.js"
-    _css = _HERE / "style.css"
+    _esm = STATIC / "beacon.js"
+    _css = STATIC / "style.css"
     key = traitlets.Unicode().tag(sync=True)
     number = traitlets.Int().tag(sync=True)
     revision = traitlets.Int().tag(sync=True)

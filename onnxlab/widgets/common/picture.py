@@ -1,7 +1,6 @@
 """Drawings to pan, zoom and click."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import networkx as nx
@@ -11,6 +10,7 @@ from onnxlab.views import html
 from onnxlab.views.drawing.boxes import Spell
 from onnxlab.views.drawing.scene import Scene, compose
 from onnxlab.views.drawing.svg import as_svg
+from onnxlab.widgets.common import STATIC
 from onnxlab.widgets.common.elements import Scripted
 from onnxlab.wording import plain, shorten
 
@@ -23,7 +23,7 @@ Composer = Callable[[Spell, str], Scene]
 class Drawing(Scripted):
     """Any scene. A click that was meant for other boxes is ignored; new labels or colours do not lose it."""
 
-    _esm = Path(__file__).with_name("picture.js")
+    _esm = STATIC / "picture.js"
     value = traitlets.Unicode().tag(sync=True)  # SVG
     version = traitlets.Int().tag(sync=True)
     caption = traitlets.Unicode().tag(sync=True)

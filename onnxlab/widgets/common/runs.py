@@ -13,7 +13,7 @@ from onnxlab.comparing import Comparison, compare
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import ModelError, OnnxLabError, OptionError
 from onnxlab.graph import Model
-from onnxlab.runners.lending import WarmSessions
+from onnxlab.runners.pool import WarmSessions
 from onnxlab.verdict.options import Tolerances
 from onnxlab.wording import suggest
 

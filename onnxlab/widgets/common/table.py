@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -11,6 +10,7 @@ import traitlets
 
 from onnxlab.views import html
 from onnxlab.views.cells import cell, columns
+from onnxlab.widgets.common import STATIC
 from onnxlab.widgets.common.elements import Scripted, box
 from onnxlab.widgets.common.host import Host
 from onnxlab.wording import count, quote
@@ -19,7 +19,7 @@ from onnxlab.wording import count, quote
 class Table(Scripted):
     """Rows are known by their labels in the table's index, which hold whole numbers."""
 
-    _esm = Path(__file__).with_name("table.js")
+    _esm = STATIC / "table.js"
     value = traitlets.Unicode().tag(sync=True)  # the page, as HTML
     place = traitlets.Dict().tag(sync=True)  # which rows those are, how they are sorted, and the chosen one
     leads = traitlets.Bool().tag(sync=True)  # whether choosing a row brings the picture on screen

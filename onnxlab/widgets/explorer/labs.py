@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnxlab.comparing.subject import Source
+from onnxlab.comparing.subject import Identity
 from onnxlab.patterns import Pattern
 from onnxlab.widgets.common.elements import box
 from onnxlab.widgets.common.variables import Variable
@@ -38,7 +38,7 @@ class Labs:
     def all(self) -> tuple[PatternLab, ...]:
         return self.widget.children
 
-    def open(self, source: Source, piece: Piece, options: Mapping[str, Any]) -> None:
+    def open(self, source: Identity, piece: Piece, options: Mapping[str, Any]) -> None:
         """`options` are those of the explorer's comparison."""
         text = Pattern.from_nodes(source.model, piece.nodes, scope=piece.scope).text
         feeding = self._feeding(options) if piece.side == "a" else {}

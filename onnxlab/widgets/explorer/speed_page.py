@@ -18,7 +18,7 @@ from onnxlab.widgets.common.table import Table
 from onnxlab.widgets.explorer.page import Code, Page
 from onnxlab.widgets.explorer.viewer import Viewer
 
-# The options that say what is fed. Models are timed fully optimised, whatever the controls say.
+# The options that say what is fed. Models are timed fully optimized, whatever the controls say.
 _FEEDING = ("inputs", "seed", "dims", "ranges", "fill", "names", "batch_size", "labels", "timeout")
 
 

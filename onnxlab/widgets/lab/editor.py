@@ -1,7 +1,6 @@
 """The pattern box: an ordinary text area, with colours, an underline and completions laid over it."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -10,6 +9,7 @@ import traitlets
 from onnxlab.errors import PatternError
 from onnxlab.graph import Model
 from onnxlab.patterns import vocabulary
+from onnxlab.widgets.common import STATIC
 from onnxlab.widgets.common.elements import Scripted, box, show
 from onnxlab.widgets.common.host import Host
 
@@ -19,7 +19,7 @@ PLACEHOLDER = "s = Sigmoid(x)\ny = Mul(x, s)\n=>\ny = HardSwish(x)"
 class Assistant(Scripted):
     """Works on the text area that stands before it. The text itself never passes through here."""
 
-    _esm = Path(__file__).with_name("assistant.js")
+    _esm = STATIC / "assistant.js"
     operators: Any = traitlets.List().tag(sync=True)  # a label, its uses and its attributes
     conditions = traitlets.List(list(vocabulary.CONDITIONS)).tag(sync=True)
     mistake = traitlets.Dict().tag(sync=True)  # a text, and the line and column that are wrong in it

@@ -54,7 +54,7 @@ def test_a_chain_is_straight_and_its_skip_connection_goes_round():
     assert max(abs(x - centres["b"][0]) for x, _ in curves["a", "c"]) > WIDTH / 2
 
 
-def test_a_weight_and_its_dequantiser_sit_just_above_their_consumer():
+def test_a_weight_and_its_dequantizer_sit_just_above_their_consumer():
     [(centres, _)] = place(graph("x a b c conv", "w dq conv"))
     assert (centres["w"][1], centres["dq"][1]) == (centres["b"][1], centres["c"][1])
 

@@ -1,0 +1,1 @@
+"""Run parts of both models, and measure what they make."""

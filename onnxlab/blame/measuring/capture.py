@@ -1,0 +1,164 @@
+"""Capture a model's inner tensors in the worker, and find the nodes at which it fails."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import ModelProto, TypeProto, helper
+
+from onnxlab.errors import RunError
+from onnxlab.graph import Model
+from onnxlab.graph.editing import cutting
+from onnxlab.graph.names import FreshNames
+from onnxlab.graph.ops import types
+from onnxlab.runners import Crash, Run, Timeout
+from onnxlab.runners.ort.engine import TensorInfo
+from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.process import tensor_store
+from onnxlab.runners.process.tensor_store import Held
+from onnxlab.runners.process.worker import Worker
+
+_MOST_FAILURES = 32  # Each one costs a binary search.
+_NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
+_NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
+
+# Puts the values of these cut tensors on a shelf, and says where they are.
+Supplier = Callable[[list[str]], Mapping[str, Held]]
+
+
+class Capture:
+    """One model on one sample, cut at the tensors in `cuts`, which `supply` then gives their values."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        run: Run,
+        shelf: str,
+        cuts: Mapping[str, TypeProto] | None = None,
+        supply: Supplier = lambda _: {},
+    ) -> None:
+        self._worker, self._run, self._shelf = worker, run, shelf
+        self._cuts, self._supply = cuts or {}, supply
+        self.failed: dict[str, str] = {}  # the tensors whose own nodes fail, with the error
+        self.lost: set[str] = set()  # those, and all that depend on them
+        self.found: dict[str, TensorInfo] = {}  # what each tensor turned out to be
+
+    def at(self, name: str) -> Held:
+        return Held(self._shelf, name)
+
+    def parts(self, names: Sequence[str], shapes_only: bool = False) -> Iterator[list[str]]:
+        """Compute these tensors, which are in graph order. Each list that is yielded is then on the shelf.
+
+        That is one list, unless the model fails. A crash names no node, so the names are then halved until
+        the first tensor that cannot be had stands alone.
+        """
+        pending = [list(dict.fromkeys(names))]
+        while pending:
+            if not (part := [name for name in pending.pop() if name not in self.lost]):
+                continue
+            if (error := self._attempt(part, shapes_only)) is None:
+                yield part
+            elif len(self.failed) >= _MOST_FAILURES:
+                self.lost.update(part)
+            elif len(part) > 1:
+                pending += [part[len(part) // 2 :], part[: len(part) // 2]]
+            else:
+                self.failed[part[0]] = error
+                self._lose(part[0])
+
+    def together(self, names: Sequence[str]) -> list[str]:
+        """Put as many of these tensors as can be computed on the shelf at once, and say which."""
+        parts = list(self.parts(names))
+        computed = [name for part in parts for name in part]
+        if (computed and len(computed) < len(set(names))) or len(parts) > 1:
+            return next(self.parts(computed), [])
+        return computed
+
+    def shapes(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        """The shapes of these tensors, from a run that keeps none of them."""
+        found: dict[str, tuple[int, ...]] = {}
+        for part in self.parts([name for name in names if is_tensor(self._run.model, name)], True):
+            shapes = self._worker.call(tensor_store.fetch, [self.at(name) for name in part])
+            found |= {name: tuple(shape.tolist()) for name, shape in zip(part, shapes, strict=True)}
+        return found
+
+    def drop(self) -> None:
+        self._worker.call(tensor_store.drop, self._shelf)
+
+    def _attempt(self, names: list[str], shapes_only: bool, may_crash: bool = True) -> str | None:
+        """Run once, and return the error if there is one."""
+        proto = cutting.cut(self._run.model, names, self._cuts)
+        if shapes_only:
+            _return_shapes(self._run.model, proto)
+        overrides = self._supply([value.name for value in proto.graph.input if value.name in self._cuts])
+        try:
+            with OrtRunner(self._worker, proto, self._run.runtime, lean=True) as runner:
+                found = runner.capture(self._shelf, names, self._run.feed, overrides)
+        except Timeout:
+            raise
+        except RunError as error:
+            # The worker may have been killed from outside, so only a second crash is held against a node.
+            # Several names get their second chance when they are halved.
+            if isinstance(error, Crash) and may_crash and len(names) == 1:
+                return self._attempt(names, shapes_only, may_crash=False)
+            return str(error).rstrip(".")
+        if not shapes_only:
+            self.found |= found
+        return None
+
+    def _lose(self, name: str) -> None:
+        main = self._run.model.main
+        pending = list(main.producers[name].outputs) if name in main.producers else [name]
+        while pending:
+            if (name := pending.pop()) and name not in self.lost:
+                self.lost.add(name)
+                if name not in self._cuts:
+                    pending += [output for node in main.consumers.get(name, ()) for output in node.outputs]
+
+
+def tensor_type(dtype: np.dtype) -> TypeProto:
+    """The type of a cut: any shape, since the two models need not agree on that."""
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), None)
+
+
+def inferred_dtype(model: Model, name: str) -> np.dtype | None:
+    element_type = types.element_type(model.type_of(name))
+    return helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
+
+
+def byte_size(model: Model, name: str, shape: tuple[int, ...]) -> int:
+    """A bound on a tensor's bytes. It counts as float32 at least, since it may be converted to that."""
+    dtype = inferred_dtype(model, name)
+    return math.prod(shape) * max(4, 0 if dtype is None else dtype.itemsize)
+
+
+def is_tensor(model: Model, name: str) -> bool:
+    """False for a sequence, a map or an optional."""
+    if (type_ := model.type_of(name)) is not None:
+        return type_.HasField("tensor_type")
+    return name not in model.main.producers or model.main.producers[name].op not in _NOT_TENSORS
+
+
+def computed_from_inputs(model: Model) -> list[str]:
+    """The inputs and the tensors that depend on them, in graph order."""
+    found = dict.fromkeys(model.fed_inputs)
+    for node in model.main.order:
+        if any(name in found for name in node.reads):
+            found.update(dict.fromkeys(filter(None, node.outputs)))
+    return list(found)
+
+
+def in_graph_order(model: Model, names: Collection[str]) -> list[str]:
+    main = model.main
+    return sorted(names, key=lambda name: main.producers[name].index if name in main.producers else -1)
+
+
+def _return_shapes(model: Model, proto: ModelProto) -> None:
+    """Make a cut return each output's shape in its place."""
+    fresh = FreshNames()
+    for value in proto.graph.output:
+        shape = fresh(model, f"{value.name}_shape")
+        proto.graph.node.append(helper.make_node("Shape", [value.name], [shape]))
+        value.name = shape
+    if "" not in model.opsets:
+        proto.opset_import.add(domain="", version=13)

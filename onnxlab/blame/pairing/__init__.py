@@ -1,0 +1,1 @@
+"""Let the measured values confirm, refute and add pairs of tensors."""

@@ -1,0 +1,1 @@
+"""Where a quantized layer's error comes from."""

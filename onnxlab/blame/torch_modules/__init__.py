@@ -1,0 +1,1 @@
+"""Blame with a torch module as the reference."""

@@ -1,0 +1,1 @@
+"""The text of patterns and rules: its grammar, its syntax tree and its literals."""

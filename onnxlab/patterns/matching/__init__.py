@@ -1,0 +1,1 @@
+"""Find where a pattern matches, or say why it does not."""

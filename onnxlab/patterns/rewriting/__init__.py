@@ -1,0 +1,1 @@
+"""Build a rule's right side, and put it in place of the matches."""

@@ -1,0 +1,1 @@
+"""Run both sides on a feed, here or on a cluster."""

@@ -1,0 +1,1 @@
+"""From the figures of each output to the verdict and its sentence."""

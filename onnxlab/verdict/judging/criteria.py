@@ -1,0 +1,194 @@
+"""The test in force, applied to one output of one sample."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxlab import metrics
+from onnxlab.errors import OptionError
+from onnxlab.graph.ops import types
+from onnxlab.graph.ports import Port
+from onnxlab.metrics import Gap, elements
+from onnxlab.metrics.tally import Tally
+from onnxlab.verdict.judging.requirements import Requirement
+from onnxlab.verdict.options import Tolerances
+from onnxlab.verdict.pair import Pair
+from onnxlab.verdict.records import Outputs, Reading, Sample
+
+NARROW_RTOL = 2e-2
+SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}
+
+
+class Limits(NamedTuple):
+    """The tolerances in force for one output in one sample, with the defaults filled in."""
+
+    atol: float
+    rtol: float
+    max_rel_l2: float | None
+    min_cosine: float | None
+
+
+class Finding(NamedTuple):
+    """One output in one sample, judged."""
+
+    sample: Sample
+    port: Port
+    reading: Reading
+    status: str
+    detail: str = ""
+    fraction: float = math.nan  # of the elements that fail the element test
+    figure: float = math.inf  # ranks findings of one status: the larger, the worse by the test in force
+    is_averaged: bool = False  # whether only the mean over all samples counts, and not this status
+
+    @property
+    def rank(self) -> tuple[int, float, float]:
+        severity = 0 if self.is_averaged else SEVERITY[self.status]
+        return severity, math.inf if math.isnan(self.figure) else self.figure, self.reading.gap.badness
+
+
+class Criteria:
+    """The user's tolerances and requirements, and the defaults that the models' precision sets."""
+
+    def __init__(self, pair: Pair, tolerances: Tolerances, required: Sequence[Requirement] = ()) -> None:
+        self.pair, self.tolerances, self.required = pair, tolerances.check(pair.output_names), required
+        self._metrics = list(pair.options.metrics)
+        if unknown := [each.metric for each in required if each.metric not in self._metrics]:
+            raise OptionError(f"The metric {unknown[0]!r} was not measured. Call compare again with require.")
+        self._scales: dict[Port, float] = {}
+        self._given = {
+            port: [tolerances.of(option, (port.a, port.b)) for option in Limits._fields]
+            for port in pair.outputs
+        }
+
+    def is_default(self, port: Port) -> bool:
+        """Whether the user has said nothing of how close this output must be."""
+        return not self.required and all(limit is None for limit in self._given[port])
+
+    def limits(self, port: Port, reading: Reading) -> Limits:
+        if not (bits := reading.gap.bits):
+            return Limits(0.0, 0.0, None, None)
+        atol, rtol, max_rel_l2, min_cosine = self._given[port]
+        precision = self.pair.precisions[port]
+        growth, floor = 1.0, 0.0
+        if rtol is None:
+            floor = precision.floor if bits < 64 or "float32" in precision.floats else 0.0
+            floor = max(floor, reading.noise)
+            if precision.narrow or bits <= 16:
+                # The largest of many rounding errors grows with their number, and 16 bits leave no slack.
+                rtol, growth = NARROW_RTOL, max(1.0, math.log10(reading.size or 1) / 2.5)
+            else:
+                rtol = 1e-9 if bits == 64 and "float32" not in precision.floats else 1e-4
+        if atol is None:
+            atol = max(rtol * reading.typical * growth, floor)
+        return Limits(atol, rtol, max_rel_l2, min_cosine)
+
+    def requirements(self, tallies: Sequence[Tally | None]) -> list[tuple[Requirement, Tally]]:
+        """The requirements whose metrics suit an output, each with its figures."""
+        if not self.required:
+            return []
+        by_metric = dict(zip(self._metrics, tallies, strict=False))
+        return [(each, tally) for each in self.required if (tally := by_metric.get(each.metric))]
+
+    def findings(self, sample: Sample, outputs: tuple[Outputs, Outputs] | None = None) -> list[Finding]:
+        """A finding for each output. With the tensors at hand, failing elements can be counted anew."""
+        return [self._find(sample, port, reading, outputs) for port, reading in sample.readings.items()]
+
+    def _find(
+        self, sample: Sample, port: Port, reading: Reading, outputs: tuple[Outputs, Outputs] | None
+    ) -> Finding:
+        if failure := _not_comparable(sample, port, reading):
+            return Finding(sample, port, reading, *failure)
+        limits = self.limits(port, reading)
+        fraction = _failing_fraction(port, reading, limits, outputs)
+        required = self.requirements(reading.tallies)
+        fault, figure = self._test(port, reading, limits, fraction, by_element=not required)
+        if fault or not required:
+            return Finding(sample, port, reading, "mismatch" if fault else "match", fault, fraction, figure)
+        means = [(each, tally.mean) for each, tally in required if tally.rows]
+        status = "match" if all(each.holds(mean) for each, mean in means) else "mismatch"
+        shortfall = max((each.shortfall(mean) for each, mean in means), default=-math.inf)
+        return Finding(sample, port, reading, status, "", fraction, shortfall, is_averaged=True)
+
+    def _test(
+        self, port: Port, reading: Reading, limits: Limits, fraction: float, by_element: bool
+    ) -> tuple[str, float]:
+        """What is wrong, if anything, and the figure by which the test ranks samples."""
+        gap = reading.gap
+        # All samples of an output share one scale, so that the absolute error ranks them.
+        scale = self._scales.setdefault(port, reading.typical or 1.0)
+        if not gap.bits:
+            fault = f"differs in {percent(fraction)} of its elements, which must be exact"
+            return fault if by_element and fraction else "", fraction
+        if gap.unmatched:
+            return f"has NaN or infinity in {gap.unmatched:,} places where the other side does not", math.inf
+        if limits.max_rel_l2 is not None and not gap.rel_l2 <= limits.max_rel_l2:
+            fault = f"has a relative L2 error of {gap.rel_l2:.3g}, above max_rel_l2={limits.max_rel_l2:.3g}"
+            return fault, gap.rel_l2
+        if limits.max_rel_l2 is None and by_element and fraction:
+            share = "some" if math.isnan(fraction) else percent(fraction)
+            fault = (
+                f"differs by up to {gap.max_abs:.3g}, with {share} of its elements "
+                f"beyond atol={limits.atol:.2g} and rtol={limits.rtol:.2g}"
+            )
+            return fault, gap.max_abs / scale
+        if limits.min_cosine is not None and not gap.cosine >= limits.min_cosine:
+            return (
+                f"has a cosine of {gap.cosine:.7g}, below min_cosine={limits.min_cosine:.7g}",
+                1 - gap.cosine,
+            )
+        if limits.max_rel_l2 is None:
+            return "", gap.max_abs / scale
+        return "", 1 - gap.cosine if limits.max_rel_l2 == math.inf and limits.min_cosine else gap.rel_l2
+
+
+def _failing_fraction(
+    port: Port, reading: Reading, limits: Limits, outputs: tuple[Outputs, Outputs] | None
+) -> float:
+    """NaN where some elements are known to fail, but the tensors are gone and they cannot be counted."""
+    if (counted := reading.counted) is None:
+        return 0.0
+    if reading.frontier is None or (counted.atol, counted.rtol) == (limits.atol, limits.rtol):
+        return counted.failing / reading.size
+    if reading.frontier.excess(limits.atol, limits.rtol) <= 1:
+        return reading.gap.unmatched / reading.size
+    if outputs is None:
+        return math.nan
+    a, b = (
+        elements.flatten(side[name or ""])[1] for side, name in zip(outputs, (port.a, port.b), strict=True)
+    )
+    return metrics.count_failing(a, b, limits.atol, limits.rtol) / reading.size
+
+
+def _not_comparable(sample: Sample, port: Port, reading: Reading) -> tuple[str, str] | None:
+    """The status and the cause, for an output whose elements cannot be compared."""
+    if port.a is None or port.b is None:
+        return "mismatch", f"is missing from {'B' if port.b is None else 'A'}"
+    if sample.errors:
+        is_undecided = sample.timed_out or len(sample.errors) == 2
+        return "inconclusive" if is_undecided else "mismatch", _failure(sample)
+    if reading.gap.problem:
+        return "mismatch", _problem(reading.gap)
+    return ("inconclusive", "holds only NaN on both sides") if reading.only_nan else None
+
+
+def _failure(sample: Sample) -> str:
+    (side, error), *others = sample.errors.items()
+    if sample.timed_out:
+        return f"{side} timed out: {error}"
+    if others:
+        return f"neither model runs: {error}"
+    return f"{side} fails on inputs that {'B' if side == 'A' else 'A'} takes: {error}"
+
+
+def _problem(gap: Gap) -> str:
+    if gap.problem.startswith("missing"):
+        return f"is {gap.problem}"
+    if gap.problem == "type" and gap.dtype_a != gap.dtype_b:
+        return f"is {gap.dtype_a} in A and {gap.dtype_b} in B"
+    if gap.problem == "type" or gap.shape_a == gap.shape_b:
+        return "differs in structure: its kind, its keys or its items' shapes"
+    return f"has the shape {types.shape_text(gap.shape_a)} in A and {types.shape_text(gap.shape_b)} in B"
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%"

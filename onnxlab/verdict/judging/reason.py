@@ -1,0 +1,156 @@
+"""The verdict's grounds in one sentence, with every warning that a reader must not miss."""
+
+import math
+from collections.abc import Iterator
+
+from onnxlab.verdict.judging.criteria import NARROW_RTOL, Finding
+from onnxlab.verdict.judging.judge import Judge
+from onnxlab.wording import count, plain, quote, quoted
+
+_MOST_NAMED = 3
+
+
+def reason(judge: Judge) -> str:
+    warnings = _about_a_match(judge) if judge.verdict == "match" else ()
+    text = plain("; ".join([_lead(judge), *_about_the_test(judge), *warnings]))
+    return f"{text[0].upper()}{text[1:]}." if not text.startswith(_metric_names(judge)) else f"{text}."
+
+
+def describe(finding: Finding) -> str:
+    """What is wrong with one output, without saying in which sample."""
+    return finding.detail if finding.sample.errors else f"output {quote(finding.port.name)} {finding.detail}"
+
+
+def _metric_names(judge: Judge) -> tuple[str, ...]:
+    return tuple(f"{condition.requirement.metric} " for condition in judge.conditions)
+
+
+def _lead(judge: Judge) -> str:
+    worst = judge.worst
+    if worst is None:
+        return "the models have no output to compare"
+    if worst.status != "match" and not worst.is_averaged:
+        return _located(worst) + _remedy(judge, worst)
+    if not judge.compared_anything:
+        return "no element was compared, because every output is empty; feed other inputs, or set dims"
+    if judge.conditions:
+        return _conditions(judge)
+    outputs, samples = len(judge.outputs), len(judge.evidence.samples)
+    subject = {1: "the output agrees", 2: "both outputs agree"}.get(outputs, f"all {outputs} outputs agree")
+    largest = max(
+        finding.reading.gap.max_abs if finding.reading.gap.bits else 0 for finding in judge.findings
+    )
+    how = f"within tolerance (largest error {largest:.3g})" if largest else "exactly"
+    return f"{subject} {how} on {count(samples, 'sample')}"
+
+
+def _conditions(judge: Judge) -> str:
+    shown = [condition for condition in judge.conditions if not condition.holds] or judge.conditions
+    has_several = len(judge.outputs) > 1
+    clauses = [f"{each} for {quote(each.port.name)}" if has_several else str(each) for each in shown]
+    text = "; ".join(clauses[:_MOST_NAMED]) + "; …" * (len(clauses) > _MOST_NAMED)
+    if judge.worst and judge.verdict != "match":
+        text += f"; the worst is sample {judge.worst.sample.number}"
+    return text
+
+
+def _located(finding: Finding) -> str:
+    sample = finding.sample
+    if None in (finding.port.a, finding.port.b):
+        return f"output {quote(finding.port.name)} {finding.detail}"
+    text = f"{describe(finding)} (sample {sample.number}{', ' * bool(sample.sizes)}{sample.sizes})"
+    if sample.overflow:
+        return f"on float16 hardware {sample.overflow}, which the CPU hides, and then {text}"
+    return f"B differs only when {sample.edge}: {text}" if sample.edge else text
+
+
+def _remedy(judge: Judge, finding: Finding) -> str:
+    sample = finding.sample
+    if None in (finding.port.a, finding.port.b) or (
+        finding.detail.startswith("is missing") and not sample.errors
+    ):
+        return "; pair it with names={...}, or leave it out with outputs=[...]"
+    if finding.status != "inconclusive":
+        return ""
+    if sample.timed_out:
+        return "; raise timeout, or feed smaller inputs with dims or inputs"
+    if all(fed.why == "given" for fed in sample.fed):
+        return "; try other inputs"
+    sizes = "sizes with dims={...}, " if sample.errors and sample.sizes else ""
+    return f"; set {sizes}value ranges with ranges={{...}}, or pass real inputs={{...}}"
+
+
+def _about_the_test(judge: Judge) -> Iterator[str]:
+    pair, tolerances = judge.evidence.pair, judge.criteria.tolerances
+    for what, ports in (("inputs", pair.inputs), ("outputs", pair.outputs)):
+        if pairs := [f"{quote(port.a)} with {quote(port.b)}" for port in ports if port.by_position]:
+            yield f"{what} were paired by position ({', '.join(pairs[:3])}{', …' * (len(pairs) > 3)})"
+    loosened = [
+        finding.port
+        for finding in judge.outputs
+        if pair.precisions[finding.port].narrow
+        and finding.reading.gap.bits
+        and not finding.is_averaged
+        and all(
+            tolerances.of(option, (finding.port.a, finding.port.b)) is None
+            for option in ("rtol", "max_rel_l2")
+        )
+    ]
+    if loosened:
+        narrow = sorted({name for port in loosened for name in pair.precisions[port].narrow})
+        which = (
+            f" in {quoted([port.name for port in loosened], 3)}" if len(loosened) < len(pair.outputs) else ""
+        )
+        yield f"rtol is {NARROW_RTOL:g} because of {' and '.join(narrow)}{which}"
+    yield from dict.fromkeys(caveat for side in pair.sides if side.is_onnx for caveat in side.runtime.caveats)
+
+
+def _about_a_match(judge: Judge) -> Iterator[str]:
+    evidence, pair = judge.evidence, judge.evidence.pair
+    limits = (judge.criteria.tolerances.of("max_rel_l2", (port.a, port.b)) for port in pair.outputs)
+    if math.inf in limits:
+        yield "the size of the error was not limited, and cosine is blind to scale"
+    noisy = (each for each in judge.findings if each.reading.noise and judge.criteria.is_default(each.port))
+    if noise := max((each.reading.noise for each in noisy), default=0):
+        yield f"atol is up to {noise:.2g} because A amplifies its own rounding"
+    if lone := [port.name for port in pair.inputs if None in (port.a, port.b)]:
+        yield f"only one of the models takes {quoted(lone, 3)}"
+    yield from evidence.caveats
+    yield from _about_the_search(judge)
+    yield from _about_deployment(judge)
+    shown = {finding.port for finding in judge.findings if not finding.reading.blank}
+    if blank := [port.name for port in pair.outputs if port not in shown]:
+        yield f"{quoted(blank, 3)} held no finite value other than zero, which shows little"
+
+
+def _about_the_search(judge: Judge) -> Iterator[str]:
+    evidence = judge.evidence
+    if evidence.search_is_due:
+        yield "the search for unusual inputs has not run under these tolerances, so compare again with them"
+    elif evidence.search and (edges := evidence.search.edges):
+        if tried := sum(edge.samples for edge in edges if edge.status != "skipped"):
+            yield f"the search found no fault on {count(tried, 'more sample')}"
+        if warned := [edge.when for edge in edges if edge.status == "warning"]:
+            more = " and in other cases" * (len(warned) > _MOST_NAMED)
+            cases = ", or when ".join(warned[:_MOST_NAMED])
+            yield f"warning: they differ when {cases}{more} (see edges)"
+    if unreached := evidence.changes.unreached(evidence.visited):
+        first = unreached[0]
+        where = quote(min(body.path for body in first.bodies - evidence.visited))
+        more = f", nor did {len(unreached) - 1} more" if len(unreached) > 1 else ""
+        yield f"but a changed region never ran (region {first.number}, {first.kind}, in {where}){more}"
+
+
+def _about_deployment(judge: Judge) -> Iterator[str]:
+    agreed = {
+        (finding.sample.number, finding.port) for finding in judge.findings if finding.status == "match"
+    }
+    findings = (finding for sample in judge.evidence.deployed for finding in judge.criteria.findings(sample))
+    if failing := [
+        each for each in findings if each.status != "match" and (each.sample.number, each.port) in agreed
+    ]:
+        worst = max(failing, key=lambda finding: finding.rank)
+        if worst.is_averaged:
+            worst = worst._replace(detail="no longer meets the requirement")
+        where = _located(worst)
+        yield f"but with B at optimization level 'all' they disagree: {where}; see bisect_optimizers"

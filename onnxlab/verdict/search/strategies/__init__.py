@@ -1,0 +1,1 @@
+"""The edge cases, with a file for each family."""
