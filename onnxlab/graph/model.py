@@ -16,7 +16,7 @@ from onnxlab.errors import ModelError
 from onnxlab.graph import walk
 from onnxlab.graph.dimensions import following
 from onnxlab.graph.ops import checks, ranks, schemas, types
-from onnxlab.graph.scope import Scope
+from onnxlab.graph.scope import Node, Scope
 from onnxlab.graph.storage import encoding, external, scratch, weights
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
@@ -103,6 +103,11 @@ class Model:
     def scopes(self) -> list[Scope]:
         """The main graph, then its subgraphs, then the functions and theirs."""
         return [scope for top in (self.main, *self.functions.values()) for scope in top.walk()]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those of all scopes."""
+        return [node for scope in self.scopes for node in scope.nodes]
 
     @cached_property
     def names(self) -> set[str]:

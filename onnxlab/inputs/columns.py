@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis.uses import constant, items, operand_shape
 from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import types
-from onnxlab.inputs.uses import constant, items, operand_shape
 
 _KEEPING = {"Identity", "Cast", "Imputer", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 

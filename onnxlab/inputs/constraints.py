@@ -5,18 +5,9 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import flow, traits, uses
+from onnxlab.graph.analysis.uses import Use, items, number, operand_shape
 from onnxlab.graph.facts import once_per_model
-from onnxlab.inputs.uses import (
-    COMPARING,
-    PASSING,
-    Use,
-    consumers,
-    items,
-    number,
-    operand_shape,
-    producer,
-    uses,
-)
 
 LONGEST = "the longest sequence"  # stands for a size: that of the inputs' sequence dimension
 CACHED = "the cached tokens"  # stands for the length of a decoder's cache, or for 0
@@ -37,12 +28,11 @@ _INDEXING = {"Gather", "GatherElements", "GatherBlockQuantized", "Scatter", "Sca
 _SIZING = {("Reshape", 1), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("Loop", 0), ("Range", 1)}
 _POSITIONS = re.compile(r"position|(^|[^a-z])pos(_?ids?)?$", re.IGNORECASE)
 _AUDIO = re.compile(r"wav|audio|speech|pcm", re.IGNORECASE)
-_MOST_STEPS = 8  # of a walk from an input to the operator that gives it away
 
 
 def bounds(model: Model, name: str) -> Iterator[Bound]:
     """Every limit that the consumers of an integer input put on it."""
-    for use in uses(model, name):
+    for use in uses.of_input(model, name):
         if bound := _bound(model, use):
             yield bound._replace(
                 low=max(bound.low - use.offset, min(bound.low, 0)), extra=bound.extra - use.offset
@@ -53,7 +43,7 @@ def is_mask(model: Model, name: str, kind: str) -> bool:
     """Whether an input is called a mask, or is an integer used as one: as a condition, or taken from 1."""
     if re.search("mask(?!ed)", name, re.IGNORECASE):
         return True
-    return kind == "int" and any(_used_as_mask(model, use, name) for use in uses(model, name))
+    return kind == "int" and any(_used_as_mask(model, use, name) for use in uses.of_input(model, name))
 
 
 def _used_as_mask(model: Model, use: Use, name: str) -> bool:
@@ -63,14 +53,14 @@ def _used_as_mask(model: Model, use: Use, name: str) -> bool:
 
 
 def is_divisor(model: Model, name: str) -> bool:
-    return any(use.is_(("Div", 1), ("Reciprocal", 0)) for use in uses(model, name))
+    return any(use.is_(("Div", 1), ("Reciprocal", 0)) for use in uses.of_input(model, name))
 
 
 def is_position(model: Model, name: str) -> bool:
     """Whether a row of integers numbers the tokens: it is called so, or is turned into rotary angles."""
     if _POSITIONS.search(name):
         return True
-    for use in uses(model, name):
+    for use in uses.of_input(model, name):
         if use.is_(("RotaryEmbedding", 1 if use.node.domain else 3), ("EmbedLayerNormalization", 8)):
             return True
         if use.node.op in ("Mul", "MatMul", "Einsum") and _leads_to(model, use.node, {"Sin", "Cos"}):
@@ -82,7 +72,7 @@ def is_waveform(model: Model, name: str) -> bool:
     """Whether an input is called audio, or is cut into frames by a transform or a wide convolution."""
     if _AUDIO.search(name) and "feature" not in name:
         return True
-    for use in uses(model, name):
+    for use in uses.of_input(model, name):
         kernel = operand_shape(model, use.node, 1) if use.is_(("Conv", 0)) else None
         if kernel and len(kernel) == 3 and kernel[1] == 1 and use.node.attributes.get("group", 1) == 1:
             return isinstance(kernel[2], int) and kernel[2] >= 10
@@ -93,20 +83,14 @@ def is_waveform(model: Model, name: str) -> bool:
 
 def _leads_to(model: Model, node: Node, ops: set[str]) -> bool:
     """Whether a node's result is only moved around until one of these operators reads it."""
-    front = [node]
-    for _ in range(_MOST_STEPS):
-        front = [consumer for each in front for consumer, _ in consumers(model, each.scope, each.id)]
-        if any(consumer.op in ops for consumer in front):
-            return True
-        front = list({consumer for consumer in front if consumer.op in PASSING})
-    return False
+    return any(use.node.op in ops for use in uses.of(model, flow.results([node])))
 
 
 def is_extended(model: Model, name: str, axis: int, rank: int) -> bool:
     """Whether something is appended to an input along an axis, as to a decoder's cache."""
     return any(
         use.is_(("Concat", 0)) and use.node.attributes.get("axis") in (axis, axis - rank)
-        for use in uses(model, name)
+        for use in uses.of_input(model, name)
     )
 
 
@@ -133,15 +117,15 @@ def vocabulary(model: Model, name: str, textual: bool) -> list[Any]:
     """The labels or keys that an input's consumers know."""
     fields = ("keys_strings", "cats_strings", "string_vocabulary", "pool_strings", "classes_strings")
     fields_in_use = fields if textual else ("int64_vocabulary", "cats_int64s", "keys_int64s")
-    return [key for use in uses(model, name) for f in fields_in_use for key in items(use.node, f)]
+    return [key for use in uses.of_input(model, name) for f in fields_in_use for key in items(use.node, f)]
 
 
 @once_per_model
 def thresholds(model: Model) -> set[float]:
     """The magnitudes at which a model clips or compares its floats."""
     found = set()
-    for node in (node for scope in model.scopes for node in scope.nodes):
-        if node.op in ("Clip", "Min", "Max", *COMPARING):
+    for node in model.nodes:
+        if node.op in ("Clip", "Min", "Max") or traits.orders(node):
             limits = [number(model, node, position, "float") for position in range(len(node.inputs))]
             found |= {abs(n) for n in (*limits, *node.attributes.values()) if isinstance(n, float)}
     return found
@@ -180,20 +164,10 @@ def _bound(model: Model, use: Use) -> Bound | None:
         return Bound(
             1, size(0, node.attributes.get("time_axis", 0)) or LONGEST, f"a sequence length, in {op}", 1
         )
-    if op in COMPARING and _counts_up(node, 1 - position):
+    if traits.orders(node) and (other := uses.origin(node, 1 - position)) and other.op == "Range":
         return Bound(1, LONGEST, "a sequence length, compared with positions", 1)
     if op == "TopK" and position == 1:
         return Bound(1, size(0, axis) or 1, "how many to take, in TopK", 1)
     if op in ("Div", "Mod", "Pow") and position == 1:
         return Bound(1, 4 if op == "Pow" else 10, f"the second operand of {op}", kind="habit")
     return Bound(1, 5, f"a size or count, in {op}", kind="habit") if (op, position) in _SIZING else None
-
-
-def _counts_up(node: Node, position: int) -> bool:
-    """Whether an operand is a Range, perhaps reshaped."""
-    for _ in range(_MOST_STEPS):
-        source = producer(node, position)
-        if source is None or source.op not in PASSING:
-            return source is not None and source.op == "Range"
-        node, position = source, 0
-    return False

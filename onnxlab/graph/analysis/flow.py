@@ -16,6 +16,33 @@ def callee(model: Model, node: Node) -> Scope | None:
     return model.functions.get((node.domain, node.op, node.proto.overload)) if model.functions else None
 
 
+def callers(model: Model, body: Scope) -> list[Node]:
+    """The nodes that run a subgraph or a function."""
+    return [body.owner] if body.owner else _calls(model).get(body, [])
+
+
+@once_per_model
+def _calls(model: Model) -> dict[Scope, list[Node]]:
+    found: dict[Scope, list[Node]] = {}
+    for node in model.nodes if model.functions else ():
+        if function := callee(model, node):
+            found.setdefault(function, []).append(node)
+    return found
+
+
+def returned_as(model: Model, value: Value) -> list[Value]:
+    """What a result of a function or of an If's branch is called outside it."""
+    scope, name = value
+    if name not in scope.returned or (scope.owner and scope.owner.op != "If"):
+        return []
+    return [
+        (node.scope, outer)
+        for node in callers(model, scope)
+        for inner, outer in zip(scope.outputs, node.outputs, strict=False)
+        if inner == name and outer
+    ]
+
+
 def operands(node: Node, positions: slice = slice(None)) -> list[Value]:
     return _seen_from(node.scope, node.inputs[positions])
 
@@ -40,6 +67,18 @@ def from_inputs(model: Model) -> set[Value]:
     return downstream(model, ((model.main, name) for name in model.fed_inputs))
 
 
+@once_per_model
+def sizing_inputs(model: Model) -> set[str]:
+    """The inputs whose values, and not only their shapes, decide a tensor's size or how long a loop runs."""
+    sizes = []
+    for node in model.nodes:
+        sizes += _seen_from(node.scope, map(node.input, traits.SIZE_OPERANDS.get(node.op, ())))
+        if node.op == "Loop" and (body := node.bodies.get("body")):
+            sizes += _seen_from(body, body.outputs[:1])
+    sources = upstream(model, sizes) if sizes else ()
+    return {name for name in model.fed_inputs if (model.main, name) in sources}
+
+
 def _reached(edges: Mapping[Value, Sequence[Value]], values: Iterable[Value]) -> set[Value]:
     found, pending = set(), list(values)
     while pending:
@@ -52,7 +91,7 @@ def _reached(edges: Mapping[Value, Sequence[Value]], values: Iterable[Value]) ->
 @once_per_model
 def _sources(model: Model) -> dict[Value, list[Value]]:
     found: dict[Value, list[Value]] = {}
-    for node in (node for scope in model.scopes for node in scope.nodes):
+    for node in model.nodes:
         for value, sources in _links(model, node):
             found.setdefault(value, []).extend(sources)
     return found

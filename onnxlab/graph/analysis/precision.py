@@ -26,7 +26,7 @@ def floats(model: Model, name: str, scope: Scope | None = None) -> frozenset[str
 @once_per_model
 def _reached(model: Model) -> dict[str, set[Value]]:
     origins: dict[str, list[Node]] = {}
-    for node in (node for scope in model.scopes for node in scope.nodes):
+    for node in model.nodes:
         if node.op != "Constant" and not traits.has(node.op, Trait.MEASURES):
             for name in map(types.dtype_name, set(_brought_in(node))):
                 origins.setdefault(name, []).append(node)

@@ -1,4 +1,8 @@
-"""What each operator does with the values of its operands. Whatever treats operators alike asks here."""
+"""What each operator does with the values of its operands. Whatever treats operators alike asks here.
+
+A new operator goes into the row of `_TABLE` that describes it. If only some of its operands play a part, it
+also gets an entry in one of the tables of operands below that.
+"""
 
 from enum import Flag, auto
 
@@ -11,44 +15,142 @@ class Trait(Flag):
     """An operator that is not in the table has none, and so counts as computing something unknown."""
 
     MOVES = auto()  # its result holds elements of its operands, rearranged or picked
-    MEASURES = auto()  # its result depends on its operand's shape only
+    REARRANGES = auto()  # it keeps all of them, each once
+    CONVERTS = auto()  # it hands on its first operand in another number format
+    MEASURES = auto()  # its result is its operand's shape or size
+    IGNORES_VALUES = auto()  # its result depends on its operand's shape only
     EXACT = auto()  # it never rounds: it moves, compares or limits values, or changes their sign
     DECIDES = auto()  # its result jumps, so it needs a rule for a tie: an order, a class, a threshold, a step
+    COMPARES = auto()
+    ELEMENTWISE = auto()
+    ACTIVATES = auto()  # it is the nonlinearity that follows a layer
+    CLAMPS = auto()  # a quantizer drops it, because quantizing clamps as well
+    ADDS_ONE = auto()  # kernels go by way of a number near 1, so even a tiny result is off by an ulp of 1
     WEIGHTED = auto()  # it is the kind that holds learnt weights, and mixes many elements into each result
-    ADDS_ONE = (
-        auto()
-    )  # kernels compute it by way of a number near 1, so even a tiny result is off by an ulp of 1
+    FOLDS = auto()  # with constant operands it is affine, so that it can be folded into weights
+    LINEAR = auto()  # a positive factor passes through it
+    KEEPS_SCALE = auto()  # it only selects among values, so a quantized tensor keeps its scale
+    POOLS = auto()  # each result lies between the least and the greatest of several elements
+    SUMS = auto()  # each result grows with the number of elements
 
+
+_MOVING = Trait.MOVES | Trait.EXACT
+_SELECTING = Trait.KEEPS_SCALE | Trait.LINEAR
+_CONVERTING = Trait.CONVERTS | Trait.ELEMENTWISE | Trait.LINEAR
+_ACTIVATING = Trait.ACTIVATES | Trait.ELEMENTWISE
+_DECIDING = Trait.DECIDES | Trait.EXACT
 
 _TABLE = {
-    Trait.MOVES | Trait.EXACT: """
-        Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat Pad Compress Where
-        Gather GatherElements GatherND ArrayFeatureExtractor DepthToSpace SpaceToDepth ReverseSequence Trilu
-        Dropout OptionalGetElement Imputer ZipMap ReorderInput ReorderOutput CenterCropPad
+    # Moving values
+    _MOVING | _SELECTING | _CONVERTING: "Identity",
+    _MOVING | _SELECTING | Trait.REARRANGES: """
+        Reshape Flatten Squeeze Unsqueeze Transpose ReorderInput ReorderOutput
+    """,
+    _MOVING | _SELECTING: "Expand Tile Slice Split Concat Pad Gather DepthToSpace SpaceToDepth",
+    _MOVING | Trait.ELEMENTWISE: "Where",
+    _MOVING: """
+        Compress GatherElements GatherND ArrayFeatureExtractor ReverseSequence Trilu CenterCropPad Dropout
+        OptionalGetElement Imputer ZipMap
         SequenceAt SequenceConstruct SequenceInsert SequenceErase ConcatFromSequence SplitToSequence
     """,
-    Trait.MEASURES | Trait.EXACT: "Shape Size",
-    Trait.EXACT: """
-        Constant ConstantOfShape EyeLike OneHot Range Cast CastLike DequantizeLinear If Loop Scan
-        Abs Neg Relu Clip Min Max ReduceMax ReduceMin MaxPool GlobalMaxPool IsNaN IsInf Not And Or Xor
-    """,
-    Trait.DECIDES | Trait.EXACT: """
-        Less LessOrEqual Greater GreaterOrEqual Equal Sign Round Floor Ceil Mod Binarizer ThresholdedRelu
-        ArgMax ArgMin Hardmax TopK Unique NonZero
-    """,
+    _SELECTING: "Resize",
+    # Shapes, constants and control flow
+    Trait.IGNORES_VALUES | Trait.MEASURES | Trait.EXACT: "Shape Size",
+    Trait.IGNORES_VALUES | Trait.EXACT: "EyeLike",
+    Trait.IGNORES_VALUES: "RandomNormalLike RandomUniformLike",
+    Trait.EXACT: "Constant ConstantOfShape OneHot Range CastLike If Loop Scan IsNaN IsInf",
+    # Number formats
+    _CONVERTING | Trait.EXACT: "Cast DequantizeLinear",
+    _CONVERTING | Trait.DECIDES: "QuantizeLinear DynamicQuantizeLinear",
+    # Arithmetic and logic
+    Trait.ELEMENTWISE | Trait.FOLDS | Trait.LINEAR: "Mul",
+    Trait.ELEMENTWISE | Trait.FOLDS: "Add Sub Div",
+    Trait.ELEMENTWISE | Trait.EXACT | Trait.LINEAR: "Neg",
+    Trait.ELEMENTWISE | Trait.EXACT: "Abs Min Max Not And Or Xor BitwiseAnd BitwiseOr BitwiseXor",
+    Trait.ELEMENTWISE: "Sum Mean Pow Exp Log Sqrt Erf Reciprocal PRelu Sin Cos",
+    # Activations
+    _ACTIVATING | _SELECTING | Trait.CLAMPS | Trait.EXACT: "Relu Clip",
+    _ACTIVATING | Trait.LINEAR: "LeakyRelu",
+    _ACTIVATING | Trait.ADDS_ONE: "Sigmoid HardSigmoid HardSwish Softplus Mish Elu Selu Gelu QuickGelu",
+    _ACTIVATING: "Tanh",
+    Trait.ADDS_ONE: "Swish Celu LogSoftmax FastGelu BiasGelu",
+    # Decisions
+    _DECIDING | Trait.COMPARES | Trait.ELEMENTWISE: "Equal Less LessOrEqual Greater GreaterOrEqual",
+    _DECIDING | Trait.ELEMENTWISE: "Round Floor Ceil",
+    _DECIDING: "Sign Mod Binarizer ThresholdedRelu ArgMax ArgMin Hardmax TopK Unique NonZero",
     Trait.DECIDES: """
-        NonMaxSuppression QuantizeLinear DynamicQuantizeLinear Shrink GridSample
+        NonMaxSuppression Shrink GridSample
         TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor LinearClassifier SVMClassifier
     """,
-    Trait.WEIGHTED: "MatMul Einsum Conv ConvTranspose LSTM GRU RNN Attention QAttention",
-    Trait.ADDS_ONE: """
-        Sigmoid HardSigmoid HardSwish Swish Softplus Mish Elu Celu Selu LogSoftmax
-        Gelu FastGelu BiasGelu QuickGelu
-    """,
+    # Reductions
+    Trait.POOLS | Trait.EXACT | _SELECTING: "MaxPool",
+    Trait.POOLS | Trait.EXACT: "ReduceMax ReduceMin GlobalMaxPool",
+    Trait.POOLS | Trait.LINEAR: "ReduceMean AveragePool GlobalAveragePool",
+    Trait.SUMS | Trait.LINEAR: "ReduceSum",
+    Trait.SUMS: "ReduceL1 ReduceL2 CumSum",
+    # Layers
+    Trait.WEIGHTED | Trait.FOLDS | Trait.LINEAR: "MatMul Conv",
+    Trait.WEIGHTED | Trait.FOLDS: "Gemm",
+    Trait.WEIGHTED: "Einsum ConvTranspose LSTM GRU RNN Attention QAttention",
+    Trait.FOLDS: "BatchNormalization",
 }
 _TRAITS = {op: traits for traits, ops in _TABLE.items() for op in ops.split()}
 _NONE = Trait(0)
-COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
+
+# The operands whose values decide the size of a result, or how long a loop runs.
+SIZE_OPERANDS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("Expand", "Tile", "Upsample", "Pad", "OneHot", "DFT", "CenterCropPad"), (1,)),
+    **dict.fromkeys(("Loop", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"), (0, 1)),
+    "AffineGrid": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "MaxUnpool": (2,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "STFT": (1, 3),
+}
+# The next three go by label, because ONNX and ONNX Runtime order the operands of their namesakes differently.
+# The operands that say which tokens are padding: as a mask, or as each row's length.
+PADDING_OPERANDS = {
+    "com.microsoft.Attention": (3,),
+    "com.microsoft.QAttention": (5,),
+    "com.microsoft.MultiHeadAttention": (4,),
+    "com.microsoft.GroupQueryAttention": (5,),
+    "com.microsoft.EmbedLayerNormalization": (7,),
+    "com.microsoft.QEmbedLayerNormalization": (7,),
+}
+# Those that hold a decoder's past keys and values.
+CACHE_OPERANDS = {
+    "Attention": (4, 5),
+    "com.microsoft.Attention": (4,),
+    "com.microsoft.QAttention": (8,),
+    "com.microsoft.MultiHeadAttention": (6, 7),
+    "com.microsoft.GroupQueryAttention": (3, 4),
+}
+# Those that number the tokens.
+POSITION_OPERANDS = {
+    "RotaryEmbedding": (3,),
+    "com.microsoft.RotaryEmbedding": (1,),
+    "com.microsoft.GroupQueryAttention": (9,),
+    "com.microsoft.EmbedLayerNormalization": (8,),
+}
+
+
+def _having(trait: Trait) -> frozenset[str]:
+    return frozenset(op for op, traits in _TRAITS.items() if trait in traits)
+
+
+# These hold the listed operators only, without their fused and quantized variants.
+ACTIVATIONS = _having(Trait.ACTIVATES)
+ADAPTERS = _having(Trait.CONVERTS)
+AFFINE = _having(Trait.FOLDS)
+CLAMPS = _having(Trait.CLAMPS)
+COMPARISONS = _having(Trait.COMPARES)
+ELEMENTWISE = _having(Trait.ELEMENTWISE)
+LAYOUT = _having(Trait.REARRANGES)
+LINEAR = _having(Trait.LINEAR)
+SELECTING = _having(Trait.KEEPS_SCALE)
+SHAPE_ONLY = _having(Trait.IGNORES_VALUES)
 
 
 def has(op: str, trait: Trait) -> bool:
@@ -56,17 +158,35 @@ def has(op: str, trait: Trait) -> bool:
     return bool(trait & (_TRAITS.get(op) or _TRAITS.get(family(op), _NONE)))
 
 
+def passes(node: Node, position: int) -> bool:
+    """Whether the values of an operand reappear in the node's result, but for their type or sign."""
+    if node.op in ("Concat", "SequenceConstruct"):
+        return True
+    if node.op == "Where":
+        return position > 0
+    is_near = node.op in ("Cast", "CastLike", "Abs", "ReduceMax", "ReduceMin")
+    splits_text = node.op in ("StringNormalizer", "StringSplit", "Tokenizer")
+    return position == 0 and (is_near or splits_text or Trait.MOVES in _TRAITS.get(node.op, _NONE))
+
+
+def orders(node: Node) -> bool:
+    """Whether it asks which of its operands is the greater."""
+    return node.op in COMPARISONS and node.op != "Equal"
+
+
 def decides(node: Node) -> bool:
     """A Cast to a type without fractions does too."""
     if node.op == "Cast":
-        return "float" not in types.dtype_name(node.attributes.get("to", 0))
+        return "float" not in _target(node)
     return has(node.op, Trait.DECIDES)
 
 
 def rounds(node: Node) -> bool:
     """Whether two correct runtimes, or two spellings of it, may differ in the last bits of its result."""
     if node.op == "Cast":
-        return types.dtype_name(node.attributes.get("to", 0)) not in ("float32", "float64") and not decides(
-            node
-        )
+        return _target(node) not in ("float32", "float64") and not decides(node)
     return not has(node.op, Trait.EXACT)
+
+
+def _target(cast: Node) -> str:
+    return types.dtype_name(cast.attributes.get("to", 0))

@@ -7,9 +7,9 @@ import numpy as np
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.analysis import flow
 from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.names import FreshNames
-from onnxlab.inputs import uses
 
 _CONTROL = {"If", "Loop", "Scan"}
 
@@ -63,7 +63,7 @@ def certain(model: Model) -> Collection[Scope]:
     """The scopes that run whatever the inputs are: the main graph, and the functions that it always calls."""
     found, pending = {model.main}, [model.main]
     while pending:
-        called = {scope for node in pending.pop().nodes if (scope := uses.callee(model, node))}
+        called = {scope for node in pending.pop().nodes if (scope := flow.callee(model, node))}
         pending += called - found
         found |= called
     return found
@@ -71,7 +71,7 @@ def certain(model: Model) -> Collection[Scope]:
 
 def _result_count(model: Model, node: Node) -> int | None:
     """How many results a node that runs other scopes has at most; None for any other node."""
-    if function := uses.callee(model, node):
+    if function := flow.callee(model, node):
         return len(function.outputs)
     if node.op in _CONTROL and node.bodies:
         return len(next(iter(node.bodies.values())).outputs) - (node.op == "Loop")  # less its condition

@@ -1,4 +1,4 @@
-"""The ground that the search works on: an ordinary sample, and the limits within which it may be changed."""
+"""What the search works on: an ordinary sample, and the limits within which it may be changed."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxlab import metrics
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import flow, uses
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import uses
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.inputs.generate import integer_range
@@ -18,7 +18,6 @@ from onnxlab.inputs.specs import Role
 from onnxlab.metrics import elements
 from onnxlab.verdict.execution import seeding
 from onnxlab.verdict.pair import Pair
-from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import Attempt, Change
 from onnxlab.wording import quote
 
@@ -89,7 +88,7 @@ class InputSpace:
     @cached_property
     def sizing(self) -> set[Port | None]:
         """The inputs whose values set a size or a loop's length. An extreme one could take all the memory."""
-        return {self.port(model, name) for model in self.models for name in tracing.sizing_inputs(model)}
+        return {self.port(model, name) for model in self.models for name in flow.sizing_inputs(model)}
 
     @cached_property
     def draws(self) -> bool:
@@ -165,7 +164,7 @@ class InputSpace:
                 m and m.op != "Constant" for m in producers
             )
 
-        nodes = (node for model in self.models for scope in model.scopes for node in scope.nodes)
+        nodes = (node for model in self.models for node in model.nodes)
         return any("Attention" in node.op or multiplies_activations(node) for node in nodes)
 
     def _changed(

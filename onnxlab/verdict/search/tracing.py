@@ -1,18 +1,17 @@
 """Follow a wish for an inner tensor's values back to the inputs, or to the sizes, that could grant it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from onnxlab.graph import Model, Node, Scope
-from onnxlab.graph.ops import types
+from onnxlab.graph.analysis import flow, traits, uses
+from onnxlab.graph.analysis.traits import Trait
+from onnxlab.graph.ops import constants, types
 from onnxlab.graph.storage import weights
-from onnxlab.inputs import uses
 from onnxlab.inputs.columns import affine
-
-Place = tuple[Scope, str]  # a tensor, and the scope that defines it
 
 _MOST_STEPS = 200  # for one wish
 _MOST_CONSTANTS = 4  # of an operand that has one for each channel
@@ -28,20 +27,6 @@ _INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Reciprocal": np.reciprocal,
     "Sigmoid": lambda values: np.log(values / (1 - values)),
 }
-_AVERAGING = {
-    "ReduceMean",
-    "ReduceMax",
-    "ReduceMin",
-    "GlobalAveragePool",
-    "GlobalMaxPool",
-    "AveragePool",
-    "MaxPool",
-}
-_SUMMING = {"ReduceSum", "ReduceL1", "ReduceL2", "CumSum"}
-_SIZING = {"Range": (0, 1, 2), "ConstantOfShape": (0,), "Expand": (1,), "Tile": (1,), "Loop": (0, 1)}
-_SIZING |= {"Resize": (2, 3), "Upsample": (1,), "Pad": (1,), "OneHot": (1,), "DFT": (1,), "STFT": (1, 3)}
-_SIZING |= {"CenterCropPad": (1,), "Col2Im": (1, 2), "AffineGrid": (1,), "MaxUnpool": (2,)}
-_SIZING |= dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"), (0, 1))
 
 
 @dataclass(frozen=True)
@@ -73,7 +58,9 @@ def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> l
     while pending and len(seen) < _MOST_STEPS:
         scope, name, wish = pending.pop()
         home = scope.home(name)
-        if home is None or name in home.weights or (home, name, wish.axis) in seen or not wish.values.size:
+        if home is None or (home, name, wish.axis) in seen or not wish.values.size:
+            continue
+        if name in home.weights or constants.is_constant(model, name, home):
             continue
         seen.add((home, name, wish.axis))
         producer = home.producers.get(name)
@@ -81,9 +68,9 @@ def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> l
             found.append(Endpoint("input", name, wish))
         elif producer is None:
             pending += _from_callers(model, home, name, wish)
-        elif producer.op in uses.MEASURING:
+        elif traits.has(producer.op, Trait.MEASURES):
             found += _sizes(model, producer, wish)
-        elif function := uses.callee(model, producer):
+        elif function := flow.callee(model, producer):
             slot = producer.outputs.index(name)
             pending += [(function, result, wish) for result in function.outputs[slot : slot + 1]]
         elif operands := _undone(model, producer, wish):
@@ -95,12 +82,9 @@ def trace(model: Model, node: Node, position: int, values: Iterable[float]) -> l
 
 def _from_callers(model: Model, body: Scope, name: str, wish: Wish) -> list[tuple[Scope, str, Wish]]:
     position = body.inputs.index(name)
-    if body.owner:
-        callers = [body.owner]
-        if body.owner.op == "Loop" and position == 0:  # The round's number needs one more trip than itself.
-            wish = replace(wish, values=wish.values + 1)
-    else:
-        callers = [node for scope in model.scopes for node in scope.nodes if uses.callee(model, node) is body]
+    if body.owner and body.owner.op == "Loop" and position == 0:
+        wish = replace(wish, values=wish.values + 1)  # The round's number needs one more trip than itself.
+    callers = flow.callers(model, body)
     return [(node.scope, read, wish) for node in callers for read in node.inputs[position : position + 1]]
 
 
@@ -129,9 +113,9 @@ def _undone(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
         with np.errstate(all="ignore"):
             earlier = _finite_like(_INVERSES[op](values), values)
         return [(0, replace(wish, values=earlier, is_exact=wish.is_exact and op in ("Neg", "Abs", "Relu")))]
-    if op in _AVERAGING:
+    if traits.has(op, Trait.POOLS):
         return [(0, replace(wish, spread="all" if wish.spread == "some" else wish.spread))]
-    if op in _SUMMING:
+    if traits.has(op, Trait.SUMS):
         return [(0, replace(wish, spread="sum", is_exact=False))]
     if op == "Range":  # It counts up to one less than its limit.
         return [(1, replace(wish, values=values + 1))]
@@ -139,7 +123,7 @@ def _undone(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
         return [(0, replace(wish, axis=int(place)))]
     if op in ("Min", "Max"):
         return [(position, wish) for position in range(len(node.inputs))]
-    return [(position, wish) for position in range(len(node.inputs)) if uses.passes(node, position)]
+    return [(position, wish) for position in range(len(node.inputs)) if traits.passes(node, position)]
 
 
 def _arithmetic(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
@@ -178,30 +162,9 @@ def _finite_like(values: np.ndarray, wished: np.ndarray) -> np.ndarray:
     return values[np.isfinite(values)] if np.isfinite(wished).all() else values
 
 
-def influenced(model: Model, inputs: Iterable[str]) -> set[Place]:
-    """The tensors whose values depend on the values of these inputs, and not only on their shapes."""
-    found: set[Place] = set()
-    pending: list[Place] = [(model.main, name) for name in inputs]
-    while pending:
-        if (place := pending.pop()) not in found:
-            found.add(place)
-            pending += _consumers_results(model, *place)
-    return found
-
-
-def _consumers_results(model: Model, scope: Scope, name: str) -> Iterator[Place]:
-    for node, position in uses.consumers(model, scope, name):
-        if node.op not in uses.MEASURING:
-            yield from ((node.scope, result) for result in node.outputs if result)
-            if body := uses.callee(model, node) or node.bodies.get("body"):
-                yield from ((body, inner) for inner in body.inputs[position : position + 1])
-    if scope.owner and name in scope.returned:
-        yield from ((scope.owner.scope, result) for result in scope.owner.outputs if result)
-
-
 def counts_from_first_column(model: Model) -> bool:
     """Whether a model looks up learnt positions by column, whatever the mask says, as BERT does."""
-    by_values = influenced(model, model.fed_inputs)
+    by_values = flow.from_inputs(model)
     for node in model.main.nodes:
         if node.op.endswith("EmbedLayerNormalization") and len(node.inputs) < 9:
             return True
@@ -213,27 +176,3 @@ def counts_from_first_column(model: Model) -> bool:
         if is_float and is_added and (model.main, node.id) not in by_values:
             return True
     return False
-
-
-def sizing_inputs(model: Model) -> set[str]:
-    """The inputs whose values, and not only their shapes, decide a tensor's size or how long a loop runs."""
-    nodes = [node for scope in model.scopes for node in scope.nodes]
-    pending = [
-        (n.scope, read)
-        for n in nodes
-        for place, read in enumerate(n.inputs)
-        if place in _SIZING.get(n.op, ())
-    ]
-    loops = (node.bodies["body"] for node in nodes if node.op == "Loop" and "body" in node.bodies)
-    pending += [(body, name) for body in loops for name in body.outputs[:1]]
-    seen: set[Place] = set()
-    while pending:
-        scope, name = pending.pop()
-        if (home := scope.home(name)) is None or (home, name) in seen:
-            continue
-        seen.add((home, name))
-        if (producer := home.producers.get(name)) and producer.op not in uses.MEASURING:
-            pending += [(home, read) for read in producer.reads]
-        elif not producer and home is not model.main and name in home.inputs:
-            pending += [(s, read) for s, read, _ in _from_callers(model, home, name, Wish(np.zeros(1)))]
-    return {name for name in model.fed_inputs if (model.main, name) in seen}

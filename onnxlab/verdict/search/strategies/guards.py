@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import uses
 from onnxlab.graph.ports import Port
 from onnxlab.graph.storage import weights
-from onnxlab.inputs import columns, uses
+from onnxlab.inputs import columns
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import Attempt, Change, EdgeCase, each, sprinkled

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import traits, uses
 from onnxlab.graph.ops import types
-from onnxlab.inputs import uses
 from onnxlab.metrics import elements
 
 _ORDINARY_LIMIT = 1e6  # A larger constant stands for "no limit", or for a mask.
@@ -49,7 +49,7 @@ def of_any_node(model: Model, node: Node) -> Iterator[Aim]:
         yield Aim("NaN" if math.isnan(missing) else "limits", "replaces missing values", 0, [missing])
     elif node.op == "Mod":
         yield from _multiples(model, node)
-    elif node.op == "Equal" or node.op in uses.COMPARING:
+    elif node.op in traits.COMPARISONS:
         for position in (0, 1):
             yield from _limits(node, "compares with", position, uses.constant(model, node, 1 - position))
 
@@ -92,10 +92,7 @@ def follows_softmax(node: Node) -> bool:
 
 def _producer(node: Node) -> str:
     """The operator that computes a node's first operand, casts and reshapes aside."""
-    producer = uses.producer(node, 0)
-    for _ in range(8):
-        if producer and producer.op in ("Cast", "Reshape", "Identity"):
-            producer = uses.producer(producer, 0)
+    producer = uses.origin(node, 0)
     return producer.op if producer else ""
 
 

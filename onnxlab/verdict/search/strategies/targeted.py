@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import flow, traits, uses
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import uses
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import (
@@ -66,7 +66,7 @@ class Targeting:
     @cached_property
     def changed(self) -> dict[Node, Model]:
         """The nodes of the changed regions, and their consumers, whose operands may mean something new."""
-        everything = {node: model for model in self._space.models for s in model.scopes for node in s.nodes}
+        everything = {node: model for model in self._space.models for node in model.nodes}
         if not self._changes.regions:
             return everything
         inside = [node for region in self._changes.regions for node in region.a + region.b]
@@ -84,11 +84,10 @@ class Targeting:
         name = node.inputs[position] if position < len(node.inputs) else ""
         return (node.scope.home(name), name) in self._influenced[model]
 
-    def _by_floats(self, model: Model) -> set[tracing.Place]:
+    def _by_floats(self, model: Model) -> set[flow.Value]:
         floats = set(self._space.ports("float"))
-        return tracing.influenced(
-            model, [n for n in model.fed_inputs if self._space.port(model, n) in floats]
-        )
+        names = (name for name in model.fed_inputs if self._space.port(model, name) in floats)
+        return flow.downstream(model, ((model.main, name) for name in names))
 
     def _from_aims(self) -> Iterator[EdgeCase]:
         for node, model in self.changed.items():
@@ -98,7 +97,7 @@ class Targeting:
             for aim in (*operands.of_any_node(model, node), *operands.of_changed_node(model, node), *casts):
                 yield self._edge(model, node, aim, is_changed=True)
         for model in self._space.models:
-            for node in (node for scope in model.scopes for node in scope.nodes if node not in self.changed):
+            for node in (node for node in model.nodes if node not in self.changed):
                 yield from (self._edge(model, node, aim, False) for aim in operands.of_any_node(model, node))
 
     def _edge(self, model: Model, node: Node, aim: Aim, is_changed: bool) -> EdgeCase:
@@ -226,6 +225,6 @@ def _summing_to(total: float) -> Change:
 
 def _steers(model: Model, node: Node) -> bool:
     """Whether a comparison may pick a branch, and so decide whether a changed node counts."""
-    return node.op in uses.COMPARING and any(
+    return traits.orders(node) and any(
         len(model.scopes) > 1 or r.op == "Where" for r, _ in uses.consumers(model, node.scope, node.id)
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab.graph import Node
-from onnxlab.inputs.uses import items
+from onnxlab.graph.analysis.uses import items
 
 OPERATORS = {"TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble"}
 _MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER"]
