@@ -20,8 +20,8 @@ from support import parse, real_models
 
 from onnxlab import RunError, Runtime, compare, examples
 from onnxlab.graph import as_model
-from onnxlab.runners.ort.session import prepare
 from onnxlab.runners.pool import WarmSessions
+from onnxlab.runners.serializing import prepare
 
 FAULTS_PER_MODEL = 48
 SEEDS = 5

@@ -13,7 +13,7 @@ from support import real_models, real_pairs
 from onnxlab import Runtime, examples
 from onnxlab.graph import as_model
 from onnxlab.graph.storage import weights
-from onnxlab.runners.ort.session import optimized
+from onnxlab.runners.model_runner import optimized
 
 KINDS = ("attribute", "operator", "constant", "operand order")
 LOOKALIKES = {

@@ -18,8 +18,7 @@ from onnxlab.blame.pieces import Piece
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, Node, Scope
 from onnxlab.graph.ports import Port
-from onnxlab.runners import Run, Timeout
-from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners import ModelRunner, Run, Timeout
 from onnxlab.runners.process import tensor_store
 
 _MOST_ITERATIONS = 20_000
@@ -105,7 +104,7 @@ def differing_iterations(
             return
         if iteration == 0:
             bodies = _body_case(case, a, b, feed_a, feed_b, order, pairs)
-            runners = [OrtRunner(subgraphs.worker, run.model, run.runtime) for run in (bodies.a, bodies.b)]
+            runners = [ModelRunner(subgraphs.worker, run.model, run.runtime) for run in (bodies.a, bodies.b)]
         made_a, made_b = (
             _attempt(runner, feed) for runner, feed in zip(runners, (feed_a, feed_b), strict=True)
         )
@@ -124,7 +123,7 @@ def differing_iterations(
         state = results[a.lead :][: a.carried]
 
 
-def _attempt(runner: OrtRunner, feed: Mapping[str, Any]) -> dict[str, Any]:
+def _attempt(runner: ModelRunner, feed: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return runner.run(feed)
     except Timeout:

@@ -11,8 +11,8 @@ from onnxlab.comparing.comparison import Comparison, compare
 from onnxlab.errors import RunError
 from onnxlab.graph import ModelLike, as_model
 from onnxlab.inputs.data import repeatable
-from onnxlab.runners import Runtime
-from onnxlab.runners.ort.session import active_optimizers
+from onnxlab.runners import ModelRunner, Runtime
+from onnxlab.runners.pool import borrow
 from onnxlab.runners.settings import LEVELS
 from onnxlab.verdict.options import DEFAULT_TIMEOUT
 from onnxlab.views.tables import frame
@@ -67,7 +67,8 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
             return error
 
     def active(level: str, off: Sequence[str]) -> list[str]:
-        return active_optimizers(loaded, settings(level, off), options.get("timeout", DEFAULT_TIMEOUT))
+        with borrow(options.get("timeout", DEFAULT_TIMEOUT)) as worker:
+            return ModelRunner(worker, loaded, settings(level, off)).active_optimizers()
 
     with progress.shown():
         if not (plain := compare(loaded, loaded, runtime_b=base, **options)):

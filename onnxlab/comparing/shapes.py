@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnx import TensorProto, helper
-
 from onnxlab.errors import RunError
 from onnxlab.graph import Model
-from onnxlab.graph.names import FreshNames
+from onnxlab.graph.editing.tapping import shape_of, tap
 from onnxlab.graph.ops import types
-from onnxlab.runners import Runtime
-from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners import ModelRunner, Runtime
 from onnxlab.runners.pool import borrow
 
 
@@ -19,20 +16,15 @@ def measured_shapes(
 ) -> dict[str, tuple[int, ...]]:
     """For the main graph's tensors whose shapes are not known without a run. Empty if the run fails."""
     names = [name for name in model.main.producers if _lacks_shape(model, name)]
-    if not names or "" not in model.opsets:
+    if not names:
         return {}
-    proto, fresh = model.sorted_proto(), FreshNames()
-    outputs = {name: fresh(model, "shape") for name in names}
-    del proto.graph.output[:]
-    for name, output in outputs.items():
-        proto.graph.node.append(helper.make_node("Shape", [name], [output]))
-        proto.graph.output.append(helper.make_tensor_value_info(output, TensorProto.INT64, None))
+    proto = tap(model, names, probe=shape_of)
     try:
-        with borrow(timeout) as worker, OrtRunner(worker, proto, runtime, lean=True) as runner:
+        with borrow(timeout) as worker, ModelRunner(worker, proto, runtime, lean=True) as runner:
             found = runner.run(feed)
     except RunError:
         return {}
-    return {name: tuple(found[output].tolist()) for name, output in outputs.items()}
+    return {name: tuple(shape.tolist()) for name, shape in zip(names, found.values(), strict=True)}
 
 
 def _lacks_shape(model: Model, name: str) -> bool:

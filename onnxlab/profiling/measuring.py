@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab import progress
-from onnxlab.runners import Run
-from onnxlab.runners.ort import timing
-from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners import ModelRunner, Run
+from onnxlab.runners.process import sessions
 from onnxlab.runners.process.worker import Worker
 
 RUNS_FOR_INTERVAL = 6  # Of five runs, all lie on one side of the true median in one case out of 16.
@@ -48,10 +47,10 @@ def _lower_rank(size: int) -> int:
 
 def whole_runs(worker: Worker, sides: Sequence[Run], runs: int | None) -> list[list[float]]:
     """Each side's milliseconds in each round. The sides take turns, and who goes first changes."""
-    runners = [OrtRunner(worker, side.model, side.runtime) for side in sides]
+    runners = [ModelRunner(worker, side.model, side.runtime) for side in sides]
     turns = [runner.turn(side.feed) for runner, side in zip(runners, sides, strict=True)]
     for _ in range(_WARM_UP):
-        worker.call(timing.seconds, turns)
+        worker.call(sessions.seconds, turns)
     rounds: list[list[float]] = []
     start = time.monotonic()
     for done in range(runs or _MOST_RUNS):
@@ -59,7 +58,7 @@ def whole_runs(worker: Worker, sides: Sequence[Run], runs: int | None) -> list[l
             break
         progress.report("Timing whole runs", done, runs or 0)
         way = -1 if done % 2 else 1
-        rounds.append(worker.call(timing.seconds, turns[::way])[::way])
+        rounds.append(worker.call(sessions.seconds, turns[::way])[::way])
     for runner in runners:
         runner.close()
     return (np.transpose(rounds) * 1000).tolist()

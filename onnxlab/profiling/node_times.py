@@ -13,14 +13,12 @@ from onnx import TypeProto
 from onnxlab import progress
 from onnxlab.alignment import align
 from onnxlab.blame.pieces import is_heavy, weight_class
-from onnxlab.graph import Model, Node, as_model
+from onnxlab.graph import Model, Node
 from onnxlab.graph.editing.cutting import cut
 from onnxlab.graph.ops import computing, constants, operators
 from onnxlab.graph.storage import scratch
 from onnxlab.profiling.measuring import whole_runs
-from onnxlab.runners import Run
-from onnxlab.runners.ort import loading, timing
-from onnxlab.runners.ort.session import OrtRunner, prepare
+from onnxlab.runners import ModelRunner, Run
 from onnxlab.runners.process.worker import Worker
 
 _RUNS = 5
@@ -63,10 +61,8 @@ def _measured_expanded(worker: Worker, side: Run) -> dict[str, float]:
     So it first does only that, which keeps the tensors' names. Then the new nodes are named and timed.
     """
     with scratch.folder() as folder:
-        target = f"{folder}/expanded.onnx"
         unoptimized = replace(side.runtime, optimization="none")
-        worker.call(loading.write_optimized, prepare(side.model.proto).source, unoptimized, target)
-        expanded = as_model(target)
+        expanded = ModelRunner(worker, side.model, unoptimized).optimized(folder)
         named = _with_unique_names(expanded)
         times, _ = _measured(worker, side._replace(model=named))
     found: dict[str, float] = {}
@@ -103,7 +99,7 @@ def _measured(worker: Worker, side: Run) -> tuple[dict[str, float], bool]:
     made = [name for loop in loops for name in loop.outputs if name]
     read = [name for loop in loops for name in loop.reads if not constants.is_constant(model, name, main)]
     borders = [name for name in dict.fromkeys([*read, *made]) if name in main.producers]
-    with OrtRunner(worker, cut(model, borders, {}), side.runtime, lean=True) as runner:
+    with ModelRunner(worker, cut(model, borders, {}), side.runtime, lean=True) as runner:
         values = runner.run(side.feed)
 
     def part(outputs: list[str], inputs: list[str]) -> Run:
@@ -133,13 +129,8 @@ def _type_of(model: Model, name: str, value: Any) -> TypeProto:
 def _profiled(worker: Worker, side: Run) -> tuple[dict[str, float], bool]:
     """As `_measured`, for a model without loops."""
     model = side.model
-    feed = {name: value for name, value in side.feed.items() if name in model.main.inputs}
     with scratch.folder() as folder:
-        target = f"{folder}/optimized.onnx"
-        seconds = worker.call(
-            timing.node_seconds, prepare(model.proto).source, side.runtime, feed, _RUNS, target
-        )
-        ran = as_model(target)
+        ran, seconds = ModelRunner(worker, model, side.runtime).node_seconds(side.feed, _RUNS, folder)
         origins = _origins(model, ran)
     found: dict[str, float] = {}
     for node, origin in origins.items():

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 from onnxlab import progress
 from onnxlab.errors import RunError
-from onnxlab.runners.ort import engine
+from onnxlab.runners.process import sessions
 from onnxlab.runners.process.worker import Worker
 
 DEFAULT_KEPT_BYTES = 1 << 30
@@ -122,7 +122,7 @@ def _clear(worker: Worker) -> None:
     worker.timeout = None
     # Nobody listens to this step, so that it also happens after the work was cancelled.
     with suppress(RunError), progress.watching(lambda *_: None):
-        worker.call(engine.clear, worker.keep_bytes)
+        worker.call(sessions.clear, worker.keep_bytes)
 
 
 def _stop(workers: list[Worker], keep: int = 0) -> None:

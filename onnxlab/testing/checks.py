@@ -13,7 +13,7 @@ from onnxlab.graph.ops import checks, schemas
 from onnxlab.metrics import elements
 from onnxlab.patterns import Pattern, Rewrite, rewrite
 from onnxlab.runners import Runtime
-from onnxlab.runners.ort.session import optimized
+from onnxlab.runners.model_runner import optimized
 from onnxlab.testing.assertions import assert_outputs_close
 from onnxlab.testing.builder import ModelBuilder
 

@@ -10,8 +10,7 @@ from onnx import GraphProto, ModelProto, checker, helper, shape_inference
 from onnxlab.errors import ModelError, RunError
 from onnxlab.graph import Model, as_model
 from onnxlab.graph.ops import checks, schemas, types
-from onnxlab.runners import Runtime
-from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners import ModelRunner, Runtime
 from onnxlab.runners.pool import borrow
 
 _OTHER_OPSETS = {"ai.onnx.ml": 3}
@@ -79,13 +78,13 @@ class Draft:
     def _ask_the_runtime(self, proto: ModelProto) -> None:
         """onnx knows nothing of ONNX Runtime's own operators, so the runtime checks them and types them."""
         try:
-            with borrow(None) as worker, OrtRunner(worker, proto, Runtime()) as runner:
+            with borrow(None) as worker, ModelRunner(worker, proto, Runtime()) as runner:
                 found = runner.output_types()
         except RunError as error:
             raise self._error(str(error)) from None
-        for value, type_ in zip(proto.graph.output, found, strict=True):
-            if type_ is not None and types.shape(value.type) is None:
-                value.type.CopyFrom(type_)
+        for value in proto.graph.output:
+            if value.name in found and types.shape(value.type) is None:
+                value.type.CopyFrom(found[value.name])
 
     def _error(self, message: str, culprit: str | None = None) -> ModelError:
         message = " ".join(message.split()).rstrip(".")

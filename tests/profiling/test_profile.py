@@ -12,7 +12,6 @@ from support.weighted import cnn, with_weights
 
 from onnxlab import OptionError, RunError, examples, profile
 from onnxlab.profiling.measuring import Spread
-from onnxlab.runners.ort import timing
 from onnxlab.runners.process.worker import Worker
 
 TEXT = """g (float[1,32,96,96] x) => (y) {{
@@ -126,7 +125,7 @@ def test_a_long_loop_is_timed_without_a_record_of_each_trip(call, monkeypatch):
     call_worker, profiled = Worker.call, []
 
     def watched(worker, function, *arguments):
-        if function is timing.node_seconds:
+        if function.__name__ == "node_seconds":
             profiled.extend(node.op_type for node in onnx.load_from_string(arguments[0].model).graph.node)
         return call_worker(worker, function, *arguments)
 

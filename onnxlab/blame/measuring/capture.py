@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
-from onnx import ModelProto, TypeProto, helper
+from onnx import TypeProto, helper
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model
-from onnxlab.graph.editing import cutting
-from onnxlab.graph.names import FreshNames
+from onnxlab.graph.editing.tapping import shape_of, tap
 from onnxlab.graph.ops import types
-from onnxlab.runners import Crash, Run, Timeout
-from onnxlab.runners.ort.engine import TensorInfo
-from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners import ModelRunner, Run, Timeout, retry_after_crash
 from onnxlab.runners.process import tensor_store
+from onnxlab.runners.process.sessions import TensorInfo
 from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
 
@@ -22,7 +21,7 @@ _MOST_FAILURES = 32  # Each one costs a binary search.
 _NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
 _NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
 
-# Puts the values of these cut tensors on a shelf, and says where they are.
+# Puts the values of these cut tensors in the tensor store, and says where they are.
 Supplier = Callable[[list[str]], Mapping[str, Held]]
 
 
@@ -33,21 +32,21 @@ class Capture:
         self,
         worker: Worker,
         run: Run,
-        shelf: str,
+        group: str,
         cuts: Mapping[str, TypeProto] | None = None,
         supply: Supplier = lambda _: {},
     ) -> None:
-        self._worker, self._run, self._shelf = worker, run, shelf
+        self._worker, self._run, self._group = worker, run, group
         self._cuts, self._supply = cuts or {}, supply
         self.failed: dict[str, str] = {}  # the tensors whose own nodes fail, with the error
         self.lost: set[str] = set()  # those, and all that depend on them
         self.found: dict[str, TensorInfo] = {}  # what each tensor turned out to be
 
     def at(self, name: str) -> Held:
-        return Held(self._shelf, name)
+        return Held(self._group, name)
 
     def parts(self, names: Sequence[str], shapes_only: bool = False) -> Iterator[list[str]]:
-        """Compute these tensors, which are in graph order. Each list that is yielded is then on the shelf.
+        """Compute these tensors, which are in graph order. Each list that is yielded is then stored.
 
         That is one list, unless the model fails. A crash names no node, so the names are then halved until
         the first tensor that cannot be had stands alone.
@@ -67,7 +66,7 @@ class Capture:
                 self._lose(part[0])
 
     def together(self, names: Sequence[str]) -> list[str]:
-        """Put as many of these tensors as can be computed on the shelf at once, and say which."""
+        """Put as many of these tensors as can be computed in the tensor store at once, and say which."""
         parts = list(self.parts(names))
         computed = [name for part in parts for name in part]
         if (computed and len(computed) < len(set(names))) or len(parts) > 1:
@@ -83,28 +82,27 @@ class Capture:
         return found
 
     def drop(self) -> None:
-        self._worker.call(tensor_store.drop, self._shelf)
+        self._worker.call(tensor_store.drop, self._group)
 
-    def _attempt(self, names: list[str], shapes_only: bool, may_crash: bool = True) -> str | None:
+    def _attempt(self, names: list[str], shapes_only: bool) -> str | None:
         """Run once, and return the error if there is one."""
-        proto = cutting.cut(self._run.model, names, self._cuts)
-        if shapes_only:
-            _return_shapes(self._run.model, proto)
-        overrides = self._supply([value.name for value in proto.graph.input if value.name in self._cuts])
+        run = partial(self._capture, names, shapes_only)
         try:
-            with OrtRunner(self._worker, proto, self._run.runtime, lean=True) as runner:
-                found = runner.capture(self._shelf, names, self._run.feed, overrides)
+            # Several names get their second chance after a crash when they are halved.
+            found = retry_after_crash(run) if len(names) == 1 else run()
         except Timeout:
             raise
         except RunError as error:
-            # The worker may have been killed from outside, so only a second crash is held against a node.
-            # Several names get their second chance when they are halved.
-            if isinstance(error, Crash) and may_crash and len(names) == 1:
-                return self._attempt(names, shapes_only, may_crash=False)
             return str(error).rstrip(".")
         if not shapes_only:
             self.found |= found
         return None
+
+    def _capture(self, names: list[str], shapes_only: bool) -> dict[str, TensorInfo]:
+        proto = tap(self._run.model, names, self._cuts, shape_of if shapes_only else None)
+        overrides = self._supply([value.name for value in proto.graph.input if value.name in self._cuts])
+        with ModelRunner(self._worker, proto, self._run.runtime, lean=True) as runner:
+            return runner.capture(self._group, names, self._run.feed, overrides)
 
     def _lose(self, name: str) -> None:
         main = self._run.model.main
@@ -151,14 +149,3 @@ def computed_from_inputs(model: Model) -> list[str]:
 def in_graph_order(model: Model, names: Collection[str]) -> list[str]:
     main = model.main
     return sorted(names, key=lambda name: main.producers[name].index if name in main.producers else -1)
-
-
-def _return_shapes(model: Model, proto: ModelProto) -> None:
-    """Make a cut return each output's shape in its place."""
-    fresh = FreshNames()
-    for value in proto.graph.output:
-        shape = fresh(model, f"{value.name}_shape")
-        proto.graph.node.append(helper.make_node("Shape", [value.name], [shape]))
-        value.name = shape
-    if "" not in model.opsets:
-        proto.opset_import.add(domain="", version=13)

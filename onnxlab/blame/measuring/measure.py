@@ -150,7 +150,7 @@ class Meter:
         wanted = {
             each.name_a: Conversion(each, in_a[each.name_a], subgraphs.dtype_b(each)) for each in sources
         }
-        subgraphs.worker.call(statistics.shelve_rounded, "rounded", wanted)
+        subgraphs.worker.call(statistics.store_rounded, "rounded", wanted)
         fed = {name: in_a[name] for piece in pieces for name in _cut_inputs(piece) if name in in_a}
         fed |= {name: Held("rounded", name) for name in wanted}
         cuts = {name: capture.tensor_type(self._reference.dtype(name)) for name in fed}

@@ -14,7 +14,7 @@ from onnxlab.runners import Run
 from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
 
-SHELF = "a"
+GROUP = "a"
 
 
 class Reference(ABC):
@@ -41,8 +41,8 @@ class Reference(ABC):
         """The element type of a tensor that has been held."""
 
     @abstractmethod
-    def _shelve(self, names: set[str]) -> Collection[str]:
-        """Run A, put as many of these tensors as it makes on its shelf, and say which."""
+    def _store(self, names: set[str]) -> Collection[str]:
+        """Run A, put as many of these tensors as it makes in the tensor store, and say which."""
 
     def size(self, name: str) -> int:
         """A tensor's bytes."""
@@ -52,13 +52,13 @@ class Reference(ABC):
         """Have these tensors in the worker, as far as A can compute them. Others may be dropped."""
         wanted = set(names) - self._lost
         if wanted and (self._held_in != self._worker.lives or not wanted <= self._held):
-            self._held = set(self._shelve(self._with_next(wanted)))
+            self._held = set(self._store(self._with_next(wanted)))
             self._held_in = self._worker.lives
             self._lost |= wanted - self._held
-        return {name: Held(SHELF, name) for name in wanted & self._held}
+        return {name: Held(GROUP, name) for name in wanted & self._held}
 
     def forget(self) -> None:
-        """Take note that something else has used the worker's shelves."""
+        """Take note that something else has used the tensor store."""
         self._held = set()
 
     def _with_next(self, wanted: set[str]) -> set[str]:
@@ -84,13 +84,13 @@ class CapturedReference(Reference):
         shapes = Capture(worker, run, "shapes").shapes(names)
         sizes = {name: capture.byte_size(run.model, name, shape) for name, shape in shapes.items()}
         super().__init__(worker, run, shapes, sizes, budget)
-        self._capture = Capture(worker, run, SHELF)
+        self._capture = Capture(worker, run, GROUP)
         self.failed = self._capture.failed
 
     def dtype(self, name: str) -> np.dtype:
         return self._capture.found[name].dtype
 
-    def _shelve(self, names: set[str]) -> Collection[str]:
+    def _store(self, names: set[str]) -> Collection[str]:
         held = self._capture.together(capture.in_graph_order(self.run.model, sorted(names)))
         self.disturbance = self.disturbance or disturbance(self._worker, self.run, self._capture, held)
         return held

@@ -42,29 +42,29 @@ def gap_from(reference: Any, held: Held) -> Gap:
     return measure_output(reference, tensor_store.get(held))
 
 
-def shelve_for_b(shelf: str, wanted: Mapping[str, Conversion]) -> None:
-    """Shelve A's values in the form that B reads."""
+def store_for_b(group: str, wanted: Mapping[str, Conversion]) -> None:
+    """Store A's values in the form that B reads."""
     tensor_store.put(
-        shelf,
+        group,
         {name: each.pair.for_b(tensor_store.get(each.value), each.dtype) for name, each in wanted.items()},
     )
 
 
-def shelve_for_a(shelf: str, wanted: Mapping[str, Conversion]) -> None:
-    """Shelve B's values in the form that A reads."""
+def store_for_a(group: str, wanted: Mapping[str, Conversion]) -> None:
+    """Store B's values in the form that A reads."""
     tensor_store.put(
-        shelf,
+        group,
         {name: each.pair.for_a(tensor_store.get(each.value), each.dtype) for name, each in wanted.items()},
     )
 
 
-def shelve_rounded(shelf: str, wanted: Mapping[str, Conversion]) -> None:
-    """Shelve A's values as they are after B's quantization and back."""
+def store_rounded(group: str, wanted: Mapping[str, Conversion]) -> None:
+    """Store A's values as they are after B's quantization and back."""
     rounded = {}
     for name, each in wanted.items():
         value = tensor_store.get(each.value)
         rounded[name] = each.pair.for_a(each.pair.for_b(value, each.dtype), value.dtype)
-    tensor_store.put(shelf, rounded)
+    tensor_store.put(group, rounded)
 
 
 def largest_step(question: Question, quantization: Quantization) -> float:

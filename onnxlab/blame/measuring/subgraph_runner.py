@@ -62,7 +62,7 @@ class SubgraphRunner:
                 name: Conversion(pairs[name], held[pairs[name].name_a], self.dtype_b(pairs[name]))
                 for name in names
             }
-            self.worker.call(statistics.shelve_for_b, "fed", wanted)
+            self.worker.call(statistics.store_for_b, "fed", wanted)
             return {name: Held("fed", name) for name in names}
 
         return Capture(self.worker, self.b, "b", cuts, supply)
@@ -74,7 +74,7 @@ class SubgraphRunner:
     def for_a(self, pair: TensorPair, run: Capture) -> Held:
         """B's value of a pair, which `run` has just captured, in the form and under the name that A reads."""
         value = Conversion(pair, run.at(pair.name_b), self.reference.dtype(pair.name_a))
-        self.worker.call(statistics.shelve_for_a, "swapped", {pair.name_a: value})
+        self.worker.call(statistics.store_for_a, "swapped", {pair.name_a: value})
         return Held("swapped", pair.name_a)
 
     def rest_of_a(self, swapped: Held) -> Capture:

@@ -20,7 +20,7 @@ from onnxlab.blame.case import Case
 from onnxlab.blame.inlining import Place
 from onnxlab.blame.investigation import Blame
 from onnxlab.blame.layer import Label, Layer
-from onnxlab.blame.measuring.reference import SHELF, Reference
+from onnxlab.blame.measuring.reference import GROUP, Reference
 from onnxlab.blame.measuring.subgraph_runner import SubgraphRunner, share_of
 from onnxlab.blame.pairing import pair_refinement
 from onnxlab.blame.torch_modules import tracing
@@ -49,10 +49,10 @@ class _ModuleReference(Reference):
     def dtype(self, name: str) -> np.dtype:
         return self._events[int(name)].dtype
 
-    def _shelve(self, names: set[str]) -> Collection[str]:
-        self._worker.call(tensor_store.drop, SHELF)
+    def _store(self, names: set[str]) -> Collection[str]:
+        self._worker.call(tensor_store.drop, GROUP)
         values = {str(number): value for number, value in _trace(self.run, {*map(int, names)}).values.items()}
-        self._worker.call(tensor_store.put, SHELF, values)
+        self._worker.call(tensor_store.put, GROUP, values)
         return values.keys()
 
 

@@ -21,7 +21,7 @@ MOST_SECONDS = 10.0
 
 _SIZING = 4096  # elements; a larger input decides no size
 # Running models is the job of a higher layer, which plugs in here by name.
-_ENGINE = "onnxlab.runners.ort.constants:evaluate"
+_ENGINE = "onnxlab.runners.constants:evaluate"
 
 
 class Engine(Protocol):

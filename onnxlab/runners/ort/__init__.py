@@ -1,1 +1,1 @@
-"""ONNX Runtime as a runner. Only the worker process ever imports onnxruntime."""
+"""The old name of `ModelRunner`, until the executor has moved on."""

@@ -13,6 +13,9 @@ from typing import Any
 
 import psutil
 
+from onnxlab.errors import RunError
+from onnxlab.runners.runner import OutOfMemory
+
 _WATCH_SECONDS = 0.2
 
 
@@ -34,8 +37,11 @@ def serve() -> None:
 def _answer(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bytes:
     try:
         return pickle.dumps((True, function(*arguments, **keywords)), pickle.HIGHEST_PROTOCOL)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        return pickle.dumps((False, str(error) or type(error).__name__))
+    except RunError as error:
+        return pickle.dumps((False, error))
+    except Exception as error:  # An engine's own error types would make the caller import that engine.
+        kind = OutOfMemory if isinstance(error, MemoryError) else RunError
+        return pickle.dumps((False, kind(str(error) or type(error).__name__)))
 
 
 def _exit_with(caller_id: int) -> None:

@@ -1,6 +1,6 @@
 """Tensors that stay in the worker between calls, so that only their statistics cross to the caller.
 
-These functions run in the worker. A shelf is a named set of tensors, such as all that one run captured.
+These functions run in the worker. Tensors are stored in named groups, such as all that one run captured.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,32 +8,33 @@ from typing import Any, NamedTuple
 
 import psutil
 
-_shelves: dict[str, dict[str, Any]] = {}
+from onnxlab.runners.runner import OutOfMemory
+
+_groups: dict[str, dict[str, Any]] = {}
 
 
 class Held(NamedTuple):
     """Where a tensor lies in the worker."""
 
-    shelf: str
+    group: str
     name: str
 
 
-def put(shelf: str, contents: Mapping[str, Any]) -> None:
-    """Replace what a shelf holds."""
-    _shelves[shelf] = dict(contents)
+def put(group: str, contents: Mapping[str, Any]) -> None:
+    """Replace what a group holds."""
+    _groups[group] = dict(contents)
 
 
 def get(held: Held) -> Any:
-    return _shelves[held.shelf][held.name]
+    return _groups[held.group][held.name]
 
 
-def drop(*names: str) -> None:
-    for shelf in names:
-        _shelves.pop(shelf, None)
+def drop(group: str) -> None:
+    _groups.pop(group, None)
 
 
 def clear() -> None:
-    _shelves.clear()
+    _groups.clear()
 
 
 def fetch(wanted: Sequence[Held]) -> list[Any]:
@@ -46,5 +47,5 @@ def sendable(results: list[Any]) -> list[Any]:
     tensors = (item for result in results for item in (result if isinstance(result, list) else [result]))
     size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors)
     if size > 1 << 24 and size > psutil.virtual_memory().available // 4:
-        raise MemoryError(f"its results take {size / 2**30:.1f} GiB, which is too much for the free memory")
+        raise OutOfMemory(f"its results take {size / 2**30:.1f} GiB, which is too much for the free memory")
     return results

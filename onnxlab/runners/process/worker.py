@@ -1,4 +1,4 @@
-"""The process in which ONNX Runtime runs, so that a crash, a hang or a memory blow-up costs only an error.
+"""The process in which the engines run, so that a crash, a hang or a memory blow-up costs only an error.
 
 It is a plain subprocess that answers pickled calls. A process pool would re-import the caller's script,
 leave helper processes behind, or recycle a worker that holds tensors.
@@ -20,9 +20,8 @@ from typing import IO, Any, ParamSpec, TypeVar
 import psutil
 
 from onnxlab import progress
-from onnxlab.errors import RunError
 from onnxlab.graph.storage import scratch
-from onnxlab.runners.runner import Crash, Timeout
+from onnxlab.runners.runner import Crash, Killed, Timeout
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from onnxlab.runners.process.serve import serve; serve()"
 _POLL_SECONDS = 0.05
@@ -61,7 +60,7 @@ class Worker:
             self.stop()
             raise
         if not succeeded:
-            raise RunError(result)
+            raise result
         return result
 
     def limit_growth(self, most_bytes: int | None) -> None:
@@ -126,7 +125,7 @@ class Worker:
         while True:
             with suppress(queue.Empty):
                 if (reply := self._replies.get(timeout=_POLL_SECONDS)) is _GONE:
-                    raise Crash(self._cause_of_death())
+                    raise self._cause_of_death()
                 return reply
             waited = time.monotonic() - start
             if timeout is not None and waited > timeout:
@@ -139,26 +138,26 @@ class Worker:
         if self._ceiling:
             resident, growth = self._ceiling
             if self._resident_bytes() > resident:
-                raise Crash(f"it needed more than {growth / 2**30:.1f} GiB of memory")
+                raise Killed(f"it needed more than {growth / 2**30:.1f} GiB of memory")
         is_short = psutil.virtual_memory().available < _MEMORY_RESERVE
         if is_short and (used := self._resident_bytes()) > _MEMORY_RESERVE:
-            raise Crash(f"it was stopped at {used / 2**30:.1f} GiB, as memory was running out")
+            raise Killed(f"it was stopped at {used / 2**30:.1f} GiB, as memory was running out")
 
     def _resident_bytes(self) -> int:
         with suppress(psutil.Error):
             return sum(member.memory_info().rss for member in self._family())
         return 0
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> Crash:
         code = 0
         with suppress(subprocess.TimeoutExpired):
             code = self._process.wait(5) if self._process else 0
         cause = next((each.name for each in signal.Signals if each == -code), f"exit code {code}")
         if cause == "SIGKILL":
-            cause += ", probably for lack of memory"
+            return Killed("the runtime crashed (SIGKILL, probably for lack of memory)")
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"ONNX Runtime crashed ({cause})" + (f": {last[-300:]}" if last and code > 0 else "")
+        return Crash(f"the runtime crashed ({cause})" + (f": {last[-300:]}" if last and code > 0 else ""))
 
 
 def _listen(stream: IO[bytes], replies: "queue.SimpleQueue[Any]") -> None:

@@ -10,7 +10,7 @@ from onnxlab.errors import ModelError, RunError
 from onnxlab.graph import Model
 from onnxlab.graph.editing.upgrade import upgrade
 from onnxlab.graph.ops import schemas
-from onnxlab.runners.ort.session import OrtRunner
+from onnxlab.runners.model_runner import ModelRunner
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.runner import Crash, Timeout
 from onnxlab.runners.settings import Runtime
@@ -24,7 +24,7 @@ def evaluate(model: Model, feed: dict[str, Any], seconds: float, most_bytes: int
     """
     with (
         borrow(seconds, most_bytes) as worker,
-        OrtRunner(worker, model.proto, Runtime("none"), lean=True) as runner,
+        ModelRunner(worker, model.proto, Runtime("none"), lean=True) as runner,
     ):
         try:
             runner.load()

@@ -1,4 +1,4 @@
-"""Types that NumPy lacks (bfloat16, 8-bit floats, 4-bit integers) cross into ONNX Runtime as float32."""
+"""Types that NumPy lacks (bfloat16, 8-bit floats, 4-bit integers) cross into an engine as float32."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,0 +1,61 @@
+"""What an engine must do: `load` a model, and give a session that can `run` it.
+
+Nothing more is needed to look inside a model, since onnxlab cuts or taps the ONNX graph and hands that over.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from onnx import TypeProto
+
+from onnxlab.errors import RunError
+from onnxlab.runners.serializing import SerializedModel
+from onnxlab.runners.settings import Runtime
+
+
+class Session(ABC):
+    """A loaded model, in the worker."""
+
+    @abstractmethod
+    def run(self, feed: Mapping[str, Any]) -> Sequence[Any]:
+        """The outputs, in the model's order."""
+
+    def output_types(self) -> Mapping[str, TypeProto]:
+        """The types of the outputs that the engine infers, by name."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    """An engine with one side's settings. It is pickled to the worker, where all its methods run.
+
+    So it imports its library inside them. Any exception reaches the caller as a `RunError`, and one that is
+    a `RunError` already, such as `OutOfMemory`, keeps its type. Only `load` is required.
+    """
+
+    name: ClassVar[str]
+    runtime: Runtime
+
+    @abstractmethod
+    def load(self, model: SerializedModel, lean: bool) -> Session:
+        """A `lean` session is for a single run, so it should load quickly and take the least memory."""
+
+    def describe(self) -> str:
+        """Its name and version, for messages."""
+        return self.name
+
+    def active_optimizers(self, model: SerializedModel) -> list[str]:
+        """The optimizers that change this model, by the names that `Runtime.disabled_optimizers` takes."""
+        return []
+
+    def write_optimized(self, model: SerializedModel, target: str) -> None:
+        """Write the graph that would run to the file `target`."""
+        raise RunError(f"{self.name} does not show the graph that it runs.")
+
+    def node_seconds(
+        self, model: SerializedModel, feed: Mapping[str, Any], runs: int, target: str
+    ) -> dict[str, float]:
+        """The median time of each node that runs, by name. The graph that runs is written to `target`."""
+        raise RunError(f"{self.name} does not time single nodes.")

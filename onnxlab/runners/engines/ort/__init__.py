@@ -1,0 +1,1 @@
+"""ONNX Runtime as an engine. Only the worker process ever imports onnxruntime."""
