@@ -1,6 +1,5 @@
 """What a model's nodes reveal about the inputs that it can take."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -26,8 +25,6 @@ class Bound(NamedTuple):
 
 _INDEXING = {"Gather", "GatherElements", "GatherBlockQuantized", "Scatter", "ScatterElements"}
 _SIZING = {("Reshape", 1), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("Loop", 0), ("Range", 1)}
-_POSITIONS = re.compile(r"position|(^|[^a-z])pos(_?ids?)?$", re.IGNORECASE)
-_AUDIO = re.compile(r"wav|audio|speech|pcm", re.IGNORECASE)
 
 
 def bounds(model: Model, name: str) -> Iterator[Bound]:
@@ -39,17 +36,14 @@ def bounds(model: Model, name: str) -> Iterator[Bound]:
             )
 
 
-def is_mask(model: Model, name: str, kind: str) -> bool:
-    """Whether an input is called a mask, or is an integer used as one: as a condition, or taken from 1."""
-    if re.search("mask(?!ed)", name, re.IGNORECASE):
-        return True
-    return kind == "int" and any(_used_as_mask(model, use, name) for use in uses.of_input(model, name))
-
-
-def _used_as_mask(model: Model, use: Use, name: str) -> bool:
-    if use.is_(("Sub", 1)):
-        return number(model, use.node, 0) == 1 and use.node.inputs[1] != name
-    return use.is_(("Where", 0), ("Not", 0), ("And", 0), ("And", 1))
+def compared_with(model: Model, name: str) -> list[int]:
+    """The values at which a comparison of an integer input with a constant turns, such as sample rates."""
+    limits = (
+        (number(model, use.node, 1 - use.position), use.offset)
+        for use in uses.of_input(model, name)
+        if use.node.op in traits.COMPARISONS
+    )
+    return [int(limit) - offset for limit, offset in limits if limit is not None]
 
 
 def is_divisor(model: Model, name: str) -> bool:
@@ -57,11 +51,9 @@ def is_divisor(model: Model, name: str) -> bool:
 
 
 def is_position(model: Model, name: str) -> bool:
-    """Whether a row of integers numbers the tokens: it is called so, or is turned into rotary angles."""
-    if _POSITIONS.search(name):
-        return True
+    """Whether a row of integers numbers the tokens: an operator takes it so, or it becomes rotary angles."""
     for use in uses.of_input(model, name):
-        if use.is_(("RotaryEmbedding", 1 if use.node.domain else 3), ("EmbedLayerNormalization", 8)):
+        if use.is_in(traits.POSITION_OPERANDS):
             return True
         if use.node.op in ("Mul", "MatMul", "Einsum") and _leads_to(model, use.node, {"Sin", "Cos"}):
             return True
@@ -69,10 +61,8 @@ def is_position(model: Model, name: str) -> bool:
 
 
 def is_waveform(model: Model, name: str) -> bool:
-    """Whether an input is called audio, or is cut into frames by a transform or a wide convolution."""
-    if _AUDIO.search(name) and "feature" not in name:
-        return True
-    for use in uses.of_input(model, name):
+    """Whether an input is cut into frames by a transform or a wide convolution, perhaps once normalized."""
+    for use in uses.of(model, [(model.main, name)], lambda use: use.node.op in ("Add", "Sub", "Mul", "Div")):
         kernel = operand_shape(model, use.node, 1) if use.is_(("Conv", 0)) else None
         if kernel and len(kernel) == 3 and kernel[1] == 1 and use.node.attributes.get("group", 1) == 1:
             return isinstance(kernel[2], int) and kernel[2] >= 10
@@ -86,10 +76,11 @@ def _leads_to(model: Model, node: Node, ops: set[str]) -> bool:
     return any(use.node.op in ops for use in uses.of(model, flow.results([node])))
 
 
-def is_extended(model: Model, name: str, axis: int, rank: int) -> bool:
-    """Whether something is appended to an input along an axis, as to a decoder's cache."""
+def is_extended(model: Model, name: str, rank: int) -> bool:
+    """Whether something is appended to an input along its last axis but one, as to a decoder's cache."""
     return any(
-        use.is_(("Concat", 0)) and use.node.attributes.get("axis") in (axis, axis - rank)
+        use.is_in(traits.CACHE_OPERANDS)
+        or (use.is_(("Concat", 0)) and use.node.attributes.get("axis") in (rank - 2, -2))
         for use in uses.of_input(model, name)
     )
 

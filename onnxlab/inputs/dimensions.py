@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model
-from onnxlab.graph.ops import types
+from onnxlab.graph.ops import operators, types
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import columns, constraints, ports
+from onnxlab.inputs import columns, constraints, masks, ports
 from onnxlab.metrics import elements
 from onnxlab.wording import quoted
+
+_MOST_CHANNELS = 4  # of an image that has them last
 
 
 class Choice(NamedTuple):
@@ -63,6 +65,7 @@ class Dimensions:
         self._caches: list[str] = []  # the lengths of a decoder's past keys and values
         self._masks: list[str] = []  # the lengths of masks
         self._tokens: list[int | str] = []  # the lengths of other inputs
+        self._has_ids = False  # whether the first of those belongs to integers
         self._waveform = False  # whether an input may be one
         self.shapes = {port: self._merge(port, a, b) for port in inputs}
         self.fixed = {self.main(name): size for name, size in self.fixed.items()}
@@ -132,8 +135,10 @@ class Dimensions:
         past = next((pinned[name] for name in caches if name in pinned), sizes[caches[0]])
         tokens = self._tokens[0] if isinstance(self._tokens[0], int) else self.main(self._tokens[0])
         new = tokens if isinstance(tokens, int) else sizes[tokens]
-        masks = [name for name in map(self.main, self._masks) if name not in (tokens, *caches)]
-        return dict.fromkeys(caches, past) | dict.fromkeys(masks, past + new)
+        # A mask that shares its length with another input spans that one, as an encoder's does.
+        shared = {*caches, *(self.main(size) for size in self._tokens if isinstance(size, str))}
+        spanning = [name for name in map(self.main, self._masks) if name not in shared]
+        return dict.fromkeys(caches, past) | dict.fromkeys(spanning, past + new)
 
     def _classify(self, model: Model, name: str, shape: Sequence[int | str]) -> None:
         if len(shape) < 2:
@@ -141,21 +146,17 @@ class Dimensions:
             return
         kind = elements.kind(ports.dtype_of(ports.input_type(model, name)))
         length, past = shape[-1], shape[-2]
-        if constraints.is_mask(model, name, kind):
-            # An encoder's mask spans the encoder's tokens, whatever is cached.
-            self._masks += [length] if isinstance(length, str) and "encoder" not in name else []
-        elif (
-            len(shape) > 2
-            and isinstance(past, str)
-            and (
-                past.startswith("past_seq")
-                or constraints.is_extended(model, name, len(shape) - 2, len(shape))
-            )
-        ):
+        if isinstance(past, str) and len(shape) > 2 and constraints.is_extended(model, name, len(shape)):
             self._caches.append(past)
-        else:
-            self._tokens += shape[1:2] if len(shape) < 4 and "encoder" not in name else []
-            self._waveform |= kind == "float" and len(shape) < 4 and isinstance(length, str)
+        elif not any(constraints.bounds(model, name) if kind == "int" else ()) and (
+            masks.is_mask(model, name, kind) or (kind != "float" and masks.gates(model, name))
+        ):
+            self._masks += [length] if isinstance(length, str) else []
+        elif len(shape) < 4:
+            # Token ids come before an encoder's states, whose length has nothing to do with the cache.
+            self._tokens.insert(0 if kind == "int" and not self._has_ids else len(self._tokens), shape[1])
+            self._has_ids |= kind == "int"
+            self._waveform |= kind == "float" and isinstance(length, str)
 
     def _merge(self, port: Port, a: Model, b: Model) -> tuple[int | str, ...]:
         sides = [(model, name) for model, name in ((a, port.a), (b, port.b)) if name is not None]
@@ -174,7 +175,7 @@ class Dimensions:
             names = names or [f"{port.name}[{axis}]"]
             for name in names:
                 if name not in self.roles:
-                    self.roles[name] = Role(self._kind(*sides[0], name, axis, len(first)), axis)
+                    self.roles[name] = Role(self._kind(*sides[0], axis, first), axis)
                 if self.main(name) != self.main(names[0]):
                     self._alias[self.main(name)] = self.main(names[0])
             if static:
@@ -187,17 +188,16 @@ class Dimensions:
         self._classify(*sides[0], merged)
         return tuple(merged)
 
-    def _kind(self, model: Model, input_name: str, name: str, axis: int, rank: int) -> str:
-        if axis == 0 and input_name in self.spreads:
+    def _kind(self, model: Model, name: str, axis: int, shape: types.Shape) -> str:
+        """The graph and the input's shape decide. If names did, renaming could change a verdict."""
+        if axis == 0 and name in self.spreads:
             return "rows"
-        is_float = elements.kind(ports.dtype_of(ports.input_type(model, input_name))) == "float"
-        may_be_time = axis == rank - 1 and rank < 4 and not (axis == 0 and "batch" in name.lower())
-        if is_float and may_be_time and constraints.is_waveform(model, input_name):
+        is_float = elements.kind(ports.dtype_of(ports.input_type(model, name))) == "float"
+        if is_float and axis == len(shape) - 1 < 3 and constraints.is_waveform(model, name):
             return "audio"
-        if "batch" in name.lower() or axis == 0:
+        if axis == 0:
             return "batch"
-        is_sequence = any(word in name.lower() for word in ("seq", "len"))
-        return "image" if rank == 4 and axis > 1 and not is_sequence else "other"
+        return "image" if len(shape) == 4 and axis > 1 and not _holds_tokens(model, name, shape) else "other"
 
     def main(self, name: str) -> str:
         """The one name that stands for a dimension which the two models call differently."""
@@ -220,3 +220,11 @@ class Dimensions:
                 f"dims gives {name!r} of {quoted(users)} the size {size!r}. Give a whole number."
             )
         return self.main(name)
+
+
+def _holds_tokens(model: Model, name: str, shape: types.Shape) -> bool:
+    """Whether four axes are attention's and not an image's: they end in features, or go into a softmax."""
+    if any(operators.family(node.op) == "Conv" for node in model.nodes):
+        return constraints.is_extended(model, name, len(shape))
+    has_features = isinstance(shape[-1], int) and shape[-1] > _MOST_CHANNELS
+    return has_features or any(node.op == "Softmax" or "Attention" in node.op for node in model.nodes)

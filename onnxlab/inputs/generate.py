@@ -59,7 +59,7 @@ class Draw:
         return (self.spec.rounded(array) if dtype == self.spec.dtypes[0] else array.astype(dtype)), why
 
     def _numbers(self, dtype: np.dtype, shape: tuple[int, ...]) -> _Drawn:
-        role = self.spec.role
+        role = self.spec.role if self.sample else self.spec.first_role
         if self.limits is not None:
             return self._within(*self.limits, dtype, shape), "given in ranges"
         if self.fill != "random":
@@ -81,8 +81,14 @@ class Draw:
         if role == "integer" and self.spec.spreads and shape:
             array, why = self._floats(np.float64, shape)
             return array.round().clip(*self.spec.extremes), why
+        if role == "integer" and math.prod(shape) == 1 and self.sample < len(self.spec.compared_with):
+            return np.full(shape, self.spec.compared_with[self.sample]), "what the model compares it with"
         low, high, why = integer_range(self.spec, self.sizes, self.positive)
-        return self._integers(low, high, shape), why
+        array = self._integers(low, high, shape)
+        if role == "integer" and array.size > 1 and (known := self.spec.compared_with[: array.size // 2]):
+            array.flat[self.random.choice(array.size, len(known), replace=False)] = known
+            return array, "what the model compares it with, among other values"
+        return array, why
 
     def _positions(self, shape: tuple[int, ...]) -> np.ndarray:
         positions = np.arange(shape[-1]) + self.sizes[constraints.CACHED]

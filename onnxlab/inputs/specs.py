@@ -1,6 +1,7 @@
 """What two models ask of each input. It is worked out once, and serves every sample."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from onnxlab.graph import Model
 from onnxlab.graph.ops.types import Shape, tensor_type
 from onnxlab.graph.ops.types import shape as shape_of
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import constraints, ports, user
+from onnxlab.inputs import constraints, masks, ports, user
 from onnxlab.inputs.columns import Spread
 from onnxlab.metrics import elements
 
@@ -22,6 +23,9 @@ from onnxlab.metrics import elements
 Role = Literal[
     "text", "condition", "mask", "float", "flags", "position", "index", "bounded", "category", "integer"
 ]
+
+_MASK = re.compile("mask(?!ed)", re.IGNORECASE)
+_POSITIONS = re.compile(r"position|(^|[^a-z])pos(_?ids?)?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -82,21 +86,31 @@ class InputSpec:
             return "text"
         if self.kind == "bool" and is_single:
             return "condition"
-        if not self.bounds and any(constraints.is_mask(*side, self.kind) for side in self.sides):
+        if not self.bounds and any(masks.is_mask(*side, self.kind) for side in self.sides):
             return "mask"
         if self.kind != "int":
             return "float" if self.kind == "float" else "flags"
-        if shape and self._numbers_tokens(shape):
+        # A diffusion model's time step also becomes angles, but it has one number for each row of the batch.
+        if len(shape or ()) > 1 and any(constraints.is_position(*side) for side in self.sides):
             return "position"
         if self.bounds:
             return "index" if any(bound.kind == "index" for bound in self.bounds) else "bounded"
         return "category" if self.vocabulary else "integer"
 
-    def _numbers_tokens(self, shape: Shape) -> bool:
-        # A diffusion model's time step also becomes angles, but it has one number for each row of the batch.
-        if len(shape) < 2 and "position" not in self.port.name:
-            return False
-        return any(constraints.is_position(model, name) for model, name in self.sides)
+    @cached_property
+    def first_role(self) -> Role:
+        """The role in the first sample, which alone follows the name, so that a name narrows nothing."""
+        if self.role in ("float", "flags", "integer") and _MASK.search(self.port.name):
+            return "mask"
+        is_row = self.role in ("integer", "index", "bounded") and bool(self.shape)
+        return "position" if is_row and _POSITIONS.search(self.port.name) else self.role
+
+    @cached_property
+    def compared_with(self) -> list[int]:
+        """The constants that the models compare a free integer with, as far as its type holds them."""
+        low, high = self.extremes
+        found = (value for side in self.sides for value in constraints.compared_with(*side))
+        return [value for value in dict.fromkeys(found) if low <= value <= high]
 
     @cached_property
     def extremes(self) -> tuple[float, float]:

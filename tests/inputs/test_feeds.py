@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from support import parse
 
 from onnxlab import RunError, compare
@@ -50,12 +50,65 @@ def test_a_sequence_length_fits_its_sequence():
         assert 1 <= low <= high <= length
 
 
-@pytest.mark.parametrize("declared", ["int64[N,S] attention_mask", "float[N,S] mask", "bool[N,S] keep"])
-def test_no_row_of_a_mask_is_all_zero(declared):
-    model = parse(f"g ({declared}) => (y) {{ y = Cast<to=1>({declared.split()[1]}) }}")
+BLOCKED = "i = Sub(one, f) b = Mul(i, low) s = Add(x, b) p = Softmax(s)"
+SELECTED = "s = Where(c, low, x) p = Softmax(s)"
+
+
+def attention(dtype, body, name="m"):
+    """It returns the input `name` as it was fed, and then what `body` makes of it."""
+    return parse(f"""g ({dtype}[N,S] {name}, float[N,S] x) => (f, p)
+        <float one = {{1}}, float zero = {{0}}, float low = {{-10000}}>
+        {{ f = Cast<to=1>({name}) {body} }}""")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body"),
+    [
+        ("int64", BLOCKED),
+        ("float", BLOCKED),
+        ("float", f"c = Equal(f, zero) {SELECTED}"),
+        ("float", f"i = Sub(one, f) c = Cast<to=9>(i) {SELECTED}"),
+        ("int64", f"k = Abs(x) t = Add(k, f) c = Equal(t, zero) {SELECTED}"),
+        ("bool", f"c = Not(m) {SELECTED}"),
+        ("bool", "p = Identity(x)"),
+        ("float", "t = Mul(x, f) s = ReduceSum(t) n = ReduceSum(f) p = Div(s, n)"),
+    ],
+)
+def test_no_row_of_a_mask_is_all_zero(dtype, body):
+    model = attention(dtype, body)
     metrics = {"emptiest": lambda a, _: a.sum(-1).min(), "least": lambda a, _: a.min()}
-    samples = compare(model, model, metrics=metrics, samples=9).samples
+    samples = compare(model, model, metrics=metrics, samples=9, outputs=["f"]).samples
     assert samples.emptiest.min() >= 1 and samples.least.min() == 0
+
+
+@pytest.mark.parametrize("name", ["m", "mask_input", "position_ids"])
+@pytest.mark.parametrize("dtype", ["float", "int64"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Mul(x, f)",
+        "s = Add(x, f) p = Softmax(s)",
+        "c = Equal(f, zero) s = Where(c, low, f) p = Relu(s)",
+    ],
+)
+def test_a_name_narrows_nothing(name, dtype, body):
+    a = attention(dtype, body, name)
+    b = attention(dtype, body, name)
+    b.graph.node[0].output[0] = "signed"
+    b.graph.node.insert(1, helper.make_node("Relu", ["signed"], ["f"]))
+    assert compare(a, b, search=False).verdict == "mismatch"
+
+
+def test_the_name_of_a_dimension_sets_no_size():
+    text = "g (float[1,{0}] audio, float[1,2,{1},{2}] x) => (y, z) {{ y = Neg(audio) z = Neg(x) }}"
+    shapes = [list(fed(text.format(*names))["shape"]) for names in ("THW", ("batch", "past_seq", "len"))]
+    assert shapes[0] == shapes[1]
+
+
+def test_an_integer_first_takes_the_values_that_it_is_compared_with():
+    table = fed("""g (int64 rate) => (y) <int64 wide = {16000}, int64 two = {2}>
+        { narrow = Div(wide, two) p = Equal(rate, wide) q = Equal(narrow, rate) y = Or(p, q) }""")
+    assert list(table["range"][:2]) == [(16000, 16000), (8000, 8000)]
 
 
 def test_both_branches_of_a_condition_run():
@@ -162,9 +215,9 @@ def test_a_scalers_hints_pass_through_concat_imputer_and_reshape():
 @pytest.mark.parametrize("declared", ["float[1,T] waveform", "float[T] audio", "float[1,1,T] x"])
 def test_a_waveform_gets_a_useful_length(declared):
     name = declared.split()[1]
-    body = "y = Conv(x, w)" if name == "x" else f"y = Mul({name}, gain)"
+    body = f"scaled = Mul({name}, gain) row = Reshape(scaled, s) y = Conv(row, w)"
     text = f"""g ({declared}, float gain, int64 rate) => (y)
-        <float[1,1,10] w = {{1,2,3,4,5,6,7,8,9,0}}> {{ {body} }}"""
+        <float[1,1,10] w = {{1,2,3,4,5,6,7,8,9,0}}, int64[3] s = {{1,1,-1}}> {{ {body} }}"""
     table = fed(text)
     assert min(shape[-1] for shape in table[table.name == name]["shape"]) >= 8000
 
