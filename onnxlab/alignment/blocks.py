@@ -7,8 +7,8 @@ from functools import cached_property
 from onnxlab.alignment.nameless_graph import DOWN, UP, Vertex
 from onnxlab.alignment.regions import Region
 from onnxlab.graph import Model, Node, blocks
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.blocks import Blocks
-from onnxlab.graph.ops import operators
 
 
 def name(a: Model, b: Model, partner: Mapping[Node, Node], regions: Sequence[Region]) -> Blocks:
@@ -81,7 +81,7 @@ class _OwnBlocks:
 
 def _is_named_after_tensor(node: Node) -> bool:
     """Converters name what they insert after the tensor that it converts, which another block has made."""
-    if node.op not in operators.ADAPTERS:
+    if node.op not in traits.ADAPTERS:
         return False
     tensors = (node.input(0), node.id)
     return (

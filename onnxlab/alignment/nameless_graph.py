@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.storage.weights import Weight
 
@@ -199,7 +200,7 @@ class Flow:
 
 def _adapted(vertex: Vertex) -> Tensor | None:
     """The operand that a node hands on in another number format."""
-    if vertex.op in operators.ADAPTERS:
+    if vertex.op in traits.ADAPTERS:
         return next(iter(vertex.operands), None)
     if vertex.op in ("Add", "Mul"):
         return next((tensor for tensor in vertex.operands if _completes(vertex.op, tensor)), None)
@@ -212,9 +213,9 @@ def _completes(op: str, tensor: Tensor) -> bool:
     if not (producer and origin):
         return False
     if op == "Add":
-        return producer.op in operators.ACCUMULATORS
+        return producer.op in traits.ACCUMULATORS
     is_scale = producer.op == "DynamicQuantizeLinear" and tensor.slot == 1
-    return is_scale or (producer.op == "Cast" and origin.op in operators.ACCUMULATORS)
+    return is_scale or (producer.op == "Cast" and origin.op in traits.ACCUMULATORS)
 
 
 def _is_weight(node: Node) -> bool:

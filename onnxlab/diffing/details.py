@@ -13,6 +13,7 @@ from onnxlab.alignment.nodes.pair_differences import Pair
 from onnxlab.alignment.weight_ids import Values
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis.shapes import named_shape
 from onnxlab.graph.ops import types
 from onnxlab.graph.storage import weights
 from onnxlab.views.tables import frame
@@ -130,6 +131,6 @@ def _tensor(model: Model, node: Node, name: str) -> str:
     type_, weight = model.type_of(name, node.scope), model.constant(name, node.scope)
     if type_ is None:
         return name
-    described = f"{types.type_name(type_)} {types.shape_text(model.named_shape(name, node.scope))}".strip()
+    described = f"{types.type_name(type_)} {types.shape_text(named_shape(model, name, node.scope))}".strip()
     values = described if weight is None else attributes.weight_text(weight)
     return f"{name}: {described}" + f" = {values}" * (values != described)

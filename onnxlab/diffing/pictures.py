@@ -11,6 +11,7 @@ from onnxlab.alignment.nameless_graph import UP, Tensor, Vertex
 from onnxlab.alignment.tensors.weight_pairs import EQUAL
 from onnxlab.diffing import details
 from onnxlab.errors import OptionError
+from onnxlab.graph.analysis.shapes import named_shape
 from onnxlab.graph.ops import operators, types
 from onnxlab.views.picture_data import EdgeData, NodeData
 
@@ -228,7 +229,7 @@ class Picture:
         side, ends = self.side(consumer), (source, self.key(consumer))
         model = self._alignment.a if side == "a" else self._alignment.b
         name = tensor.name if tensor else ""
-        shape = types.shape_text(model.named_shape(tensor.name, tensor.scope)) if tensor else ""
+        shape = types.shape_text(named_shape(model, tensor.name, tensor.scope)) if tensor else ""
         known = self.graph.get_edge_data(*ends)
         if known is None:
             edge = EdgeData(side=side, status=_ONE_SIDED[side], tensor=name, shape=shape)

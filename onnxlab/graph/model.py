@@ -14,7 +14,6 @@ from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, TypeProto, 
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import walk
-from onnxlab.graph.dimensions import following
 from onnxlab.graph.ops import checks, ranks, schemas, types
 from onnxlab.graph.scope import Node, Scope
 from onnxlab.graph.storage import encoding, external, scratch, weights
@@ -145,36 +144,6 @@ class Model:
         """A tensor's shape, without the names that inference makes up for unknown sizes."""
         shape = types.shape(self.type_of(name, scope))
         return shape if name in self.main.inputs else types.without_made_up_names(shape)
-
-    def named_shape(self, name: str, scope: Scope | None = None) -> types.Shape | None:
-        """`shape_of`, in the inputs' dimension names wherever the model's shape arithmetic can be followed.
-
-        The first shape with any other name, or with a gap, costs a pass over the model.
-        """
-        shape, home = self.shape_of(name, scope), (scope or self.main).home(name)
-        is_told = shape is not None and all(map(self._is_told, shape))
-        if home is None or name not in home.producers or is_told:
-            return shape
-        followed = self._followed.get((home.path, name))
-        if shape is None:
-            return followed
-        if followed is None or types.shapes_clash(shape, followed):
-            return shape
-        pairs = zip(shape, followed, strict=True)
-        return tuple(old if new is None or self._is_told(old) else new for old, new in pairs)
-
-    def _is_told(self, size: int | str | None) -> bool:
-        """Exporters make up names for the sizes of outputs, which say less than the inputs' names."""
-        return isinstance(size, int) or size in self._input_dimensions
-
-    @cached_property
-    def _input_dimensions(self) -> set[str]:
-        shapes = (types.shape(self.type_of(name)) or () for name in self.main.inputs)
-        return {size for shape in shapes for size in shape if isinstance(size, str)}
-
-    @cached_property
-    def _followed(self) -> dict[tuple[str, str], types.Shape]:
-        return following.shapes(self)
 
     @cached_property
     def _inferred(self) -> dict[str, dict[str, TypeProto]]:

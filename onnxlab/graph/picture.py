@@ -5,6 +5,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from onnxlab.graph import blocks
+from onnxlab.graph.analysis.shapes import named_shape
 from onnxlab.graph.model import Model
 from onnxlab.graph.ops import types
 from onnxlab.graph.scope import Node, Scope
@@ -125,7 +126,7 @@ class _Picture:
 
     def _edge(self, source: str, target: str, name: str, scope: Scope, status: str) -> None:
         told = self.graph.nodes[source]["kind"] == "constant"  # its box says more than its shape would
-        shape = "" if told else types.shape_text(self.model.named_shape(name, scope))
+        shape = "" if told else types.shape_text(named_shape(self.model, name, scope))
         self.graph.add_edge(source, target, **EdgeData(side="both", status=status, tensor=name, shape=shape))
 
 

@@ -4,7 +4,7 @@ import heapq
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 
@@ -12,8 +12,12 @@ from onnxlab.graph import walk
 from onnxlab.graph.ops import schemas
 from onnxlab.graph.storage.weights import Weight
 
-if TYPE_CHECKING:
-    from onnxlab.graph.model import Model
+
+class Indexed(Protocol):
+    """All that a scope needs of its model, in order to be found in a copy of it."""
+
+    @property
+    def scopes(self) -> list["Scope"]: ...
 
 
 class Node:
@@ -97,7 +101,7 @@ class Scope:
         path: str,
         opsets: dict[str, int],
         owner: Node | None = None,
-        model: "Model | None" = None,
+        model: Indexed | None = None,
     ) -> None:
         self.proto, self.path, self.opsets, self.owner = proto, path, opsets, owner
         # A strong reference would make a cycle, and keep the model's temporary file until Python collects it.
@@ -233,6 +237,11 @@ class Scope:
             return self
         return self.owner.scope.home(name) if self.owner else None
 
+    def producer(self, name: str) -> Node | None:
+        """The node that makes a tensor as seen from here."""
+        home = self.home(name)
+        return home.producers.get(name) if home else None
+
     def walk(self) -> Iterator["Scope"]:
         """This scope and all that are nested in it, outer ones first."""
         yield self
@@ -249,7 +258,7 @@ def _body_at(owner: Node, name: str) -> Scope:
     return owner.bodies[name]
 
 
-def _scope_at(model: "Model", index: int) -> Scope:
+def _scope_at(model: Indexed, index: int) -> Scope:
     return model.scopes[index]
 
 

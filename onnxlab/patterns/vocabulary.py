@@ -20,7 +20,7 @@ class Operator(NamedTuple):
 
 def operators(model: Model) -> list[Operator]:
     """The model's own operators, commonest first, and then the other standard ones."""
-    nodes = [node for scope in model.scopes for node in scope.nodes]
+    nodes = model.nodes
     uses = Counter(node.label for node in nodes)
     attributes: dict[str, set[str]] = {label: set() for label in uses}
     for node in nodes:

@@ -16,9 +16,10 @@ from onnxlab.blame.converters import Converter
 from onnxlab.blame.measuring import capture
 from onnxlab.errors import RewriteError
 from onnxlab.graph import Model, Node, walk
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.names import FreshNames, rename
-from onnxlab.graph.ops import operators, types
+from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
 from onnxlab.graph.storage import weights
 from onnxlab.repairing import opsets
@@ -26,7 +27,7 @@ from onnxlab.repairing.parts import CutPoint
 from onnxlab.wording import quote
 
 # What ONNX Runtime's quantizer surrounds with Q/DQ, besides the operators with weights.
-_HAVE_INTEGER_FORM = operators.SELECTING | {
+_HAVE_INTEGER_FORM = traits.SELECTING | {
     "Add",
     "Mul",
     "Where",

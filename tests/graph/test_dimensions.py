@@ -5,7 +5,8 @@ from onnx import ValueInfoProto
 from support import parse
 
 import onnxlab
-from onnxlab.graph.dimensions import following
+from onnxlab.graph.analysis.dimensions import following
+from onnxlab.graph.analysis.shapes import named_shape
 from onnxlab.graph.storage.load import load
 
 FED = {"B": 3, "S": 7, "P": 5}
@@ -91,20 +92,20 @@ def convolved(attributes):
     ],
 )
 def test_names_follow_shape_arithmetic_and_agree_with_a_run(body, expected):
-    assert load(graph(body)).named_shape("y") == expected
+    assert named_shape(load(graph(body)), "y") == expected
     for name, size in zip(expected, real_shape(graph(body)), strict=True):
         assert name is None or eval(str(name), dict(FED)) == size
 
 
 def test_either_of_two_names_may_be_broadcast():
-    assert load(graph("y = Add(row, other)")).named_shape("y") == (None,)
-    assert load(graph("y = Expand(other, s)")).named_shape("y") == (None,)
+    assert named_shape(load(graph("y = Add(row, other)")), "y") == (None,)
+    assert named_shape(load(graph("y = Expand(other, s)")), "y") == (None,)
 
 
 def test_an_initializer_that_callers_may_override_is_not_trusted():
     text = """g (float[B,8] x, int64[2] t) => (float[?,?] y) <int64[2] t = {0, 8}> {
         u = Identity(t)  y = Reshape(x, u) }"""
-    assert load(parse(text)).named_shape("y") == (None, None)
+    assert named_shape(load(parse(text)), "y") == (None, None)
 
 
 def test_names_reach_into_a_body():
@@ -112,8 +113,8 @@ def test_names_reach_into_a_body():
         graph("""y = If(flag) <then_branch = a () => (float[?,?,?] p) { p = Reshape(x, dims) },
                                else_branch = b () => (float[?,?,?] q) { q = Neg(past) }>""")
     )
-    assert model.named_shape("p", model.main.producers["y"].bodies["then_branch"]) == ("B", "S", 8)
-    assert model.named_shape("y")[1] is None
+    assert named_shape(model, "p", model.main.producers["y"].bodies["then_branch"]) == ("B", "S", 8)
+    assert named_shape(model, "y")[1] is None
 
 
 @pytest.mark.parametrize(
@@ -133,13 +134,13 @@ def test_names_reach_into_a_body():
     ],
 )
 def test_a_broken_node_costs_only_its_own_names(broken):
-    assert load(graph(f"{broken}  y = Reshape(x, dims)")).named_shape("y") == ("B", "S", 8)
+    assert named_shape(load(graph(f"{broken}  y = Reshape(x, dims)")), "y") == ("B", "S", 8)
 
 
 def test_a_formula_that_keeps_growing_is_given_up():
     squares = " ".join(f"n{step + 1} = Mul(n{step}, n{step})" for step in range(200))
     model = load(graph(f"n0 = Add(b, s) {squares} y = ConstantOfShape(n200)"))
-    assert model.named_shape("y") == (None,)
+    assert named_shape(model, "y") == (None,)
 
 
 def test_pictures_show_the_names():
@@ -155,9 +156,9 @@ def test_only_a_look_up_with_a_gap_pays(monkeypatch):
     a, b = graph(reshaped("b, s, two, four")), graph(reshaped("b, s, four, two"))
     assert "Concat" in str(onnxlab.diff(a, b))
     assert load(a).shape_of("y") == (None,) * 4
-    assert load(a).named_shape("out") == ("B", "S", 8)
+    assert named_shape(load(a), "out") == ("B", "S", 8)
 
 
 def test_the_inputs_names_win_over_those_made_up_for_an_output():
     model = load(parse("g (float[batch,3] x) => (float[Reluy_dim_0,3] y) { y = Relu(x) }"))
-    assert model.named_shape("y") == ("batch", 3)
+    assert named_shape(model, "y") == ("batch", 3)

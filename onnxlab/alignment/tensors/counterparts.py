@@ -13,7 +13,8 @@ from onnxlab.alignment.nameless_graph import DOWN, Flow, Tensor, Vertex
 from onnxlab.alignment.nodes.pair_differences import Operands, Pair
 from onnxlab.alignment.tensors import encodings, transposed_or_scaled
 from onnxlab.graph import Model
-from onnxlab.graph.ops import operators, types
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.ops import types
 
 
 class Link(NamedTuple):
@@ -84,7 +85,7 @@ class Counterparts:
 
     def _read_alike(self, consumer: Pair) -> Iterator[Tensor]:
         """A's tensors that both nodes of a pair take from the same pair, which confirms that pair's place."""
-        if consumer.is_any(operators.SHAPE_ONLY):
+        if consumer.is_any(traits.SHAPE_ONLY):
             return
         for operands in consumer.operands:
             for x, y in {(operands.a, operands.b), (operands.a.root, operands.b.root)}:
@@ -101,7 +102,7 @@ class Counterparts:
         if not doubtful:
             return True
         # A layer or an activation is seldom paired by chance, and nor is a node with an operand that agrees.
-        landmark = bool(pair.a.main_weight) or pair.a.op in operators.ACTIVATIONS or pair.a.op == "Softmax"
+        landmark = bool(pair.a.main_weight) or pair.a.op in traits.ACTIVATIONS or pair.a.op == "Softmax"
         trusted = landmark or any(self._agree(each) for each in pair.operands)
         return trusted and all(map(self._unclaimed, doubtful))
 
@@ -128,8 +129,8 @@ class Counterparts:
                 yield Link(x, y)
             elif self._expects_alike(consumer, operands):
                 yield Link(x, y)
-                both_or_neither_clamped = (x.root.producer.op in operators.CLAMPS) == (
-                    y.root.producer.op in operators.CLAMPS
+                both_or_neither_clamped = (x.root.producer.op in traits.CLAMPS) == (
+                    y.root.producer.op in traits.CLAMPS
                 )
                 if self._unclaimed(operands) and both_or_neither_clamped:
                     yield Link(x.root, y.root)
@@ -142,7 +143,7 @@ class Counterparts:
             return True
         is_layer = consumer.a.main_weight and consumer.b.main_weight
         results_agree = any(tensor in self._made for tensor in consumer.a.results)
-        if not (is_layer or results_agree) or consumer.is_any(operators.SHAPE_ONLY):
+        if not (is_layer or results_agree) or consumer.is_any(traits.SHAPE_ONLY):
             return False
         if self._may_do_the_framing(consumer, operands):
             return False
@@ -151,16 +152,16 @@ class Counterparts:
     def _may_do_the_framing(self, consumer: Pair, operands: Operands) -> bool:
         """Whether one consumer may itself pad, expand or rearrange what the other has had done for it."""
         producers = {tensor.root.producer.op for tensor in (operands.a, operands.b) if tensor.root.producer}
-        if producers.isdisjoint(operators.FRAMING):
+        if producers.isdisjoint(traits.LAYOUT | {"Pad", "Expand"}):  # A node may do their work itself.
             return False
-        broadcasts = consumer.is_any(operators.ELEMENTWISE) and not self._unclaimed(operands)
+        broadcasts = consumer.is_any(traits.ELEMENTWISE) and not self._unclaimed(operands)
         return broadcasts or consumer.is_any(("Reshape", "Flatten")) or transposed_or_scaled.altered(consumer)
 
     def _clamp_dropped(self, operands: Operands) -> bool:
         """Whether one side clamps a tensor that the other side quantizes."""
         for clamped, quantized in ((operands.a, operands.b), (operands.b, operands.a)):
             clamp = clamped.root.producer
-            if not (clamp and clamp.op in operators.CLAMPS and clamp.operands) or quantized is quantized.root:
+            if not (clamp and clamp.op in traits.CLAMPS and clamp.operands) or quantized is quantized.root:
                 continue
             if self._made.get(clamp.operands[0].root) is quantized.root:
                 return True
@@ -170,7 +171,7 @@ class Counterparts:
 def _undoes(consumer: Pair, producer: Pair) -> bool:
     """Two altered nodes in a row may be one change, such as a transposition moved into a MatMul."""
     return (
-        producer.is_any(operators.LAYOUT)
+        producer.is_any(traits.LAYOUT)
         and transposed_or_scaled.altered(producer)
         and transposed_or_scaled.altered(consumer)
     )
@@ -219,6 +220,6 @@ def _may_have_absorbed(pair: Pair) -> bool:
     """Whether other weights may stand for a following node that only one side has."""
     consumers = (other for each in (pair.a, pair.b) for _, other in each.edges[DOWN] if not other.pair)
     return pair.reshaped or any(
-        consumer.op in operators.LAYOUT or (consumer.op in operators.AFFINE and consumer.has_constants)
+        consumer.op in traits.LAYOUT or (consumer.op in traits.AFFINE and consumer.has_constants)
         for consumer in consumers
     )

@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from onnxlab.alignment.nameless_graph import Flow, Tensor, Vertex
 from onnxlab.graph import Node
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 
 
@@ -26,7 +27,7 @@ def find(flow: Flow) -> dict[Tensor, Encoding]:
     # Some tensors, such as the rows of a stored table, are known to be quantized only by what reads them.
     for vertex, node in reversed(nodes):
         names = {node.input(slots.data) for slots in operators.quantized_operands(node) if slots.is_coded}
-        if vertex.op in operators.SELECTING and Encoding.QUANTIZED in map(found.get, vertex.results):
+        if vertex.op in traits.SELECTING and Encoding.QUANTIZED in map(found.get, vertex.results):
             names.add(vertex.operands[0].name)
         if not names:
             continue
@@ -41,11 +42,11 @@ def _of_results(vertex: Vertex, node: Node, found: dict[Tensor, Encoding]) -> En
     if vertex.op != "ReorderOutput" and not operators.is_nchw(node):
         return Encoding.REORDERED
     if Encoding.REORDERED in given:
-        return None if vertex.op in operators.LAYOUT else Encoding.REORDERED
-    if vertex.op in operators.ACCUMULATORS:
+        return None if vertex.op in traits.LAYOUT else Encoding.REORDERED
+    if vertex.op in traits.ACCUMULATORS:
         return Encoding.ACCUMULATED
     if vertex.op == "DynamicQuantizeLinear" or operators.result_scale(node) is not None:
         return Encoding.QUANTIZED
     if vertex.op in ("Cast", "Add") and Encoding.ACCUMULATED in given:
         return Encoding.ACCUMULATED
-    return given[0] if vertex.op in operators.SELECTING else None
+    return given[0] if vertex.op in traits.SELECTING else None

@@ -8,6 +8,7 @@ from onnx import TensorProto
 from onnxlab.alignment.alignment import align
 from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.ops.quantization import Quantization, quantization
 from onnxlab.graph.storage import weights
@@ -47,7 +48,7 @@ def _across_quantization(a: Model, b: Model, partners: Mapping[Node, Node]) -> I
     integers_a, integers_b = _integer_tensors(a), _integer_tensors(b)
     for node_b in b.main.order if integers_a or integers_b else ():
         node_a = partners.get(node_b)
-        if node_a is None or node_a.scope is not a.main or node_b.op in operators.ADAPTERS:
+        if node_a is None or node_a.scope is not a.main or node_b.op in traits.ADAPTERS:
             continue
         for name_a, name_b in zip(node_a.outputs, node_b.outputs, strict=False):
             in_a, in_b = integers_a.get(name_a), integers_b.get(name_b)
@@ -64,7 +65,7 @@ def _integer_tensors(model: Model) -> dict[str, Quantization]:
         name for name, table in tables if weights.element_type(table) in (TensorProto.INT8, TensorProto.UINT8)
     }
     for node in model.main.order:
-        selects = node.op in operators.SELECTING and not made.isdisjoint(node.inputs[:1])
+        selects = node.op in traits.SELECTING and not made.isdisjoint(node.inputs[:1])
         if selects or operators.result_scale(node) is not None:
             made.update(node.outputs if node.op == "Split" else node.outputs[:1])
     return {name: found for name in made - model.main.weights.keys() if (found := quantization(model, name))}
@@ -72,6 +73,6 @@ def _integer_tensors(model: Model) -> dict[str, Quantization]:
 
 def _past_clamp(model: Model, name: str, partners: Mapping[Node, Node]) -> str:
     match model.main.consumers.get(name):
-        case [consumer] if consumer.op in operators.CLAMPS and consumer not in partners:
+        case [consumer] if consumer.op in traits.CLAMPS and consumer not in partners:
             return consumer.id
     return name

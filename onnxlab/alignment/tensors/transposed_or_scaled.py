@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from onnxlab.alignment.nameless_graph import DOWN, UP, Tensor, Vertex
 from onnxlab.alignment.nodes.pair_differences import Pair
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.storage import weights
 
@@ -31,20 +32,20 @@ def find(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tens
 
 
 def _transposed(listed: list[Pair], pairs: dict[Vertex, Pair], agreeing: Container[Tensor]) -> set[Vertex]:
-    turns = _detours(listed, pairs, lambda vertex: vertex.op in operators.LAYOUT)
-    moved = [pair for pair in listed if pair.rewired and pair.is_any(operators.LAYOUT)]
+    turns = _detours(listed, pairs, lambda vertex: vertex.op in traits.LAYOUT)
+    moved = [pair for pair in listed if pair.rewired and pair.is_any(traits.LAYOUT)]
     # A detour that starts where the models agree leads into another layout. Any other one leads back.
     entering = [turn.after for turn in turns if turn.start in agreeing]
     leaving = [pair for pair in listed if _is_rearranged(pair.a) or _is_rearranged(pair.b)]
-    return _between(listed, leaving + moved, entering + moved, _may_turn, operators.ELEMENTWISE)
+    return _between(listed, leaving + moved, entering + moved, _may_turn, traits.ELEMENTWISE)
 
 
 def _scaled(listed: list[Pair], pairs: dict[Vertex, Pair]) -> set[Vertex]:
-    factors = _detours(listed, pairs, lambda vertex: vertex.op in operators.SCALING and vertex.has_constants)
+    factors = _detours(listed, pairs, lambda vertex: vertex.op in traits.SCALING and vertex.has_constants)
     # Where a pair next to the factor differs, it has absorbed the factor, and nothing else is skewed.
     far = [each for each in factors if not (each.before.differs or each.after.differs)]
     before, after = [each.before for each in far], [each.after for each in far]
-    return _between(listed, before, after, lambda pair: pair.differs, operators.LINEAR)
+    return _between(listed, before, after, lambda pair: pair.differs, traits.LINEAR)
 
 
 def altered(pair: Pair) -> bool:
@@ -66,7 +67,7 @@ def _may_turn(pair: Pair) -> bool:
 
 def _is_rearranged(vertex: Vertex) -> bool:
     """Whether a result is rearranged where the partner's is not."""
-    consumers = [other for _, other in vertex.edges[DOWN] if other.op in operators.LAYOUT]
+    consumers = [other for _, other in vertex.edges[DOWN] if other.op in traits.LAYOUT]
     return bool(consumers) and not set(_neighbours(vertex, DOWN)).issuperset(consumers)
 
 

@@ -1,10 +1,15 @@
-"""The values that each tensor can hold, by interval arithmetic. A range may be too wide, never too narrow."""
+"""The values that each tensor can hold, by interval arithmetic. A range may be too wide, never too narrow.
+
+That holds, rounding included, for every run in which no NaN arises, no empty tensor is reduced, and no 64-bit
+integer without known limits overflows.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
@@ -73,16 +78,9 @@ _FIXED = {
     **dict.fromkeys(("Gelu", "QuickGelu", "Mish", "HardSwish"), Range(-0.375)),
     "LogSoftmax": Range(high=0),
 }
-_WITHIN_OPERAND = {
-    "ReduceMax",
-    "ReduceMin",
-    "ReduceMean",
-    "MaxPool",
-    "GlobalMaxPool",
-    "GlobalAveragePool",
-    "TopK",
-}
 _MAY_ADD_ZEROS = {"Pad", "Trilu", "AveragePool", "CenterCropPad"}
+_CORRECTLY_ROUNDED = {"Add", "Sub", "Mul", "Div", "Cast"}
+_KERNEL_ULPS = 8  # Other kernels approximate their function, or sum a few terms.
 
 
 class Ranges:
@@ -91,8 +89,12 @@ class Ranges:
     def __init__(self, model: Model, given: Mapping[str, Range] | None = None) -> None:
         self._model = model
         self._known: dict[Value, Range] = {(model.main, name): each for name, each in (given or {}).items()}
+        self._calls: dict[tuple[Scope, tuple[Range, ...]], list[Range]] = {}
+        self._running: set[Scope] = set()
         with np.errstate(all="ignore"):
             self._visit(model.main)
+        # A function's own tensors differ from call to call, and hold only those of the last one by now.
+        self._known = {value: each for value, each in self._known.items() if value[0].top is model.main}
 
     def of(self, name: str, scope: Scope | None = None) -> Range:
         if (home := (scope or self._model.main).home(name)) is None:
@@ -106,14 +108,56 @@ class Ranges:
         for node in scope.order:
             for body in node.bodies.values():
                 self._visit(body)
-            if node.op == "If":
-                for position, value in enumerate(flow.results([node])):
-                    ends = (self.of(body.outputs[position], body) for body in node.bodies.values())
-                    self._known[value] = _union(ends)
-            elif not node.domain and node.op != "Constant" and node.inputs:
-                with suppress(LookupError, TypeError, ValueError):  # A malformed node may give anything.
-                    made = node.outputs if node.op == "Split" else node.outputs[:1]
-                    self._known |= dict.fromkeys(((scope, name) for name in made), self._result(node))
+            with suppress(LookupError, TypeError, ValueError):  # A malformed node may give anything.
+                for name, found in zip(node.outputs, self._results(node), strict=False):
+                    self._known[scope, name] = found
+
+    def _results(self, node: Node) -> list[Range]:
+        if function := flow.callee(self._model, node):
+            return self._call(function, tuple(self.of(name, node.scope) for name in node.inputs))
+        if node.domain or not node.inputs or any(entry.ref_attr_name for entry in node.proto.attribute):
+            return []
+        if node.op == "If":
+            branches = ([self.of(name, body) for name in body.outputs] for body in node.bodies.values())
+            return list(map(_union, zip(*branches, strict=True)))
+        return [self._as_stored(node, self._result(node))] * (len(node.outputs) if node.op == "Split" else 1)
+
+    def _call(self, function: Scope, given: tuple[Range, ...]) -> list[Range]:
+        if (function, given) not in self._calls and function not in self._running:
+            self._running.add(function)
+            for scope in function.walk():
+                for name in scope.defined:
+                    self._known.pop((scope, name), None)
+            self._known |= {
+                (function, name): each for name, each in zip(function.inputs, given, strict=False)
+            }
+            self._visit(function)
+            self._calls[function, given] = [self.of(name, function) for name in function.outputs]
+            self._running.remove(function)
+        return self._calls.get((function, given), [])
+
+    def _as_stored(self, node: Node, exact: Range) -> Range:
+        """What becomes of a range in the result's type, in which floats round and integers wrap around."""
+        if exact == Range() or traits.has(node.op, Trait.MOVES | Trait.COMPARES):
+            return exact
+        if (dtype := self._dtype(node)) is None:
+            return exact if traits.has(node.op, Trait.EXACT) and node.op not in ("Neg", "Abs") else Range()
+        if elements.kind(dtype) == "int":
+            least, greatest = elements.extremes(dtype)
+            ends = [end for end in exact if math.isfinite(end) or dtype != np.int64]
+            return exact if all(least <= end <= greatest for end in ends) else Range(least, greatest)
+        if elements.kind(dtype) != "float":
+            return exact
+        if node.op not in _CORRECTLY_ROUNDED and traits.rounds(node):
+            exact = _blurred(node, exact, ml_dtypes.finfo(dtype))
+        # Rounding keeps the order of numbers, but a runtime may also keep more digits than the type has.
+        return Range.around([*exact, *np.array(exact).astype(dtype).astype(float)])
+
+    def _dtype(self, node: Node) -> np.dtype | None:
+        element_type = types.element_type(self._model.type_of(node.id, node.scope))
+        if not element_type and node.op == "Cast":
+            element_type = node.attributes["to"]
+        return helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
 
     def _result(self, node: Node) -> Range:
         op, attributes = node.op, node.attributes
@@ -144,12 +188,12 @@ class Ranges:
             return Range(0 if x.low >= 0 else -math.inf, 0 if x.high <= 0 else math.inf)
         if op == "Cast":
             return _cast(x, attributes["to"])
-        if op in ("Concat", "Where"):
-            return _union(rest if op == "Where" else [x, *rest])
         if op in _MAY_ADD_ZEROS:
             filler = rest[1] if node.input(2) else Range(*[attributes.get("value", 0)] * 2)
             return _union([x, filler])
-        return x if op in _WITHIN_OPERAND or traits.has(op, Trait.MOVES) else Range()
+        if traits.has(op, Trait.MOVES) and not (op == "Dropout" and node.input(2)):  # Training scales.
+            return _union(each for position, each in enumerate([x, *rest]) if traits.passes(node, position))
+        return x if op == "TopK" or traits.has(op, Trait.POOLS) else Range()
 
     def _is_float(self, node: Node) -> bool:
         return "float" in types.dtype_name(types.element_type(self._model.type_of(node.id, node.scope)))
@@ -159,9 +203,8 @@ class Ranges:
         scale = self._model.constant(node.inputs[1], node.scope)
         shape = self._model.shape_of(node.inputs[0], node.scope) or (None,)
         sizes = shape[node.attributes["axis"] :]
-        if scale is None or not (
-            all(isinstance(size, int) for size in sizes) or node.attributes["axis"] == -1
-        ):
+        is_static = all(isinstance(size, int) for size in sizes)
+        if scale is None or not (is_static or (node.attributes["axis"] == -1 and math.prod(scale.dims) > 1)):
             return Range()
         reach = math.sqrt(
             max(math.prod(scale.dims), math.prod(size for size in sizes if isinstance(size, int)))
@@ -185,6 +228,10 @@ class Ranges:
             float(np.min(times(up, low) + times(down, high))),
             float(np.max(times(up, high) + times(down, low))),
         )
+        # Large terms may cancel, and each leaves its own rounding in the sum.
+        steps = matrix.size // max(up.size, 1) * float(np.finfo(np.float32).eps)
+        slack = float(times(np.array(max(map(abs, x))), steps * np.max(up - down)))
+        sums = Range(sums.low - slack * (sums.low != 0), sums.high + slack * (sums.high != 0))
         bias = self.of(node.inputs[2], node.scope) if node.input(2) else _ZERO
         alpha, beta = (Range(*[attributes.get(name, 1.0)] * 2) for name in ("alpha", "beta"))
         return _binary(np.add, _binary(times, sums, alpha), _binary(times, bias, beta))
@@ -209,6 +256,21 @@ def _unary(function: Callable[[np.ndarray], np.ndarray], x: Range) -> Range:
 def _binary(function: Callable[[np.ndarray, np.ndarray], np.ndarray], x: Range, y: Range) -> Range:
     corners = function(np.array(x, float)[:, None], np.array(y, float)).astype(float).reshape(-1)
     return Range.around(corners[~np.isnan(corners)])  # Such as ∞ − ∞, which the other corners enclose.
+
+
+def _blurred(node: Node, x: Range, floats: np.finfo) -> Range:
+    """With room for a kernel's error. ONNX Runtime's Tanh passes 1, but no kernel makes a square negative."""
+    if node.op == "LayerNormalization":
+        size = max(map(abs, x))
+    else:
+        size = float(traits.has(node.op, Trait.ADDS_ONE) or node.op == "Log")
+    error, tiny = _KERNEL_ULPS * float(floats.eps), float(floats.tiny)
+    low, high = (error * max(abs(end), size) + tiny if math.isfinite(end + size) else 0 for end in x)
+    keeps_sign = node.op not in ("Log", "LayerNormalization")
+    return Range(
+        max(x.low - low, 0) if keeps_sign and x.low >= 0 else x.low - low,
+        min(x.high + high, 0) if keeps_sign and x.high <= 0 else x.high + high,
+    )
 
 
 def _union(ranges: Iterable[Range]) -> Range:

@@ -23,6 +23,8 @@ class Trait(Flag):
     DECIDES = auto()  # its result jumps, so it needs a rule for a tie: an order, a class, a threshold, a step
     COMPARES = auto()
     ELEMENTWISE = auto()
+    BROADCASTS = auto()  # it is elementwise in several operands, whose shapes it broadcasts as NumPy does
+    SCALES = auto()  # it multiplies or divides
     ACTIVATES = auto()  # it is the nonlinearity that follows a layer
     CLAMPS = auto()  # a quantizer drops it, because quantizing clamps as well
     ADDS_ONE = auto()  # kernels go by way of a number near 1, so even a tiny result is off by an ulp of 1
@@ -30,6 +32,7 @@ class Trait(Flag):
     FOLDS = auto()  # with constant operands it is affine, so that it can be folded into weights
     LINEAR = auto()  # a positive factor passes through it
     KEEPS_SCALE = auto()  # it only selects among values, so a quantized tensor keeps its scale
+    ACCUMULATES = auto()  # its integer result means nothing until it is rescaled
     POOLS = auto()  # each result lies between the least and the greatest of several elements
     SUMS = auto()  # each result grows with the number of elements
 
@@ -38,6 +41,7 @@ _MOVING = Trait.MOVES | Trait.EXACT
 _SELECTING = Trait.KEEPS_SCALE | Trait.LINEAR
 _CONVERTING = Trait.CONVERTS | Trait.ELEMENTWISE | Trait.LINEAR
 _ACTIVATING = Trait.ACTIVATES | Trait.ELEMENTWISE
+_BROADCASTING = Trait.BROADCASTS | Trait.ELEMENTWISE
 _DECIDING = Trait.DECIDES | Trait.EXACT
 
 _TABLE = {
@@ -47,7 +51,7 @@ _TABLE = {
         Reshape Flatten Squeeze Unsqueeze Transpose ReorderInput ReorderOutput
     """,
     _MOVING | _SELECTING: "Expand Tile Slice Split Concat Pad Gather DepthToSpace SpaceToDepth",
-    _MOVING | Trait.ELEMENTWISE: "Where",
+    _MOVING | _BROADCASTING: "Where",
     _MOVING: """
         Compress GatherElements GatherND ArrayFeatureExtractor ReverseSequence Trilu CenterCropPad Dropout
         OptionalGetElement Imputer ZipMap
@@ -63,11 +67,14 @@ _TABLE = {
     _CONVERTING | Trait.EXACT: "Cast DequantizeLinear",
     _CONVERTING | Trait.DECIDES: "QuantizeLinear DynamicQuantizeLinear",
     # Arithmetic and logic
-    Trait.ELEMENTWISE | Trait.FOLDS | Trait.LINEAR: "Mul",
-    Trait.ELEMENTWISE | Trait.FOLDS: "Add Sub Div",
+    _BROADCASTING | Trait.FOLDS | Trait.SCALES | Trait.LINEAR: "Mul",
+    _BROADCASTING | Trait.FOLDS | Trait.SCALES: "Div",
+    _BROADCASTING | Trait.FOLDS: "Add Sub",
+    _BROADCASTING | Trait.EXACT: "Min Max And Or Xor BitwiseAnd BitwiseOr BitwiseXor BitShift StringConcat",
+    _BROADCASTING: "Sum Mean Pow PRelu",
     Trait.ELEMENTWISE | Trait.EXACT | Trait.LINEAR: "Neg",
-    Trait.ELEMENTWISE | Trait.EXACT: "Abs Min Max Not And Or Xor BitwiseAnd BitwiseOr BitwiseXor",
-    Trait.ELEMENTWISE: "Sum Mean Pow Exp Log Sqrt Erf Reciprocal PRelu Sin Cos",
+    Trait.ELEMENTWISE | Trait.EXACT: "Abs Not",
+    Trait.ELEMENTWISE: "Exp Log Sqrt Erf Reciprocal Sin Cos",
     # Activations
     _ACTIVATING | _SELECTING | Trait.CLAMPS | Trait.EXACT: "Relu Clip",
     _ACTIVATING | Trait.LINEAR: "LeakyRelu",
@@ -75,9 +82,10 @@ _TABLE = {
     _ACTIVATING: "Tanh",
     Trait.ADDS_ONE: "Swish Celu LogSoftmax FastGelu BiasGelu",
     # Decisions
-    _DECIDING | Trait.COMPARES | Trait.ELEMENTWISE: "Equal Less LessOrEqual Greater GreaterOrEqual",
+    _DECIDING | _BROADCASTING | Trait.COMPARES: "Equal Less LessOrEqual Greater GreaterOrEqual",
+    _DECIDING | _BROADCASTING: "Mod",
     _DECIDING | Trait.ELEMENTWISE: "Round Floor Ceil",
-    _DECIDING: "Sign Mod Binarizer ThresholdedRelu ArgMax ArgMin Hardmax TopK Unique NonZero",
+    _DECIDING: "Sign Binarizer ThresholdedRelu ArgMax ArgMin Hardmax TopK Unique NonZero",
     Trait.DECIDES: """
         NonMaxSuppression Shrink GridSample
         TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor LinearClassifier SVMClassifier
@@ -92,6 +100,7 @@ _TABLE = {
     Trait.WEIGHTED | Trait.FOLDS | Trait.LINEAR: "MatMul Conv",
     Trait.WEIGHTED | Trait.FOLDS: "Gemm",
     Trait.WEIGHTED: "Einsum ConvTranspose LSTM GRU RNN Attention QAttention",
+    Trait.WEIGHTED | Trait.ACCUMULATES: "MatMulInteger ConvInteger",
     Trait.FOLDS: "BatchNormalization",
 }
 _TRAITS = {op: traits for traits, ops in _TABLE.items() for op in ops.split()}
@@ -141,14 +150,17 @@ def _having(trait: Trait) -> frozenset[str]:
 
 
 # These hold the listed operators only, without their fused and quantized variants.
+ACCUMULATORS = _having(Trait.ACCUMULATES)
 ACTIVATIONS = _having(Trait.ACTIVATES)
 ADAPTERS = _having(Trait.CONVERTS)
 AFFINE = _having(Trait.FOLDS)
+BROADCASTING = _having(Trait.BROADCASTS)
 CLAMPS = _having(Trait.CLAMPS)
 COMPARISONS = _having(Trait.COMPARES)
 ELEMENTWISE = _having(Trait.ELEMENTWISE)
 LAYOUT = _having(Trait.REARRANGES)
 LINEAR = _having(Trait.LINEAR)
+SCALING = _having(Trait.SCALES)
 SELECTING = _having(Trait.KEEPS_SCALE)
 SHAPE_ONLY = _having(Trait.IGNORES_VALUES)
 
@@ -160,7 +172,7 @@ def has(op: str, trait: Trait) -> bool:
 
 def passes(node: Node, position: int) -> bool:
     """Whether the values of an operand reappear in the node's result, but for their type or sign."""
-    if node.op in ("Concat", "SequenceConstruct"):
+    if node.op in ("Concat", "SequenceConstruct") or (node.op, position) == ("SequenceInsert", 1):
         return True
     if node.op == "Where":
         return position > 0

@@ -82,9 +82,7 @@ def _step(model: Model, use: Use) -> int | None:
 
 def producer(node: Node, position: int) -> Node | None:
     """The node that makes an operand."""
-    name = node.input(position) if position >= 0 else ""
-    home = node.scope.home(name)
-    return home.producers.get(name) if home else None
+    return node.scope.producer(node.input(position)) if position >= 0 else None
 
 
 def origin(node: Node, position: int) -> Node | None:

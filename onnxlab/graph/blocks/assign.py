@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from onnxlab.graph.analysis import flow, traits
+from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.blocks import bottlenecks, hints, paths
 from onnxlab.graph.model import Model
-from onnxlab.graph.ops import operators
 from onnxlab.graph.scope import Node, Scope
 
 Blocks = dict[Node, str]
@@ -22,12 +23,12 @@ def stated(model: Model) -> Blocks:
     """The blocks that the model itself states. It is empty if too few nodes state theirs."""
     # A function serves all of its callers, so the names inside it speak for only one of them.
     nodes = [node for scope in model.main.walk() for node in scope.nodes if node.op != "Constant"]
-    working = sum(node.op not in operators.ADAPTERS for node in nodes)
+    working = sum(node.op not in traits.ADAPTERS for node in nodes)
     named = {node: block for node in nodes if (block := hints.from_exporter(node)) is not None}
     if any(named.values()) and len(named) >= _ENOUGH_NODES * working:
         return named
     weighted = {node: block for node in nodes if (block := hints.from_weights(node)) is not None}
-    layers = sum(operators.family(node.op) in operators.LAYERS for node in nodes)
+    layers = sum(traits.has(node.op, Trait.WEIGHTED) for node in nodes)
     return weighted if len(weighted) >= _ENOUGH_LAYERS * layers else {}
 
 
@@ -41,7 +42,7 @@ def inherit(model: Model, known: Mapping[Node, str]) -> Blocks:
             around = blocks[scope.owner] if scope.owner else paths.common(callers.get(scope, ()))
             blocks |= _fill(scope, known, around)
             for node in scope.nodes:
-                if function := model.functions.get((node.domain, node.op, node.proto.overload)):
+                if function := flow.callee(model, node):
                     callers.setdefault(function, set()).add(blocks[node])
     return blocks
 
@@ -58,7 +59,7 @@ def _fill(scope: Scope, known: Mapping[Node, str], around: str) -> Blocks:
         elif node not in before or _prepares(node, known):
             consumers = [blocks[consumer] for consumer in _consumers(node) if consumer in blocks]
             blocks[node] = consumers[0] if consumers else before.get(node, around)
-        elif node.op in operators.ADAPTERS:
+        elif node.op in traits.ADAPTERS:
             blocks[node] = before[node]
         else:
             blocks[node] = _between(before[node], after.get(node))
@@ -99,7 +100,7 @@ def _prepares(node: Node, known: Mapping[Node, str]) -> bool:
         return True
     consumers = _consumers(node)
     has_bias = len(consumers) == 1 and consumers[0].op == "Add" and consumers[0] in known
-    return has_bias and operators.family(node.op) in operators.LAYERS
+    return has_bias and traits.has(node.op, Trait.WEIGHTED)
 
 
 def _between(before: str, after: str | None) -> str:

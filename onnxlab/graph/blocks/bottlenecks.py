@@ -6,7 +6,8 @@ residual block stays whole. Tensors that never come from the trunk, such as a ma
 
 from itertools import accumulate
 
-from onnxlab.graph.ops import operators
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.scope import Node, Scope
 
 # A branch that passes more than this share of the trunk, as in a U-Net, would leave nowhere to cut.
@@ -31,7 +32,7 @@ def _depths(scope: Scope) -> dict[str, int]:
     depths = {name: 0 for name in scope.inputs if name not in scope.initializers}
     for node in scope.order:
         known = [depths[name] for name in node.reads if name in depths]
-        if known and node.op not in operators.SHAPE_ONLY:
+        if known and node.op not in traits.SHAPE_ONLY:
             for name in filter(None, node.outputs):
                 depths.setdefault(name, max(known) + 1)
     return depths
@@ -81,7 +82,7 @@ def _by_layer(stretches: list[list[Node]], depths: dict[str, int]) -> list[int] 
 
 def _is_layer(node: Node, depths: dict[str, int]) -> bool:
     weighted = any(name not in depths for name in node.inputs[:2])
-    return weighted and operators.family(node.op) in operators.LAYERS
+    return weighted and traits.has(node.op, Trait.WEIGHTED)
 
 
 def _evenly(stretches: list[list[Node]], length: int) -> list[int]:

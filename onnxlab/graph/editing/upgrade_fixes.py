@@ -21,7 +21,7 @@ _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 
 def refuse_unsound(model: Model, version: int) -> None:
     """Raise `ModelError` for the first node that has no equal in the later opset."""
-    for node in (node for scope in model.scopes for node in scope.nodes):
+    for node in model.nodes:
         if not node.domain and (why := _obstacle(node, version)):
             raise ModelError(f"The {node.op} node {node.id!r} cannot move to opset {version}: {why}.")
 
@@ -70,7 +70,7 @@ def mark_last_axes(model: Model, draft: Model, version: int) -> None:
     The converter knows fewer ranks than we do. Where it is unsure, it adds a Flatten and a Reshape.
     """
     scopes = {scope.path: scope for scope in model.scopes}
-    for node in (node for scope in draft.scopes for node in scope.nodes):
+    for node in draft.nodes:
         if node.label in _SOFTMAXES and _crosses(node, 13, version) and node.scope.path in scopes:
             shape = types.shape(model.type_of(node.input(0), scopes[node.scope.path]))
             if shape and node.attributes["axis"] == len(shape) - 1:

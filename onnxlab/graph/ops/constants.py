@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from onnxlab.errors import ModelError
+from onnxlab.graph.analysis import flow
 from onnxlab.graph.model import Model
 from onnxlab.graph.ops import schemas, types
 from onnxlab.graph.ops.computing import Budget, compute
@@ -54,7 +55,7 @@ def _repeatable(model: Model, node: Node) -> bool:
     while pending:
         node = pending.pop()
         bodies = set(node.bodies.values())
-        if function := model.functions.get((node.domain, node.op, node.proto.overload)):
+        if function := flow.callee(model, node):
             bodies.add(function)
         elif node.op in schemas.RANDOM or not schemas.schema(node.domain, node.op, node.version):
             return False  # An unknown operator may be random too.
@@ -121,8 +122,7 @@ def recipe(model: Model, name: str, scope: Scope) -> Iterator[Node]:
     """The nodes that compute a constant, producers first."""
 
     def producer(name: str, scope: Scope) -> Node | None:
-        home = scope.home(name)
-        return home.producers.get(name) if home and model.constant(name, home) is None else None
+        return scope.producer(name) if model.constant(name, scope) is None else None
 
     pending, seen = [(producer(name, scope), False)], set()
     while pending:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.storage import weights
 
@@ -57,7 +58,7 @@ def quantization(model: Model, name: str, scope: Scope | None = None) -> Quantiz
                 return found
         producer = scope.producers.get(each)
         nearby = _selected(scope, each)
-        if producer and producer.op in operators.SELECTING:
+        if producer and producer.op in traits.SELECTING:
             nearby += producer.inputs[:1]
         names += [other for other in nearby if other not in names][: _FURTHEST - len(names)]
     return None
@@ -65,7 +66,7 @@ def quantization(model: Model, name: str, scope: Scope | None = None) -> Quantiz
 
 def _selected(scope: Scope, name: str) -> list[str]:
     consumers = scope.consumers.get(name, ())
-    return [node.id for node in consumers if node.op in operators.SELECTING and node.inputs[:1] == (name,)]
+    return [node.id for node in consumers if node.op in traits.SELECTING and node.inputs[:1] == (name,)]
 
 
 def _stated(scope: Scope, name: str) -> Iterator[Quantization | None]:

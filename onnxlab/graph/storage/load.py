@@ -133,9 +133,14 @@ def _checked(read: Callable[[], ModelProto], head: bytes, what: str) -> ModelPro
 
 
 def _parse_text(path: Path, form: Any) -> ModelProto:
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(
+            f"Cannot load {path} as {form}: it is not UTF-8 text (see byte {error.start}). "
+            "Save it as UTF-8 or, if it is a binary model, name it .onnx."
+        ) from error
+    try:
         _check_nesting(text)
         with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
             proto = onnx.load_model_from_string(text, form)

@@ -8,13 +8,11 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import constants, schemas, types
 from onnxlab.graph.storage import weights
 
 Bound = dict[str, Any]  # variables to tensor names, and `$captures` to values
-
-_BROADCASTING = schemas.COMMUTATIVE | {"Sub", "Div", "Pow", "Mod", "BitShift", "PRelu", "Where"}
-_BROADCASTING |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "StringConcat"}
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -66,7 +64,11 @@ def raises_rank(model: Model, node: Node, position: int, rank: int) -> bool:
         return False
     if (node.op, position) == ("Gather", 1):
         return True
-    if rank == 1 and schemas.schema(node.domain, node.op, node.version) and node.op not in _BROADCASTING:
+    if (
+        rank == 1
+        and schemas.schema(node.domain, node.op, node.version)
+        and node.op not in traits.BROADCASTING
+    ):
         return False  # a list of axes, sizes or the like
     others = (name for index, name in enumerate(node.inputs) if index != position)
     return all(len(types.shape(model.type_of(name, node.scope)) or ()) < rank for name in others)

@@ -197,7 +197,7 @@ def _latest_read(step: Step, partial: Partial) -> str:
 def _nowhere(model: Model, line: Line, searched_all: bool) -> str:
     if not searched_all:
         return "but too few nodes lead to the given one"
-    present = sorted({node.label for scope in model.scopes for node in scope.nodes})
+    present = sorted({node.label for node in model.nodes})
     return f"but the model has none.{suggest(line.ops[0], present)}".removesuffix(".")
 
 

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from onnxlab.errors import ModelError
 from onnxlab.graph import Model, Node, Scope
+from onnxlab.graph.analysis.shapes import named_shape
 from onnxlab.graph.ops import constants, types
 from onnxlab.patterns.language import spelling
 
@@ -25,7 +26,7 @@ class Tensor(NamedTuple):
     @property
     def shape(self) -> types.Shape | None:
         """What onnx infers, with the gaps filled that following the model's shape arithmetic can fill."""
-        inferred, followed = self._inferred, self.model.named_shape(self.name, self.scope)
+        inferred, followed = self._inferred, named_shape(self.model, self.name, self.scope)
         if inferred is None or followed is None:
             return followed
         # A name that inference made up stays, since two tensors may share it.
@@ -53,8 +54,7 @@ class Tensor(NamedTuple):
 
     @property
     def producer(self) -> Node | None:
-        home = self.scope.home(self.name)
-        return home.producers.get(self.name) if home else None
+        return self.scope.producer(self.name)
 
     @property
     def element_type(self) -> int | None:

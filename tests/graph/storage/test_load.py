@@ -32,12 +32,20 @@ def test_every_kind_of_model_argument(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:The onnxtxt format")
 @pytest.mark.parametrize("suffix", [".onnxtxt", ".textproto", ".json"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_text_formats(tmp_path, suffix, encoding):
     path = tmp_path / f"m{suffix}"
     onnx.save(SMALL, path)
     path.write_text(path.read_text(), encoding, newline="\r\n")
     assert diff(path, SMALL).same_graph
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_text_model_in_another_encoding_is_refused_with_the_cause(tmp_path, encoding):
+    path = tmp_path / "m.onnxtxt"
+    path.write_text("# modèle\n" + onnx.printer.to_text(SMALL), encoding)
+    with pytest.raises(ModelError, match=r"not UTF-8.*Save it as UTF-8"):
+        diff(path, SMALL)
 
 
 def test_weights_stay_on_disk_and_nothing_is_lost(tmp_path):

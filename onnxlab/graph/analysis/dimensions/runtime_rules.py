@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnxlab.graph.dimensions import rules, sizes
-from onnxlab.graph.dimensions.rules import Known
+from onnxlab.graph.analysis.dimensions import rules, sizes
+from onnxlab.graph.analysis.dimensions.rules import Known
 from onnxlab.graph.scope import Node
 
 _LIKE_THEIR_INPUT = frozenset(

@@ -12,18 +12,15 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxlab.graph.dimensions import sizes
-from onnxlab.graph.dimensions.sizes import Size
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.dimensions import sizes
+from onnxlab.graph.analysis.dimensions.sizes import Size
 from onnxlab.graph.scope import Node
 from onnxlab.graph.storage import weights
 
 FAILURES = (ValueError, TypeError, IndexError, KeyError, OverflowError)
 
 _TO_THE_END = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
-_COMPARING = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-_BROADCASTING = _COMPARING | frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor"}
-)
 _KEEPING_VALUES = frozenset({"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 _ARITHMETIC: dict[str, Callable[..., Size]] = {
     "Add": sizes.add,
@@ -73,7 +70,7 @@ def shape(node: Node, inputs: Sequence[Known]) -> Dims | None:
             return tuple(
                 _cut(size, cuts[axis]) if axis in cuts else size for axis, size in enumerate(dims[0])
             )
-        case op, _ if op in _BROADCASTING and (node.version or 0) >= 7:
+        case op, _ if op in traits.BROADCASTING and (node.version or 0) >= 7:
             return broadcast(dims)
     return None
 
@@ -85,7 +82,7 @@ def element_type(node: Node, inputs: Sequence[Known]) -> int:
             return node.proto.attribute[0].t.data_type if node.proto.attribute else TensorProto.FLOAT
         case "ConvInteger":
             return TensorProto.INT32
-        case op if op in _COMPARING:
+        case op if op in traits.COMPARISONS:
             return TensorProto.BOOL
     return inputs[1 if node.op == "Where" else 0].element_type
 

@@ -3,21 +3,19 @@
 import math
 from collections.abc import Sequence
 from itertools import count, islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
 from onnxlab.errors import ModelError
-from onnxlab.graph.dimensions import rules, runtime_rules, sizes
-from onnxlab.graph.dimensions.rules import Dims, Known
-from onnxlab.graph.dimensions.sizes import Size
+from onnxlab.graph.analysis.dimensions import rules, runtime_rules, sizes
+from onnxlab.graph.analysis.dimensions.rules import Dims, Known
+from onnxlab.graph.analysis.dimensions.sizes import Size
+from onnxlab.graph.facts import once_per_model
+from onnxlab.graph.model import Model
 from onnxlab.graph.ops import checks, schemas, types
 from onnxlab.graph.scope import Node, Scope
 from onnxlab.graph.storage import weights
-
-if TYPE_CHECKING:
-    from onnxlab.graph.model import Model
 
 _MOST_NODES = 20_000  # keeps the first picture of a huge model waiting for seconds at most
 _MOST_VALUES = 64  # of a tensor whose values are followed, and so the largest rank
@@ -26,7 +24,8 @@ _BITS: dict[int, int] = {TensorProto.INT64: 63, TensorProto.INT32: 31, TensorPro
 _FAILURES = (*rules.FAILURES, *checks.REFUSALS, ModelError)
 
 
-def shapes(model: "Model") -> dict[tuple[str, str], types.Shape]:
+@once_per_model
+def shapes(model: Model) -> dict[tuple[str, str], types.Shape]:
     """The shapes of computed tensors by scope path and name, in the main graph and its subgraphs."""
     follower = _Follower(model)
     for node in islice((node for scope in model.main.walk() for node in scope.order), _MOST_NODES):
@@ -41,7 +40,7 @@ def shapes(model: "Model") -> dict[tuple[str, str], types.Shape]:
 class _Follower:
     """What is known of each tensor so far. A size without a name gets a hidden one, so that it can cancel."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         self.known: dict[tuple[str, str], Known] = {}
         self._model = model
         self._hidden = (sizes.named(f"unk__{number}") for number in count())
