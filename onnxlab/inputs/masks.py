@@ -10,6 +10,7 @@ from onnxlab.graph import Model
 from onnxlab.graph.analysis import flow, traits, uses
 from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.analysis.uses import Use
+from onnxlab.graph.ops import constants
 
 _BLOCKING = 1000  # A score that is lowered by this much has no share left in a softmax.
 
@@ -17,7 +18,9 @@ _BLOCKING = 1000  # A score that is lowered by this much has no share left in a 
 def is_mask(model: Model, name: str, kind: str) -> bool:
     """`kind` is that of the input's elements. Floats need the most evidence, since most are data."""
     direct = list(uses.of_input(model, name))
-    if any(use.is_in(traits.PADDING_OPERANDS) for use in direct) or _weights_a_mean(model, name, direct):
+    if any(use.is_in(traits.PADDING_OPERANDS) for use in direct) or _weights_a_mean(
+        model, name, kind, direct
+    ):
         return True
     if kind == "bool":
         return any(_reaches_attention(model, use) for use in direct)
@@ -25,7 +28,7 @@ def is_mask(model: Model, name: str, kind: str) -> bool:
         return True
     if kind == "int" and _numbers_tokens(model, direct):
         return True
-    if kind == "float" and any(map(_is_data, direct)):
+    if kind == "float" and _is_data(model, name, direct):
         return False
     # Exporters add the mask to a causal one, or take it from 1, before they test or scale it.
     near = uses.of(model, [(model.main, name)], lambda use: use.node.op in ("Add", "Sub", "ReduceSum"))
@@ -54,9 +57,23 @@ def _numbers_tokens(model: Model, direct: list[Use]) -> bool:
     return any(use.node in products for use in uses.of(model, sums))
 
 
-def _is_data(use: Use) -> bool:
-    is_layer = traits.has(use.node.op, Trait.WEIGHTED)
-    return is_layer or use.is_(("Where", 1), ("Where", 2), ("Softmax", 0))
+def _is_data(model: Model, name: str, direct: list[Use]) -> bool:
+    """Whether the values count for themselves, as those of features do whose zeros also mark padding."""
+
+    def normalizes(use: Use) -> bool:
+        node = use.node
+        is_alone = all(constants.is_constant(model, other, node.scope) for other in node.reads[1:])
+        return (
+            is_alone
+            and not traits.decides(node)
+            and not _attends(use)
+            and not traits.has(node.op, Trait.MEASURES)
+        )
+
+    normalized = uses.of(model, [(model.main, name)], normalizes)
+    if any(traits.has(use.node.op, Trait.WEIGHTED) and use.position < 2 for use in normalized):
+        return True
+    return any(use.is_(("Where", 1), ("Where", 2), ("Softmax", 0)) for use in direct)
 
 
 def _switches(model: Model, use: Use, kind: str) -> bool:
@@ -92,11 +109,13 @@ def _attends(use: Use) -> bool:
     return use.node.op == "Softmax" or ("Attention" in use.node.op and use.position > 2)
 
 
-def _weights_a_mean(model: Model, name: str, direct: list[Use]) -> bool:
+def _weights_a_mean(model: Model, name: str, kind: str, direct: list[Use]) -> bool:
     """Whether its sum counts the tokens that a pooled sum of other values is divided by."""
     counts = flow.results(use.node for use in direct if use.is_(("ReduceSum", 0)))
     floored = uses.of(model, counts, lambda use: use.node.op in ("Clip", "Max", "Add"))
     if not any(use.is_(("Div", 1)) for use in floored):
         return False
+    if kind == "float" and any(use.is_(("Div", 1)) for use in uses.of(model, counts)):
+        return False  # Without a floor for a row of padding, these may be any weights.
     sources = flow.upstream(model, flow.results(use.node for use in direct if use.node.op == "Mul"))
     return any((model.main, other) in sources for other in model.fed_inputs if other != name)

@@ -71,7 +71,7 @@ def attention(dtype, body, name="m"):
         ("int64", f"k = Abs(x) t = Add(k, f) c = Equal(t, zero) {SELECTED}"),
         ("bool", f"c = Not(m) {SELECTED}"),
         ("bool", "p = Identity(x)"),
-        ("float", "t = Mul(x, f) s = ReduceSum(t) n = ReduceSum(f) p = Div(s, n)"),
+        ("float", "t = Mul(x, f) s = ReduceSum(t) n = ReduceSum(f) d = Max(n, one) p = Div(s, d)"),
     ],
 )
 def test_no_row_of_a_mask_is_all_zero(dtype, body):
@@ -87,6 +87,7 @@ def test_no_row_of_a_mask_is_all_zero(dtype, body):
     "body",
     [
         "p = Mul(x, f)",
+        "t = Mul(x, f) s = ReduceSum(t) n = ReduceSum(f) p = Mul(s, n)",
         "s = Add(x, f) p = Softmax(s)",
         "c = Equal(f, zero) s = Where(c, low, f) p = Relu(s)",
     ],
@@ -97,6 +98,21 @@ def test_a_name_narrows_nothing(name, dtype, body):
     b.graph.node[0].output[0] = "signed"
     b.graph.node.insert(1, helper.make_node("Relu", ["signed"], ["f"]))
     assert compare(a, b, search=False).verdict == "mismatch"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Mul(x, f) s = ReduceSum(t) n = ReduceSum(f) p = Div(s, n)",
+        "c = Equal(f, zero) h = Tanh(f) t = Transpose(x) k = MatMul(h, t) u = MatMul(k, x) "
+        "s = Where(c, low, u) p = Softmax(s)",
+    ],
+)
+def test_weights_and_features_are_no_masks(body):
+    model = attention("float", body)
+    assert (
+        compare(model, model, metrics={"least": lambda a, _: a.min()}, outputs=["f"]).samples.least.min() < 0
+    )
 
 
 def test_the_name_of_a_dimension_sets_no_size():
