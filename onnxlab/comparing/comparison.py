@@ -76,12 +76,13 @@ def compare(
             or a dict by name of functions that take two arrays and return a number.
         atol: An element passes when |a − b| ≤ atol + rtol·|a|. Each tolerance is a number, or a dict by
             output name.
-        rtol: See `atol`. The defaults follow the precision that each output was computed in.
+        rtol: See `atol`. If neither is given, each element may differ by what rounding explains.
         max_rel_l2: A bound on ‖a − b‖ / ‖a‖, in place of the element test.
         min_cosine: A further condition on each output.
         timeout: Seconds for each load and each run of an ONNX model; None for no limit.
-        runtime_a: ONNX Runtime's settings for A.
-        runtime_b: The same for B. If it is not given, a match is also checked with B fully optimized.
+        runtime_a: How A runs. If neither runtime is given, both models run as in a plain session, fully
+            optimized. If only one is, the other is `Runtime()`, which does not optimize.
+        runtime_b: The same for B.
         memory_budget: How many bytes of inner tensors `layers` may hold at a time.
         search: Whether to look for an unusual input that tells the models apart, or how many samples to give
             that. By default it is on unless `inputs`, `samples` or `fill` is given.
@@ -129,9 +130,8 @@ def _criteria(a: Any, b: Any, given: Mapping[str, Any]) -> Criteria:
     settled = {
         **{name: given[name] or {} for name in ("dims", "ranges", "names")},
         "metrics": chosen,
-        "search": feeds_itself if given["search"] is None else given["search"],
+        "search": True if feeds_itself and given["search"] is None else given["search"],
         "outputs": [given["outputs"]] if isinstance(given["outputs"], str) else given["outputs"],
-        "runtime_a": given["runtime_a"] or Runtime(),
     }
     options = Options(**{field.name: settled.get(field.name, given[field.name]) for field in fields(Options)})
     tolerances = Tolerances(**{field.name: given[field.name] for field in fields(Tolerances)})

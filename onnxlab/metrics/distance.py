@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnxlab.metrics.elements import kind
 from onnxlab.metrics.masks import LEAST_MASK
 
 CHUNK = 1 << 16  # elements; small enough for the temporaries to stay in the processor's cache
@@ -118,12 +119,21 @@ def typical(a: np.ndarray) -> float:
     return sum(float(magnitude) / 2 for magnitude in magnitudes[middle])  # their sum could overflow
 
 
-def count_failing(a: np.ndarray, b: np.ndarray, atol: float, rtol: float) -> int:
-    """How many elements of two flat arrays fail |a − b| ≤ atol + rtol·|a|. NaN and infinity must coincide."""
-    failing = 0
+def failing(a: np.ndarray, b: np.ndarray, atol: float, rtol: float) -> np.ndarray:
+    """The places at which two flat arrays fail the element test, |a − b| ≤ atol + rtol·|a|.
+
+    NaN and infinity must coincide, and what is no float must be equal.
+    """
+    if kind(a.dtype) != "float":
+        return np.flatnonzero(a != b)
+    found = [np.empty(0, np.intp)]
     with np.errstate(all="ignore"):
         for start in range(0, a.size, CHUNK):
-            x, y = as_float(a[start : start + CHUNK], b[start : start + CHUNK])
+            x, y = widened(a[start : start + CHUNK]), widened(b[start : start + CHUNK])
             close = (np.abs(x - y) <= atol + rtol * np.abs(x)) & np.isfinite(x) & np.isfinite(y)
-            failing += int(np.count_nonzero(~(close | (x == y) | (np.isnan(x) & np.isnan(y)))))
-    return failing
+            found.append(start + np.flatnonzero(~(close | (x == y) | (np.isnan(x) & np.isnan(y)))))
+    return np.concatenate(found)
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)

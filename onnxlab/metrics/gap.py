@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab.metrics.distance import Distance, count_failing, typical
+from onnxlab.metrics.distance import Distance, failing, typical
 from onnxlab.metrics.elements import flatten, float_bits, kind, shape
 from onnxlab.metrics.masks import masked
 
@@ -139,4 +139,4 @@ def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, max_abs: float, ep
     if max_abs <= 0.05 * slack * typical(x[:: x.size // 1000 | 1]):
         return True  # It is so far within the limit that the median of a few elements settles it.
     allowed = slack * typical(x)
-    return max_abs <= allowed or not count_failing(x, y, allowed, slack)
+    return max_abs <= allowed or not failing(x, y, allowed, slack).size

@@ -52,18 +52,12 @@ class Changes:
 
     def align(self) -> None:
         """Pair the nodes and the tensors ahead of their first use."""
-        if self._pair.has_two_graphs and not self._is_one_model:
+        if self._pair.has_two_graphs and not self._pair.is_one_model:
             _ = self.alignment.tensors
 
     @cached_property
     def same_graph(self) -> bool:
-        return self._pair.has_two_graphs and (self._is_one_model or Diff(self.alignment).same_graph)
-
-    @cached_property
-    def _is_one_model(self) -> bool:
-        pair = self._pair
-        ports = (*pair.inputs, *pair.outputs)
-        return pair.a.model.proto == pair.b.model.proto and all(port.a == port.b for port in ports)
+        return self._pair.has_two_graphs and (self._pair.is_one_model or Diff(self.alignment).same_graph)
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -110,7 +104,7 @@ class Changes:
 
         A change that comes with new nodes, or with another element type, is meant to be made up for.
         """
-        if self._pair.precisions_of(self._pair.a) != self._pair.precisions_of(self._pair.b):
+        if any(self._pair.a.floats(port.a) != self._pair.b.floats(port.b) for port in self._pair.outputs):
             return []
         plain = {region.number for region in self.regions if self._is_setting(region)}
         if not plain:

@@ -63,31 +63,38 @@ class Options:
     dims: Mapping[str, int]
     ranges: Mapping[str, tuple[float, float]]
     fill: str
-    search: bool | int
+    search: bool | int | None  # None: the user said nothing of it, but chose what is fed
     batch_size: int | None
     labels: str | None
     outputs: Sequence[str] | None
     names: Mapping[str, str]
     metrics: Mapping[str, Metric | Score]
     timeout: float | None
-    runtime_a: Runtime
-    runtime_b: Runtime | None  # None: as A's default, and after a match also fully optimized
+    runtime_a: Runtime | None
+    runtime_b: Runtime | None
     memory_budget: int
 
     def __post_init__(self) -> None:
         self._need("seed", _whole(self.seed, 0), "a whole number from 0")
         self._need("samples", self.samples is None or _whole(self.samples, 1), "a whole number from 1")
         self._need("fill", self.fill in FILLS, f"one of {quoted(FILLS)}")
-        self._need("search", _whole(self.search, 0), "True, False, or the most samples to add")
+        self._need(
+            "search", self.search is None or _whole(self.search, 0), "True, False, or the most samples to add"
+        )
         self._need("batch_size", self.batch_size is None or _whole(self.batch_size, 1), "a number of rows")
         self._need("labels", isinstance(self.labels, str | None), "the name of an entry of inputs")
         self._need("timeout", self.timeout is None or _positive(self.timeout), "seconds above 0, or None")
         self._need("memory_budget", _positive(self.memory_budget), "a number of bytes above 0")
         self._need("outputs", self.outputs is None or len(self.outputs) > 0, "a list of output names")
-        self._need("runtime_a", isinstance(self.runtime_a, Runtime), "an onnxlab.Runtime")
+        self._need("runtime_a", isinstance(self.runtime_a, Runtime | None), "an onnxlab.Runtime")
         self._need("runtime_b", isinstance(self.runtime_b, Runtime | None), "an onnxlab.Runtime")
         for option in ("dims", "ranges", "names"):
             self._need(option, isinstance(getattr(self, option), Mapping), "a dict by name")
+
+    @property
+    def as_deployed(self) -> bool:
+        """Without a `Runtime`, both sides run as in a plain session, and are also checked unoptimized."""
+        return self.runtime_a is None and self.runtime_b is None
 
     def _need(self, option: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -71,17 +71,19 @@ def _compared(criteria: Criteria, port: Port, x: Any, y: Any, least_typical: flo
     if gap.problem:
         return Reading(gap)
     if not gap.bits:
-        counted = None if gap.equal else Count(0.0, 0.0, int(np.count_nonzero(a != b)))
+        counted = None if gap.equal else Count(0.0, 0.0, metrics.failing(a, b, 0, 0).size)
         return Reading(gap, a.size, blank=not a.size, counted=counted)
     typical = metrics.typical(a)
     only_nan = gap.nonfinite_a >= a.size and elements.only_nan(x) and elements.only_nan(y)
     reading = Reading(gap, a.size, max(typical, least_typical), only_nan, blank=not typical)
     if gap.equal:
         return reading
-    frontier, limits = Frontier(a, b), criteria.limits(port, reading)
-    passes = frontier.excess(limits.atol, limits.rtol) <= 1
-    failing = gap.unmatched if passes else metrics.count_failing(a, b, limits.atol, limits.rtol)
-    return reading._replace(frontier=frontier, counted=Count(limits.atol, limits.rtol, failing))
+    reading = reading._replace(frontier=(frontier := Frontier(a, b)))
+    if not criteria.has_element_tolerance(port):
+        return reading
+    atol, rtol, *_ = criteria.limits(port, reading)
+    failing = gap.unmatched if frontier.excess(atol, rtol) <= 1 else metrics.failing(a, b, atol, rtol).size
+    return reading._replace(counted=Count(atol, rtol, failing))
 
 
 def _scored(criteria: Criteria, port: Port, reading: Reading, x: Any, y: Any, context: Context) -> Reading:

@@ -3,26 +3,30 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from onnxlab.errors import OptionError
 from onnxlab.graph import Model, as_model
+from onnxlab.graph.analysis import precision
 from onnxlab.graph.ports import Port
 from onnxlab.graph.storage import data_folders
 from onnxlab.inputs.ports import pair_ports
+from onnxlab.metrics import Gap
+from onnxlab.metrics.rounding import FloatFormat, coarsest
 from onnxlab.runners import Runner, Runtime
 from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.modules import is_module, is_training
 from onnxlab.runners.stored import StoredRunner
 from onnxlab.verdict.options import Options
-from onnxlab.verdict.referee import precision
-from onnxlab.verdict.referee.precision import Precision
 from onnxlab.wording import quoted
 
 Letter = Literal["A", "B"]
+
+_CHEAP_BYTES = 1 << 20
+_CHEAP_ELEMENTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,22 @@ class Side:
         """The torch module, if this side is one."""
         runner = self.stand_in
         return runner.function if isinstance(runner, FunctionRunner) and is_module(runner.function) else None
+
+    @cached_property
+    def module_floats(self) -> frozenset[str]:
+        """The float types of a torch module's parameters."""
+        weights = self.module.parameters() if self.module is not None else ()
+        return frozenset(
+            str(each.dtype).removeprefix("torch.") for each in weights if each.is_floating_point()
+        )
+
+    def floats(self, output: str | None) -> frozenset[str]:
+        """The float types that an output's values went through."""
+        return precision.floats(self.model, output or "") if self.is_onnx else self.module_floats
+
+    @property
+    def unoptimized(self) -> "Side":
+        return replace(self, runtime=replace(self.runtime, optimization="none"))
 
 
 @dataclass(frozen=True)
@@ -74,20 +94,24 @@ class Pair:
         return list(dict.fromkeys([*self.a.model.main.outputs, *self.b.model.main.outputs]))
 
     @cached_property
-    def precisions(self) -> dict[Port, Precision]:
-        """For each output, the coarser of the two sides."""
-        in_a, in_b = (self.precisions_of(side) for side in self.sides)
-        return {
-            port: in_a.get(port.a or "", Precision()).joined(in_b.get(port.b or "", Precision()))
-            for port in self.outputs
-        }
-
-    def precisions_of(self, side: Side) -> dict[str, Precision]:
-        return self._precisions[side.letter]
+    def is_one_model(self) -> bool:
+        ports = (*self.inputs, *self.outputs)
+        is_same = self.has_two_graphs and self.a.model.proto == self.b.model.proto
+        return is_same and all(port.a == port.b for port in ports)
 
     @cached_property
-    def _precisions(self) -> dict[Letter, dict[str, Precision]]:
-        return {side.letter: _precisions(side) for side in self.sides}
+    def floats(self) -> dict[Port, frozenset[str]]:
+        """The float types that each output went through on either side."""
+        return {port: self.a.floats(port.a) | self.b.floats(port.b) for port in self.outputs}
+
+    def format_of(self, port: Port, gap: Gap | None = None) -> FloatFormat:
+        """The coarsest of those, and of the types in which the output arrived."""
+        arrived = (gap.dtype_a, gap.dtype_b) if gap and gap.bits else ()
+        return coarsest(self.floats[port].union(arrived) or ["float32"])
+
+    def is_cheap(self, elements: int) -> bool:
+        """Whether a run on that many takes next to no time. Sizes tell, so that one seed gives one result."""
+        return self.a.model.size < _CHEAP_BYTES and elements < _CHEAP_ELEMENTS
 
 
 def is_reference(source: object) -> bool:
@@ -110,10 +134,10 @@ def pair_up(a: Any, b: Any, options: Options) -> Pair:
         model_b = model_a if is_reference(b) else as_model(b)
     for model in (model_a, model_b):
         model.check_current()
-    runtime_b = options.runtime_b or Runtime()
+    default = Runtime("all" if options.as_deployed else "none")
     by_b = {name_b: name_a for name_a, name_b in options.names.items()}
-    side_a = Side("A", model_a, options.runtime_a, _stand_in(a, model_a, by_b))
-    side_b = Side("B", model_b, runtime_b, _stand_in(b, model_b, options.names))
+    side_a = Side("A", model_a, options.runtime_a or default, _stand_in(a, model_a, by_b))
+    side_b = Side("B", model_b, options.runtime_b or default, _stand_in(b, model_b, options.names))
     names = options.names if side_a.is_onnx and side_b.is_onnx else {}
     inputs, outputs = pair_ports(model_a, model_b, names)
     return Pair(side_a, side_b, inputs, _chosen(outputs, options.outputs), options, names)
@@ -134,14 +158,6 @@ def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner
             stacklevel=5,
         )
     return FunctionRunner(source, model, own_names)
-
-
-def _precisions(side: Side) -> dict[str, Precision]:
-    if side.is_onnx:
-        return precision.of_outputs(side.model)
-    weights = side.module.parameters() if side.module is not None else ()
-    floats = frozenset(str(each.dtype).removeprefix("torch.") for each in weights if each.is_floating_point())
-    return dict.fromkeys(side.model.main.outputs, Precision(floats))
 
 
 def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:

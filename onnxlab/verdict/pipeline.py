@@ -1,4 +1,4 @@
-"""The course of a comparison: the ordinary samples, then the search, then B as it would be deployed."""
+"""The course of a comparison: the ordinary samples, and then the search for a counterexample."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,19 +14,17 @@ from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.runners.pool import borrow
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Changes
-from onnxlab.verdict.execution.executor import Executor, LocalExecutor, Task
+from onnxlab.verdict.execution.executor import Executor, LocalExecutor
 from onnxlab.verdict.execution.seeding import Seeder
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.judge import Judge
-from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.pair import Pair
-from onnxlab.verdict.records import Evidence, Sample, Trial
+from onnxlab.verdict.records import Evidence
 from onnxlab.verdict.sampling import Sampler, with_sizes
 from onnxlab.verdict.search import Search
 from onnxlab.verdict.worst_samples import WorstSamples
 from onnxlab.wording import quote, quoted
 
-_DEPLOYED_SAMPLES = 3
 _MOST_NAMED_SETTINGS = 5
 
 
@@ -42,11 +40,11 @@ def gather(
         # The search and blame both need the alignment, and this process is idle while the worker runs.
         pool.submit(changes.align)
         sampler = Sampler(data, feeds, options.samples, executor, bool(Seeder(pair).draws))
-        samples, first = [], None
+        samples, first, found = [], None, None
         for trial in sampler.trials():
-            first = first or trial
+            first, found = first or trial, found or trial.unoptimized
             samples.append(trial.sample)
-            worst.offer(trial)
+            worst.offer(trial._replace(unoptimized=None))
         if first is None:
             raise OptionError("inputs holds no sample. If it is an iterator, it may have been used up.")
         evidence = Evidence(
@@ -65,15 +63,21 @@ def gather(
         judge.check_metrics()
         if judge.verdict != "match":
             return replace(evidence, search_is_due=bool(options.search))
-        may_differ = pool.submit(_may_differ, pair, changes)
-        evidence = replace(evidence, deployed=list(_deployed(evidence, executor)))
-        if may_differ.result() and options.search:
+        if not found and options.search and _may_differ(pair, changes):
             evidence = replace(evidence, search=Search(judge, feeds, sampler.choice, first, executor).run())
-    if evidence.search is None or evidence.search.found is None:
+            found = evidence.search.found if evidence.search else None
+    if found is None:
         return replace(evidence, notes=[*evidence.notes, *_unfelt(changes)])
-    worst.offer(found := with_sizes(evidence.search.found, feeds))
+    found = found._replace(sample=found.sample._replace(number=len(samples), is_added=True))
+    worst.offer(found := with_sizes(found, feeds))
     samples = [*samples, found.sample]
-    return replace(evidence, search_is_due=True, samples=samples, trials=worst.trials, outputs=worst.outputs)
+    return replace(
+        evidence,
+        search_is_due=bool(options.search),
+        samples=samples,
+        trials=worst.trials,
+        outputs=worst.outputs,
+    )
 
 
 def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed | None:
@@ -105,29 +109,13 @@ def _executor(criteria: Criteria, changes: Changes, client: Any) -> Iterator[Exe
             yield executor
     else:
         with borrow(criteria.pair.options.timeout) as worker:
-            yield LocalExecutor(criteria, changes.bodies, worker)
+            yield LocalExecutor(criteria, changes, changes.bodies, worker)
 
 
 def _may_differ(pair: Pair, changes: Changes) -> bool:
     """The same graph under the same settings computes the same, so there is nothing to search for."""
-    # The regions are asked for first, so that they too are found while the worker is busy.
-    differ = bool(changes.regions) or not changes.same_graph or pair.a.runtime != pair.b.runtime
+    differ = not changes.same_graph or pair.a.runtime != pair.b.runtime
     return differ and not pair.is_stored
-
-
-def _deployed(evidence: Evidence, executor: Executor) -> Iterator[Sample]:
-    """Run B as users deploy it, with every optimization on."""
-    if evidence.pair.options.runtime_b is not None or not evidence.pair.b.is_onnx:
-        return
-    trials: list[Trial] = list(evidence.trials.values())[:_DEPLOYED_SAMPLES]
-    for done, trial in enumerate(trials):
-        progress.report("Running B fully optimized", done, len(trials))
-        context = Context(trial.sample.rows, labels=trial.labels)
-        task = Task(trial.sample.number, trial.feed, context, trial.draw, "deployed", trial.a)
-        sample = executor.execute(task).sample
-        yield sample._replace(sizes=trial.sample.sizes)
-        if sample.timed_out:
-            return
 
 
 def _left_out(data: Data) -> Iterator[str]:

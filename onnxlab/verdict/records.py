@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.dimensions import Choice
@@ -24,6 +24,16 @@ class Count(NamedTuple):
     failing: int
 
 
+class Rounding(NamedTuple):
+    """The referee's ruling on one output, which is the test in force where the user gives no tolerance."""
+
+    failing: int  # the elements that rounding does not explain; 1 for a shape that it does not explain
+    excess: float  # the largest error of a float, as a multiple of its budget
+    atol: float  # what a typical element near zero was allowed, or the most that any needed
+    explained_by: Literal["", "spread", "ties"] = ""  # what it took beyond the strict test
+    is_settled: bool = True  # False if it would have taken runs that the test then in force had no use for
+
+
 class Flip(NamedTuple):
     """A row of the data for which the models choose different classes."""
 
@@ -42,11 +52,11 @@ class Reading(NamedTuple):
     only_nan: bool = False  # on both sides
     blank: bool = False  # the reference holds nothing but zeros, NaN and infinities
     frontier: Frontier | None = None  # of floats that differ
-    counted: Count | None = None  # of values that differ, under the tolerances of the first comparison
+    counted: Count | None = None  # of values that differ, if the first comparison gave tolerances
     tallies: tuple[Tally | None, ...] = ()  # for each metric; None where it does not suit the output
     flips: tuple[Flip, ...] = ()
     rows: int = 0  # of the output, if there are metrics
-    noise: float = 0.0  # the error that rounding in A explains; measured only where it may decide the verdict
+    rounding: Rounding | None = None  # of values that differ
 
 
 class Fed(NamedTuple):
@@ -66,10 +76,14 @@ class Sample(NamedTuple):
     readings: dict[Port, Reading]
     errors: Mapping[Letter, str]
     timed_out: bool = False
+    is_out_of_memory: bool = False
     sizes: str = ""  # of the dynamic dimensions, in words
     fed: tuple[Fed, ...] = ()
     rows: int = 1  # of the batch
-    edge: str = ""  # for a sample that the search added: what is unusual about it
+    is_added: bool = False  # whether it is a counterexample, and so no part of the data
+    edge: str = ""  # for one that the search found: what is unusual about it
+    is_unoptimized: bool = False  # whether it ran with the optimizers off, though no `Runtime` said so
+    was_run_twice: bool = False  # whether it also ran that way
     overflow: str = ""  # what happens in real float16, if that spoils B's outputs
     visited: frozenset[Body] = frozenset()  # the changed bodies that ran
     notes: tuple[str, ...] = ()
@@ -90,6 +104,7 @@ class Trial(NamedTuple):
     spoilt: Outputs | None = None  # B's outputs in real float16, if an overflow spoils them
     labels: Any = None
     draw: int = 0  # picks the seeds of the random operators
+    unoptimized: "Trial | None" = None  # the same feed with the optimizers off, if they differ only then
 
     @property
     def judged(self) -> tuple[Outputs, Outputs]:
@@ -131,7 +146,6 @@ class Evidence:
     caveats: Sequence[str] = ()  # the notes that the verdict's sentence must carry
     search: SearchResult | None = None  # None if there was none
     search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it
-    deployed: Sequence[Sample] = ()  # with B fully optimized
     repeats: int = 1  # in how many samples each row occurs
 
     @property

@@ -11,6 +11,7 @@ from onnxlab.graph import Model
 from onnxlab.runners import Timeout
 from onnxlab.runners.pool import borrow
 from onnxlab.verdict import output_stats
+from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.execution.executor import LocalExecutor, Task
 from onnxlab.verdict.judging.criteria import Criteria, Finding
 from onnxlab.verdict.judging.judge import Judge, is_share
@@ -46,14 +47,16 @@ class Target:
     def run(self, trials: Iterable[Trial]) -> Generator[Sample, None, None]:
         """Run B on the inputs of these trials as `compare` would, in real float16 too."""
         with borrow(self.pair.options.timeout) as worker:
-            executor = LocalExecutor(self.criteria, (), worker)
+            executor = LocalExecutor(self.criteria, Changes(self.pair), (), worker)
             for trial in trials:
                 typical = tuple(each.typical for each in trial.sample.readings.values())
                 context = Context(trial.sample.rows, trial.labels, typical)
+                number, is_unoptimized = trial.sample.number, trial.sample.is_unoptimized
+                task = Task(
+                    number, trial.feed, context, trial.draw, "candidate", {"A": trial.a}, is_unoptimized
+                )
                 try:
-                    yield executor.execute(
-                        Task(trial.sample.number, trial.feed, context, trial.draw, outputs_a=trial.a)
-                    ).sample
+                    yield executor.execute(task).sample
                 except Timeout:
                     raise
                 except RunError as error:  # A candidate that does not even load has simply failed.
@@ -112,9 +115,14 @@ class Target:
         elif limits.max_rel_l2 is not None:
             yield _ratio(gap.rel_l2, limits.max_rel_l2), "rel_l2", gap.rel_l2
         elif not self.criteria.requirements(finding.reading.tallies):
-            frontier = finding.reading.frontier
-            exact = 1 + finding.fraction if finding.fraction else 0.0
-            yield frontier.excess(limits.atol, limits.rtol) if frontier else exact, "max_abs", gap.max_abs
+            frontier, ruling = finding.reading.frontier, finding.reading.rounding
+            if not frontier:
+                excess = 1 + finding.fraction if finding.fraction else 0.0
+            elif ruling and self.criteria.is_refereed(finding.port, finding.reading):
+                excess = ruling.excess
+            else:
+                excess = frontier.excess(limits.atol, limits.rtol)
+            yield excess, "max_abs", gap.max_abs
         if limits.min_cosine is not None:
             yield _ratio(1 - gap.cosine, 1 - limits.min_cosine), "cosine", gap.cosine
 

@@ -39,9 +39,8 @@ def test_optimizer(case):
     assert table.max_abs[0] > 0.1
 
 
-def test_a_match_warns_when_the_optimized_model_disagrees():
-    result = run(CASES["optimizer_changes_result"])
-    assert result and "optimization level 'all'" in result.reason
+def test_a_model_that_an_optimizer_changes_still_matches_itself():
+    assert run(CASES["optimizer_changes_result"]).verdict == "match"
 
 
 def test_notes_say_when_exposing_tensors_hides_the_fault():

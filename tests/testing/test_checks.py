@@ -134,7 +134,7 @@ def test_a_transform_is_searched_within_the_builders_range():
     def rounding(low, high):
         return lambda b: b.output(b.node("Round", b.input([64], low=low, high=high)))
 
-    with pytest.raises(AssertionError, match="differs only when there are exact halves"):
+    with pytest.raises(AssertionError, match="differs on an input where there are exact halves"):
         check_transform(rounding(-3, 3), HALF_UP)
     assert check_transform(rounding(0.6, 1.4), HALF_UP).op_counts["Floor"] == 1
     assert check_transform(rounding(-3, 3), HALF_UP, search=False).op_counts["Floor"] == 1

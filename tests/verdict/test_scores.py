@@ -30,7 +30,7 @@ def test_the_verdict_counts_predictions():
     passing = result.rejudge(require="top1 >= 95%")
     assert passing and passing.outputs.status[0] == "match" and "(96%; 95% required)" in passing.reason
     assert on_data(require="top1>=.96") and not on_data(require="top1 > .96")
-    assert "atol" in result.rejudge(require=None).reason
+    assert "beyond what rounding explains" in result.rejudge(require=None).reason
 
 
 @pytest.mark.parametrize("batch_size", [7, 64, None])

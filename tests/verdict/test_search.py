@@ -51,7 +51,7 @@ def test_case(name):
     assert result.verdict == case["verdict"], result.reason
     statuses = result.edges.set_index("edge").status
     if "edge" in case:
-        assert statuses[case["edge"]] == "differs" and "differs only when" in result.reason
+        assert statuses[case["edge"]] == "differs" and "differs on an input where" in result.reason
     if "warning" in case:
         assert statuses[case["warning"]] == "warning" and "warning" in result.reason
     if "culprit" in case:
@@ -68,7 +68,7 @@ def test_the_find_reproduces_in_plain_onnx_runtime(name):
 
 def test_the_find_is_shrunk_and_named():
     result = compare(*models("ceil_mode_lost"))
-    assert "differs only when the height 'H' is odd" in result.reason
+    assert "differs on an input where the height 'H' is odd" in result.reason
     batch, _, height, width = result.feed()["x"].shape
     assert (batch, height % 2, width % 2) == (1, 1, 0)
     x = compare(*models("round_half_up")).feed()["x"]
@@ -235,16 +235,15 @@ def test_an_input_that_sets_a_size_gets_no_extreme_value(use):
     assert "large integers" not in set(compare(model, model, runtime_b=Runtime("all")).edges.edge)
 
 
-def test_an_error_just_under_the_tolerance_gets_more_samples():
-    """Only a value beyond 2.2 is off by enough, and the ordinary samples of this seed hold none."""
+def test_an_error_that_the_ordinary_samples_just_miss_is_found():
+    """Only a value far from zero is off by enough, and the ordinary samples of this seed hold none."""
     a = parse("g (float[8] x) => (y) <float k = {10}> { c = Cos(x) y = Add(c, k) }")
     b = parse(
         "g (float[8] x) => (y) <float k = {10}, float e = {0.0009}> "
         "{ c = Cos(x) d = Mul(x, e) y = Sum(c, k, d) }"
     )
     seed = next(seed for seed in range(20) if compare(a, b, seed=seed, search=False))
-    edges = compare(a, b, seed=seed).edges
-    assert edges.edge[edges.status == "differs"].tolist() == ["a close call"]
+    assert compare(a, b, seed=seed).edges.status.iloc[-1] == "differs"
 
 
 def test_a_fault_in_a_channel_that_noise_never_wakes():

@@ -20,7 +20,7 @@ from onnxlab import progress
 from onnxlab.errors import OptionError, RunError
 from onnxlab.inputs.feeds import Feed
 from onnxlab.runners.process.worker import Worker
-from onnxlab.verdict.changes import Body
+from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.execution.executor import Executor, LocalExecutor, Task
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.pair import Side
@@ -76,7 +76,7 @@ class _Models(distributed.WorkerPlugin):
         pair = replace(criteria.pair, a=self._fitted(criteria.pair.a), b=self._fitted(criteria.pair.b))
         self._process.timeout = pair.options.timeout
         return LocalExecutor(
-            Criteria(pair, criteria.tolerances, criteria.required), self._bodies, self._process
+            Criteria(pair, criteria.tolerances, criteria.required), Changes(pair), self._bodies, self._process
         )
 
     def _fitted(self, side: Side) -> Side:

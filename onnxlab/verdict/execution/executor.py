@@ -2,11 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from onnx import ModelProto
@@ -16,29 +16,28 @@ from onnxlab.graph import Model
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import measure
-from onnxlab.runners import Crash, Runtime, Timeout
+from onnxlab.runners import ModelRunner, OutOfMemory, Runtime, Timeout, retry_after_crash
 from onnxlab.runners.function import FunctionRunner
-from onnxlab.runners.ort.session import OrtRunner
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
-from onnxlab.verdict.changes import Body
+from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.execution import branch_coverage, float16, seeding
 from onnxlab.verdict.judging.criteria import Criteria
-from onnxlab.verdict.options import Tolerances
+from onnxlab.verdict.options import DEFAULT_SAMPLES
 from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.pair import Letter, Side
-from onnxlab.verdict.records import Outputs, Reading, Sample, Trial
-from onnxlab.verdict.referee import noise
+from onnxlab.verdict.records import Outputs, Sample, Trial
+from onnxlab.verdict.referee.referee import Referee
 from onnxlab.wording import count, quote
 
-# An `ordinary` sample is also run in real float16. On an `edge`, a function may raise. For a `glance` at an
-# edge, random operators carry on from the last run, which spares loading the models again.
-Purpose = Literal["ordinary", "edge", "glance", "deployed"]
+# An `ordinary` sample is also run in real float16, and so is a `candidate` for B on one. On an `edge`, a
+# function may raise. For a `glance` at an edge, random operators carry on from the last run, which spares
+# loading the models again.
+Purpose = Literal["ordinary", "candidate", "edge", "glance"]
 
 _LONGEST_BURST = 16  # samples
 _QUICK_SECONDS = 0.5  # A burst that takes longer would hold back the progress, and much memory.
 _Maker = Callable[[Model], Model | ModelProto]
-_Result = TypeVar("_Result")
 _NO_BODIES: frozenset[Body] = frozenset()  # shared, since each new one would add to every sample's record
 
 
@@ -50,7 +49,13 @@ class Task(NamedTuple):
     context: Context
     draw: int = 0  # picks the seeds of the random operators
     purpose: Purpose = "ordinary"
-    outputs_a: Outputs | None = None  # if they are known already
+    known: Mapping[Letter, Outputs] = {}  # the outputs of a side that need not run again
+    is_unoptimized: bool = False  # whether to run it with the optimizers off
+    is_thorough: bool = False  # whether to run it both ways, even if that is not cheap
+
+    @property
+    def is_usual(self) -> bool:
+        return self.purpose in ("ordinary", "candidate")
 
 
 class _Ran(NamedTuple):
@@ -59,8 +64,11 @@ class _Ran(NamedTuple):
     task: Task
     a: Outputs
     b: Outputs
-    errors: dict[Letter, str]
-    timed_out: bool
+    errors: dict[Letter, RunError]
+
+    @property
+    def timed_out(self) -> bool:
+        return any(isinstance(error, Timeout) for error in self.errors.values())
 
 
 class Executor(Protocol):
@@ -75,12 +83,14 @@ class Executor(Protocol):
 class LocalExecutor:
     """Keeps the models loaded in one worker. It also watches whether the given `bodies` ever run."""
 
-    def __init__(self, criteria: Criteria, bodies: Collection[Body], worker: Worker) -> None:
+    def __init__(
+        self, criteria: Criteria, changes: Changes, bodies: Collection[Body], worker: Worker
+    ) -> None:
         self._criteria, self._pair, self._worker = criteria, criteria.pair, worker
-        self._defaults = Criteria(self._pair, Tolerances())
         self._unvisited = set(bodies)
         self._seeder = seeding.Seeder(self._pair)
-        self._runners: dict[tuple[Letter, str], OrtRunner] = {}
+        self._referee = Referee(self._pair, changes, worker, bool(self._seeder.draws))
+        self._runners: dict[tuple[Letter, str], ModelRunner] = {}
         self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
         self._burst_size = 1
 
@@ -89,12 +99,59 @@ class LocalExecutor:
         waiting = iter(tasks)
         while burst := list(itertools.islice(waiting, self._burst_size)):
             start = time.monotonic()
-            yield from map(self._read, self._run_together(burst) or map(self._run_both, burst))
+            yield from map(self._both_ways, self._run_together(burst) or map(self._run_both, burst))
             is_quick = time.monotonic() - start < _QUICK_SECONDS
             self._burst_size = min(2 * self._burst_size, _LONGEST_BURST) if is_quick else 1
 
     def execute(self, task: Task) -> Trial:
-        return self._read(self._run_both(task))
+        return self._both_ways(self._run_both(task))
+
+    def _both_ways(self, ran: _Ran) -> Trial:
+        """An optimizer can hide a difference as well as make one, so what agrees also runs without them."""
+        task, pair = ran.task, self._pair
+        if task.is_unoptimized or not pair.options.as_deployed or ran.timed_out:
+            return self._read(ran)
+        known = {
+            side.letter: made
+            for side, made in zip(pair.sides, (ran.a, ran.b), strict=True)
+            if not side.is_onnx
+        }
+        again = task._replace(known=known, is_unoptimized=True)
+        trial = self._read(ran)
+        if task.is_usual and "A" not in task.known and _a_is_broken(trial.sample):
+            return self._against_unoptimized_a(again, ran) or trial
+        if ran.errors or not self._deserves_second_run(task, trial):
+            return trial
+        second = self._read(self._run_both(again))
+        differs = "A" not in second.sample.errors and any(
+            self._criteria.is_new_error(finding, trial.sample.readings[finding.port].gap.max_abs)
+            for finding in self._criteria.findings(second.sample)
+        )
+        sample = trial.sample._replace(was_run_twice=True)
+        return trial._replace(sample=sample, unoptimized=second if differs else None)
+
+    def _against_unoptimized_a(self, task: Task, ran: _Ran) -> Trial | None:
+        """Where an optimizer breaks A outright, A's own meaning is the reference. B may share its fate."""
+        known = dict(task.known)
+        if "B" not in ran.errors:
+            known["B"] = ran.b
+        again = self._run_both(task._replace(known=known))
+        trial = self._read(again._replace(task=again.task._replace(is_unoptimized="B" in ran.errors)))
+        if again.errors or _a_is_broken(trial.sample):
+            return None
+        fate = f"fails ({str(ran.errors['A']).rstrip('.')})" if "A" in ran.errors else "gives NaN or infinity"
+        note = f"In a plain session A {fate}, so {'both' if 'B' in ran.errors else 'it'} ran unoptimized."
+        return trial._replace(sample=trial.sample._replace(notes=(*trial.sample.notes, note)))
+
+    def _deserves_second_run(self, task: Task, trial: Trial) -> bool:
+        if self._pair.is_one_model or task.purpose == "candidate":
+            return False
+        is_first = task.purpose == "ordinary" and task.number < DEFAULT_SAMPLES
+        size = sum(getattr(value, "size", 1) for value in task.feed.a.values())
+        if not (is_first or task.is_thorough or self._pair.is_cheap(size)):
+            return False
+        findings = [each for each in self._criteria.findings(trial.sample) if not each.is_averaged]
+        return bool(findings) and all(each.status == "match" for each in findings)
 
     def _run_together(self, tasks: Sequence[Task]) -> list[_Ran] | None:
         """None if the tasks must run one by one, which also tells on which of them a model fails."""
@@ -108,26 +165,24 @@ class LocalExecutor:
             in_b = for_b.run_each([task.feed.b for task in tasks])
         except RunError:
             return None
-        return [_Ran(task, a, b, {}, False) for task, a, b in zip(tasks, in_a, in_b, strict=True)]
+        return [_Ran(task, a, b, {}) for task, a, b in zip(tasks, in_a, in_b, strict=True)]
 
     def _run_both(self, task: Task) -> _Ran:
         self._reseed(task)
-        outputs: dict[Letter, Outputs] = {"A": task.outputs_a or {}, "B": {}}
-        errors: dict[Letter, str] = {}
-        timed_out = False
-        sides = self._pair.sides if task.outputs_a is None else (self._pair.b,)
-        for side in sides:
+        outputs: dict[Letter, Outputs] = {"A": {}, "B": {}, **task.known}
+        errors: dict[Letter, RunError] = {}
+        for side in (side for side in self._pair.sides if side.letter not in task.known):
             try:
                 outputs[side.letter] = self._run(side, task, errors)
             except Timeout as error:
-                errors, timed_out = {side.letter: str(error)}, True
+                errors = {side.letter: error}
                 break
-        return _Ran(task, outputs["A"], outputs["B"], errors, timed_out)
+        return _Ran(task, outputs["A"], outputs["B"], errors)
 
     def _read(self, ran: _Ran) -> Trial:
-        task, a, b, errors, timed_out = ran
+        task, a, b, errors = ran
         spoilt, overflow, notes = None, "", list(self._surplus())
-        if task.purpose == "ordinary" and not errors and self._may_overflow:
+        if task.is_usual and not errors and self._may_overflow:
             try:
                 spoilt, overflow = self._in_float16(task, a, b)
             except RunError as error:
@@ -135,47 +190,67 @@ class LocalExecutor:
         readings = output_stats.read(self._criteria, a, spoilt or b, task.context)
         sample = Sample(
             task.number,
-            readings | self._with_noise(task, a, readings),
-            errors,
-            timed_out,
-            fed=tuple(output_stats.fed(task.feed)) if task.purpose == "ordinary" else (),
+            readings,
+            {letter: str(error).rstrip(".") for letter, error in errors.items()},
+            ran.timed_out,
+            is_out_of_memory=any(isinstance(error, OutOfMemory) for error in errors.values()),
+            fed=tuple(output_stats.fed(task.feed)) if task.is_usual else (),
+            is_unoptimized=task.is_unoptimized,
             rows=task.context.rows,
             overflow=overflow,
             visited=self._visited(task, errors),
             notes=tuple(notes),
         )
+        ruled = self._referee.rule(
+            readings,
+            (a, spoilt or b),
+            lambda: self._seeder.model(self._pair.a, task.draw),
+            task.feed.a,
+            task.is_usual,
+            self._worth_measuring(task, sample),
+        )
+        sample = sample._replace(readings=ruled)
         return Trial(sample, task.feed, a, b, spoilt, task.context.labels, task.draw)
 
-    def _run(self, side: Side, task: Task, errors: dict[Letter, str]) -> Outputs:
+    def _run(self, side: Side, task: Task, errors: dict[Letter, RunError]) -> Outputs:
         """The outputs; or none, and an entry in `errors`. A model that cannot be loaded raises."""
         feed = _feed(side, task)
         if side.stand_in is not None:
             try:
                 # NumPy's warnings about the search's NaNs and overflows would only puzzle the user.
-                with np.errstate(all=None if task.purpose == "ordinary" else "ignore"):
+                with np.errstate(all=None if task.is_usual else "ignore"):
                     return side.stand_in.run(feed)
             except Exception as error:  # the user's own code
-                if task.purpose == "ordinary":
+                if task.is_usual:
                     raise
-                errors[side.letter] = f"{type(error).__name__}: {str(error)[:300].rstrip('.')}"
+                kind = OutOfMemory if isinstance(error, MemoryError) else RunError
+                errors[side.letter] = kind(f"{type(error).__name__}: {str(error)[:300]}")
                 return {}
-        is_deployed = task.purpose == "deployed"
-        runtime = replace(side.runtime, optimization="all") if is_deployed else side.runtime
-        runner = self._runner(side, runtime.optimization, task.draw, lambda model: model, runtime)
-        if not is_deployed:  # If only the optimizers keep B from loading, that is a finding and no error.
-            _twice(lambda: runner.load(f"{side.letter} ({side.model.name})"))
+        side = side.unoptimized if task.is_unoptimized else side
+        runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
         try:
-            return _twice(lambda: runner.run(feed))
+            retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
+        except RunError as error:
+            # If the optimizers decide whether a model loads, that is a finding and no error.
+            if isinstance(error, Timeout) or not self._pair.options.as_deployed:
+                raise
+            if not task.is_unoptimized:
+                plain = self._runner(side, "none", task.draw, lambda model: model, side.unoptimized.runtime)
+                retry_after_crash(lambda: plain.load(f"{side.letter} ({side.model.name})"))
+            errors[side.letter] = error
+            return {}
+        try:
+            return retry_after_crash(lambda: runner.run(feed))
         except Timeout:
             raise
         except RunError as error:
-            errors[side.letter] = str(error).rstrip(".")
+            errors[side.letter] = error
             return {}
 
-    def _runner(self, side: Side, form: str, draw: int, make: _Maker, runtime: Runtime) -> OrtRunner:
+    def _runner(self, side: Side, form: str, draw: int, make: _Maker, runtime: Runtime) -> ModelRunner:
         if (key := (side.letter, form)) not in self._runners:
             model = make(self._seeder.model(side, draw))
-            self._runners[key] = OrtRunner(self._worker, model, runtime, reusable=not self._seeder.draws)
+            self._runners[key] = ModelRunner(self._worker, model, runtime, reusable=not self._seeder.draws)
         return self._runners[key]
 
     def _reseed(self, task: Task) -> None:
@@ -193,12 +268,10 @@ class LocalExecutor:
     @cached_property
     def _may_overflow(self) -> bool:
         a, b = self._pair.sides
-        is_one_model = self._pair.has_two_graphs and a.runtime == b.runtime and a.model.proto == b.model.proto
-        return self._uses_float16(b) and not is_one_model
+        return self._uses_float16(b) and not (self._pair.is_one_model and a.runtime == b.runtime)
 
     def _uses_float16(self, side: Side) -> bool:
-        precisions = self._pair.precisions_of(side).values()
-        return side.is_onnx and any("float16" in precision.floats for precision in precisions)
+        return side.is_onnx and any("float16" in side.floats(name) for name in side.model.main.outputs)
 
     def _in_float16(self, task: Task, a: Outputs, b: Outputs) -> tuple[Outputs | None, str]:
         """B's outputs in real float16 and what went wrong there, if an overflow spoils them."""
@@ -217,25 +290,21 @@ class LocalExecutor:
         is_lost = any(measure(b[port.b or ""], held[port.b or ""]).unmatched for port in changed)
         return (held, "a tensor overflows") if is_lost else (None, "")
 
-    def _with_noise(self, task: Task, a: Outputs, readings: dict[Port, Reading]) -> dict[Port, Reading]:
-        """The readings that A's own rounding may explain."""
-        near = {
-            port: each
-            for port, each in readings.items()
-            if noise.may_explain(each, self._defaults.limits(port, each))
-        }
-        side = self._pair.a
-        is_repeatable = task.purpose != "glance" or not self._seeder.draws
-        if near and is_repeatable and side.is_onnx and noise.sums(side.model):
-            with suppress(RunError):  # Then nothing is excused, which is the safe side to err on.
-                shaken = self._run_altered(side, task, "shaken", noise.shaken)
-                return {port: noise.with_noise(near[port], a[port.name], shaken[port.name]) for port in near}
-        return {}
+    def _worth_measuring(self, task: Task, sample: Sample) -> Collection[Port]:
+        """The outputs for which the referee may run A again."""
+        if task.purpose == "glance" and self._seeder.draws:
+            return ()  # It could not draw the same numbers.
+        if task.purpose == "ordinary" and task.number < DEFAULT_SAMPLES:
+            return sample.readings  # `rejudge` may yet restore the default test.
+        refereed = {port for port, each in sample.readings.items() if self._criteria.is_refereed(port, each)}
+        if task.is_usual or len(refereed) == len(sample.readings):
+            return refereed
+        return refereed | {each.port for each in self._criteria.findings(sample) if each.status == "mismatch"}
 
     def _run_altered(self, side: Side, task: Task, form: str, make: _Maker) -> Outputs:
         """Run the `form` that `make` gives a model. No optimizer may undo it."""
         runner = self._runner(side, form, task.draw, make, replace(side.runtime, optimization="none"))
-        return _twice(lambda: runner.run(_feed(side, task)))
+        return retry_after_crash(lambda: runner.run(_feed(side, task)))
 
     def _visited(self, task: Task, errors: Collection[Letter]) -> frozenset[Body]:
         """The watched bodies that this task is the first to run."""
@@ -251,13 +320,10 @@ class LocalExecutor:
         return frozenset(found) or _NO_BODIES
 
 
+def _a_is_broken(sample: Sample) -> bool:
+    gaps = (reading.gap for reading in sample.readings.values())
+    return "A" in sample.errors or any(gap.nonfinite_a > gap.nonfinite_b for gap in gaps)
+
+
 def _feed(side: Side, task: Task) -> Outputs:
     return task.feed.a if side.letter == "A" else task.feed.b
-
-
-def _twice(action: Callable[[], _Result]) -> _Result:
-    """The worker may have been killed from outside, so a crash counts only when it happens again."""
-    try:
-        return action()
-    except Crash:
-        return action()

@@ -73,7 +73,7 @@ def differs_grossly(plain: Any, narrow: Any) -> bool:
     (structure, x), (other, y) = elements.flatten(plain), elements.flatten(narrow)
     if structure != other or elements.kind(x.dtype) != "float":
         return structure != other or not np.array_equal(x, y)
-    return metrics.count_failing(x, y, _GROSS * metrics.typical(x), _GROSS) > 0
+    return metrics.failing(x, y, _GROSS * metrics.typical(x), _GROSS).size > 0
 
 
 def _may_be_float16(model: Model, node: Node, name: str) -> bool:

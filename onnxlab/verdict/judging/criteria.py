@@ -15,8 +15,10 @@ from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Outputs, Reading, Sample
 
-NARROW_RTOL = 2e-2
 SEVERITY = {"match": 0, "inconclusive": 1, "mismatch": 2}
+UNMEASURED = "may differ only by rounding, which was not measured under the first tolerances"
+# An error that the user's tolerance admits varies from input to input. This many times it is another error.
+_BEYOND_ADMITTED = 5
 
 
 class Limits(NamedTuple):
@@ -60,27 +62,41 @@ class Criteria:
             for port in pair.outputs
         }
 
-    def is_default(self, port: Port) -> bool:
-        """Whether the user has said nothing of how close this output must be."""
-        return not self.required and all(limit is None for limit in self._given[port])
+    def has_element_tolerance(self, port: Port) -> bool:
+        atol, rtol, *_ = self._given[port]
+        return atol is not None or rtol is not None
+
+    def is_refereed(self, port: Port, reading: Reading) -> bool:
+        """Whether the user has left it to the referee how close this output must be."""
+        is_replaced = self._given[port][2] is not None or self.requirements(reading.tallies)
+        return not (is_replaced or self.has_element_tolerance(port))
 
     def limits(self, port: Port, reading: Reading) -> Limits:
-        if not (bits := reading.gap.bits):
+        if not reading.gap.bits:
             return Limits(0.0, 0.0, None, None)
         atol, rtol, max_rel_l2, min_cosine = self._given[port]
-        precision = self.pair.precisions[port]
-        growth, floor = 1.0, 0.0
+        if atol is None and rtol is not None:
+            atol = rtol * reading.typical
         if rtol is None:
-            floor = precision.floor if bits < 64 or "float32" in precision.floats else 0.0
-            floor = max(floor, reading.noise)
-            if precision.narrow or bits <= 16:
-                # The largest of many rounding errors grows with their number, and 16 bits leave no slack.
-                rtol, growth = NARROW_RTOL, max(1.0, math.log10(reading.size or 1) / 2.5)
-            else:
-                rtol = 1e-9 if bits == 64 and "float32" not in precision.floats else 1e-4
+            rtol = self.pair.format_of(port, reading.gap).rtol
         if atol is None:
-            atol = max(rtol * reading.typical * growth, floor)
+            atol = (
+                reading.rounding.atol
+                if reading.rounding and reading.rounding.atol
+                else rtol * reading.typical
+            )
         return Limits(atol, rtol, max_rel_l2, min_cosine)
+
+    def is_new_error(self, finding: "Finding", admitted: float) -> bool:
+        """Whether a difference is more than a variation of a largest absolute error that passed elsewhere."""
+        gap = finding.reading.gap
+        if finding.status != "mismatch" or finding.is_averaged:
+            return False
+        return (
+            self.is_refereed(finding.port, finding.reading)
+            or not gap.bits
+            or gap.max_abs > _BEYOND_ADMITTED * admitted
+        )
 
     def requirements(self, tallies: Sequence[Tally | None]) -> list[tuple[Requirement, Tally]]:
         """The requirements whose metrics suit an output, each with its figures."""
@@ -96,10 +112,18 @@ class Criteria:
     def _find(
         self, sample: Sample, port: Port, reading: Reading, outputs: tuple[Outputs, Outputs] | None
     ) -> Finding:
+        ruling = reading.rounding if self.is_refereed(port, reading) else None
+        if ruling and not ruling.is_settled:
+            return Finding(sample, port, reading, "inconclusive", UNMEASURED)
+        if ruling and reading.gap.problem and not ruling.failing:
+            return Finding(sample, port, reading, "match", figure=0)
         if failure := _not_comparable(sample, port, reading):
             return Finding(sample, port, reading, *failure)
         limits = self.limits(port, reading)
-        fraction = _failing_fraction(port, reading, limits, outputs)
+        if reading.rounding and (ruling or (reading.gap.bits and not self.has_element_tolerance(port))):
+            fraction = reading.rounding.failing / reading.size
+        else:
+            fraction = _failing_fraction(port, reading, limits, outputs)
         required = self.requirements(reading.tallies)
         fault, figure = self._test(port, reading, limits, fraction, by_element=not required)
         if fault or not required:
@@ -126,10 +150,9 @@ class Criteria:
             return fault, gap.rel_l2
         if limits.max_rel_l2 is None and by_element and fraction:
             share = "some" if math.isnan(fraction) else percent(fraction)
-            fault = (
-                f"differs by up to {gap.max_abs:.3g}, with {share} of its elements "
-                f"beyond atol={limits.atol:.2g} and rtol={limits.rtol:.2g}"
-            )
+            given = f"atol={limits.atol:.2g} and rtol={limits.rtol:.2g}"
+            bound = given if self.has_element_tolerance(port) else "what rounding explains"
+            fault = f"differs by up to {gap.max_abs:.3g}, with {share} of its elements beyond {bound}"
             return fault, gap.max_abs / scale
         if limits.min_cosine is not None and not gap.cosine >= limits.min_cosine:
             return (
@@ -145,10 +168,11 @@ def _failing_fraction(
     port: Port, reading: Reading, limits: Limits, outputs: tuple[Outputs, Outputs] | None
 ) -> float:
     """NaN where some elements are known to fail, but the tensors are gone and they cannot be counted."""
-    if (counted := reading.counted) is None:
-        return 0.0
-    if reading.frontier is None or (counted.atol, counted.rtol) == (limits.atol, limits.rtol):
+    counted = reading.counted
+    if counted and (counted.atol, counted.rtol) == (limits.atol, limits.rtol):
         return counted.failing / reading.size
+    if reading.frontier is None:
+        return 0.0
     if reading.frontier.excess(limits.atol, limits.rtol) <= 1:
         return reading.gap.unmatched / reading.size
     if outputs is None:
@@ -156,7 +180,7 @@ def _failing_fraction(
     a, b = (
         elements.flatten(side[name or ""])[1] for side, name in zip(outputs, (port.a, port.b), strict=True)
     )
-    return metrics.count_failing(a, b, limits.atol, limits.rtol) / reading.size
+    return metrics.failing(a, b, limits.atol, limits.rtol).size / reading.size
 
 
 def _not_comparable(sample: Sample, port: Port, reading: Reading) -> tuple[str, str] | None:

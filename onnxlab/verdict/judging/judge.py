@@ -130,7 +130,7 @@ def is_share(metric: object) -> bool:
 
 
 def _tallies(findings: list[Finding], place: int) -> list[Tally]:
-    readings = (finding.reading for finding in findings if not finding.sample.edge)
+    readings = (finding.reading for finding in findings if not finding.sample.is_added)
     return [tally for reading in readings if reading.tallies and (tally := reading.tallies[place])]
 
 

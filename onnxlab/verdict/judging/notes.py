@@ -24,15 +24,9 @@ def notes(judge: Judge) -> Iterator[str]:
             yield f"The model has random operators ({draws}), whose draws the other side cannot share."
     if evidence.search and evidence.search.untried:
         yield f"The search had no samples left for {quoted(evidence.search.untried, 5)}. Raise search."
-    if (
-        judge.verdict == "match"
-        and pair.b.is_onnx
-        and pair.options.runtime_b is None
-        and not evidence.deployed
-    ):
-        yield "B was not run fully optimized; compare again with these tolerances to check that too."
-    elif evidence.deployed and len(evidence.deployed) < len(evidence.samples):
-        yield f"B ran fully optimized on {len(evidence.deployed)} samples only."
+    checked = sum(sample.was_run_twice for sample in evidence.samples)
+    if judge.verdict == "match" and 0 < checked < len(evidence.samples):
+        yield f"With the optimizers off, {checked} of the samples were compared too."
 
 
 def _interface(evidence: Evidence) -> Iterator[str]:

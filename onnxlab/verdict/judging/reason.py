@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from onnxlab.verdict.judging.criteria import NARROW_RTOL, Finding
+from onnxlab.verdict.judging.criteria import UNMEASURED, Finding
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.wording import count, plain, quote, quoted
 
@@ -61,7 +61,9 @@ def _located(finding: Finding) -> str:
     text = f"{describe(finding)} (sample {sample.number}{', ' * bool(sample.sizes)}{sample.sizes})"
     if sample.overflow:
         return f"on float16 hardware {sample.overflow}, which the CPU hides, and then {text}"
-    return f"B differs only when {sample.edge}: {text}" if sample.edge else text
+    if sample.is_unoptimized:
+        text = f"with the optimizers off, {text}"
+    return f"B differs on an input where {sample.edge}: {text}" if sample.edge else text
 
 
 def _remedy(judge: Judge, finding: Finding) -> str:
@@ -72,6 +74,8 @@ def _remedy(judge: Judge, finding: Finding) -> str:
         return "; pair it with names={...}, or leave it out with outputs=[...]"
     if finding.status != "inconclusive":
         return ""
+    if finding.detail == UNMEASURED:
+        return "; compare again with these"
     if sample.timed_out:
         return "; raise timeout, or feed smaller inputs with dims or inputs"
     if all(fed.why == "given" for fed in sample.fed):
@@ -85,23 +89,22 @@ def _about_the_test(judge: Judge) -> Iterator[str]:
     for what, ports in (("inputs", pair.inputs), ("outputs", pair.outputs)):
         if pairs := [f"{quote(port.a)} with {quote(port.b)}" for port in ports if port.by_position]:
             yield f"{what} were paired by position ({', '.join(pairs[:3])}{', …' * (len(pairs) > 3)})"
-    loosened = [
-        finding.port
+    loosened = {
+        finding.port: format
         for finding in judge.outputs
-        if pair.precisions[finding.port].narrow
-        and finding.reading.gap.bits
+        if finding.reading.gap.bits
+        and (format := pair.format_of(finding.port, finding.reading.gap)).is_narrow
         and not finding.is_averaged
         and all(
-            tolerances.of(option, (finding.port.a, finding.port.b)) is None
-            for option in ("rtol", "max_rel_l2")
+            tolerances.of(each, (finding.port.a, finding.port.b)) is None for each in ("rtol", "max_rel_l2")
         )
-    ]
+    }
     if loosened:
-        narrow = sorted({name for port in loosened for name in pair.precisions[port].narrow})
+        narrow = " and ".join(sorted({format.name for format in loosened.values()}))
         which = (
             f" in {quoted([port.name for port in loosened], 3)}" if len(loosened) < len(pair.outputs) else ""
         )
-        yield f"rtol is {NARROW_RTOL:g} because of {' and '.join(narrow)}{which}"
+        yield f"rtol is {max(format.rtol for format in loosened.values()):g} because of {narrow}{which}"
     yield from dict.fromkeys(caveat for side in pair.sides if side.is_onnx for caveat in side.runtime.caveats)
 
 
@@ -110,14 +113,11 @@ def _about_a_match(judge: Judge) -> Iterator[str]:
     limits = (judge.criteria.tolerances.of("max_rel_l2", (port.a, port.b)) for port in pair.outputs)
     if math.inf in limits:
         yield "the size of the error was not limited, and cosine is blind to scale"
-    noisy = (each for each in judge.findings if each.reading.noise and judge.criteria.is_default(each.port))
-    if noise := max((each.reading.noise for each in noisy), default=0):
-        yield f"atol is up to {noise:.2g} because A amplifies its own rounding"
+    yield from _about_rounding(judge)
     if lone := [port.name for port in pair.inputs if None in (port.a, port.b)]:
         yield f"only one of the models takes {quoted(lone, 3)}"
     yield from evidence.caveats
     yield from _about_the_search(judge)
-    yield from _about_deployment(judge)
     shown = {finding.port for finding in judge.findings if not finding.reading.blank}
     if blank := [port.name for port in pair.outputs if port not in shown]:
         yield f"{quoted(blank, 3)} held no finite value other than zero, which shows little"
@@ -141,16 +141,14 @@ def _about_the_search(judge: Judge) -> Iterator[str]:
         yield f"but a changed region never ran (region {first.number}, {first.kind}, in {where}){more}"
 
 
-def _about_deployment(judge: Judge) -> Iterator[str]:
-    agreed = {
-        (finding.sample.number, finding.port) for finding in judge.findings if finding.status == "match"
-    }
-    findings = (finding for sample in judge.evidence.deployed for finding in judge.criteria.findings(sample))
-    if failing := [
-        each for each in findings if each.status != "match" and (each.sample.number, each.port) in agreed
-    ]:
-        worst = max(failing, key=lambda finding: finding.rank)
-        if worst.is_averaged:
-            worst = worst._replace(detail="no longer meets the requirement")
-        where = _located(worst)
-        yield f"but with B at optimization level 'all' they disagree: {where}; see bisect_optimizers"
+def _about_rounding(judge: Judge) -> Iterator[str]:
+    ruled = [
+        (each.port, ruling)
+        for each in judge.findings
+        if (ruling := each.reading.rounding) and judge.criteria.is_refereed(each.port, each.reading)
+    ]
+    if tied := list(dict.fromkeys(port.name for port, ruling in ruled if ruling.explained_by == "ties")):
+        yield f"near ties fall otherwise in {quoted(tied, 3)}, as they do when A's rounding changes"
+    wide = (ruling for port, ruling in ruled if not judge.evidence.pair.format_of(port).is_narrow)
+    if atol := max((ruling.atol for ruling in wide if ruling.explained_by == "spread"), default=0):
+        yield f"atol is up to {atol:.2g} because A amplifies its own rounding"

@@ -24,8 +24,6 @@ from onnxlab.wording import quote
 _MOST_ELEMENTS = 1 << 22  # in one sample, unless the ordinary ones are nearly that large themselves
 _LONGEST_ATTENDED = 4200  # tokens; the memory that attention takes grows with their square
 _MANY_INPUTS = 200
-_CHEAP_BYTES = 1 << 20
-_CHEAP_ELEMENTS = 20_000
 _IMAGE_AXES = {2: "the height", 3: "the width"}
 
 
@@ -97,9 +95,7 @@ class InputSpace:
 
     @cached_property
     def is_cheap(self) -> bool:
-        """Whether a run takes next to no time. This is judged by size, so that one seed gives one result."""
-        is_small = self.pair.a.model.size < _CHEAP_BYTES and sum(self._elements.values()) < _CHEAP_ELEMENTS
-        return is_small and len(self.feeds.inputs) <= _MANY_INPUTS
+        return self.pair.is_cheap(sum(self._elements.values())) and len(self.feeds.inputs) <= _MANY_INPUTS
 
     def small_batch(self) -> dict[str, int]:
         return dict.fromkeys(self.dims("batch", "rows"), 1)

@@ -33,11 +33,10 @@ class Search:
         evidence, self._executor = judge.evidence, executor
         self._space = InputSpace(evidence.pair, feeds, choice, first.feed)
         self._targeting = Targeting(self._space, evidence.changes)
-        self._triage = Triage(judge, self._space, self._targeting, self._run)
-        self._is_close_call = self._triage.is_close_call(judge.findings)
+        self._triage = Triage(judge, self._space)
         self._number = len(evidence.samples)  # that a counterexample will have
         wanted = evidence.pair.options.search
-        self._allowed = DEFAULT_SAMPLES if wanted is True else int(wanted)
+        self._allowed = DEFAULT_SAMPLES if wanted is True else int(wanted or 0)
         self._used = 0
         self._visited: set[Body] = set()
         typical = dict.fromkeys(evidence.pair.outputs, 0.0)
@@ -68,7 +67,6 @@ class Search:
         return [
             *aimed,
             *real,
-            *([generic.close_call(self._space)] if self._is_close_call else []),
             *(e for e in generic.doubtful(self._space) if e.attempts and e.name not in names),
         ]
 
@@ -121,7 +119,7 @@ class Search:
             return None
         self._used += 1
         trial = self._run(varied.feed, "glance")
-        if self._space.draws and self._triage.suspects(trial):
+        if self._space.draws and self._triage.is_undecided(trial):
             trial = self._run(varied.feed)
         if trial.sample.timed_out:
             self._allowed = 0  # Each further sample might take as long.
@@ -131,7 +129,7 @@ class Search:
         context = Context(output_stats.rows_of(feed), least_typical=self._typical)
         trial = self._executor.execute(Task(self._number, feed, context, purpose=purpose))
         self._visited |= trial.sample.visited
-        return trial
+        return trial.unoptimized or trial
 
     def _shrunk(self, edge: EdgeCase, example: Counterexample, outcome: Ruling) -> tuple[Trial, Ruling]:
         """The smallest counterexample that stands up to triage, labelled with what is unusual about it."""

@@ -25,7 +25,6 @@ LONG = 131  # tokens: odd, and past the common block sizes of 64 and 128
 _LONG_IF_COSTLY = 67
 _LONG_IMAGE = 416
 _LARGE_BATCH = 17
-_CLOSE_CALL_DRAWS, _CLOSE_CALL_ROWS = 24, 8
 _MOST_COMBINED = 3  # conditions
 _MOST_ALONE = 4  # dimensions
 
@@ -43,12 +42,6 @@ def real(space: InputSpace) -> Iterator[EdgeCase]:
     yield from _masks(space)
     yield from _sizes(space)
     yield from _structures(space)
-
-
-def close_call(space: InputSpace) -> EdgeCase:
-    attempt = Attempt(ORDINARY.when, beside=dict.fromkeys(space.dims("batch"), _CLOSE_CALL_ROWS))
-    why = "the error is more than rounding, and close to the tolerance"
-    return EdgeCase("a close call", why, [attempt] * _CLOSE_CALL_DRAWS, "ordinary")
 
 
 def doubtful(space: InputSpace) -> Iterator[EdgeCase]:

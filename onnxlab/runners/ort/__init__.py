@@ -1,1 +1,0 @@
-"""The old name of `ModelRunner`, until the executor has moved on."""
