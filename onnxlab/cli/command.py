@@ -6,7 +6,8 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,8 @@ from onnxlab.files import report_path, spare, typed_path
 from onnxlab.wording import plain, quote
 
 if TYPE_CHECKING:
-    from onnxlab.cli.printing import Printer
     from onnxlab.graph import Model
+    from onnxlab.views.report import Part
 
 MATCH, MISMATCH, TROUBLE = 0, 1, 2
 
@@ -99,34 +100,38 @@ def _models(parser: Parser, flags: argparse.Namespace) -> tuple[str, str]:
 def _run_for_git(change: git.Change, flags: argparse.Namespace) -> int:
     """Any status but 0 would make git stop, and leave the other files unshown."""
     from onnxlab.graph import Graph
+    from onnxlab.views.report import Sentence
 
-    printer = _printer(flags)
+    show = _printer(flags)
     title = change.path if change.path == change.new_path else f"{change.path} → {change.new_path}"
     try:
         with TemporaryDirectory() as folder:
             old = change.old and git.content(change.old, change.path, Path(folder, "old"))
             new = change.new and git.content(change.new, change.new_path, Path(folder, "new"))
             if old and new:
-                printer.say("onnxdiff", title, "neutral")
+                show([Sentence("onnxdiff", title)])
                 a, b = git.comparable(old, new)
                 _run(a, b, flags)
             elif only := old or new:
-                printer.say("Deleted" if old else "Added", f"{title}, {Graph(only)!r}", "neutral")
+                show([Sentence("Deleted" if old else "Added", f"{title}, {Graph(only)!r}")])
             else:
-                printer.say("Unmerged", title, "warn")
+                show([Sentence("Unmerged", title, "warn")])
     except OnnxLabError as error:
-        printer.say("Not compared", f"{title}: {error}", "bad")
+        show([Sentence("Not compared", f"{title}: {error}", "bad")])
     return MATCH
 
 
-def _printer(flags: argparse.Namespace) -> "Printer":
-    from onnxlab.cli.printing import Markdown, Terminal
+def _printer(flags: argparse.Namespace) -> Callable[[Iterable["Part"]], None]:
+    from onnxlab.views.report import as_markdown
+    from onnxlab.views.report.to_terminal import Terminal
 
-    return Markdown() if flags.markdown else Terminal()
+    if flags.markdown:
+        return lambda parts: print(as_markdown(parts, flags.detail), end="")
+    return partial(Terminal().show, full=flags.detail)
 
 
 def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
-    from onnxlab.cli.report import Report
+    from onnxlab.cli.findings import Findings
     from onnxlab.graph import as_model
 
     run = flags.ort and not flags.no_run
@@ -138,28 +143,29 @@ def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
     target = None if flags.repair is None else _repair_path(flags, models)
     if flags.html and report_path(flags.html) == target:
         raise OptionError("--html and --repair name the same file. Give each its own.")
-    report, printer = Report(*models, _options(flags) if run else None, flags.layers), _printer(flags)
+    found, show = Findings(*models, _options(flags) if run else None, flags.layers), _printer(flags)
     if not flags.json:
-        report.print(printer, structure=flags.struct or not run, detail=flags.detail)
-    if flags.profile and report.comparison is not None and not report.error:
-        report.time()
-    if target and report.comparison is not None and not report.error:
-        report.mend(target)
+        if flags.struct or not run:
+            show(found.structure(flags.detail))
+        show(found.verdict(flags.detail))
+    if flags.profile and found.comparison is not None and not found.error:
+        found.time()
+    if target and found.comparison is not None and not found.error:
+        found.mend(target)
     if not flags.json:
-        report.print_profile(printer)
-        report.print_repair(printer)
+        show(found.speed_and_repair(flags.detail))
     if flags.html:
-        report.write_html(flags.html)
+        found.write_html(flags.html)
     if flags.json:  # last, so that an error on the way cannot add a second object
-        print(report.as_json())
-    if report.error:
-        _complain(report.error)
+        print(found.as_json())
+    if found.error:
+        _complain(found.error)
         return TROUBLE
-    if report.repair is not None:
-        return MATCH if report.repair else MISMATCH
-    if report.comparison is None:
-        return MATCH if report.diff.same_graph else MISMATCH
-    return {"match": MATCH, "mismatch": MISMATCH}.get(report.comparison.verdict, TROUBLE)
+    if found.repair is not None:
+        return MATCH if found.repair else MISMATCH
+    if found.comparison is None:
+        return MATCH if found.diff.same_graph else MISMATCH
+    return {"match": MATCH, "mismatch": MISMATCH}.get(found.comparison.verdict, TROUBLE)
 
 
 def _repair_path(flags: argparse.Namespace, models: Sequence["Model"]) -> Path:

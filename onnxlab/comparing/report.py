@@ -1,20 +1,48 @@
-"""A comparison for reading: as text, in a notebook and as a page."""
+"""The report of a `Comparison`, and the pieces of it that the widgets show on their own."""
 
-import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from onnxlab.comparing.summary import Summary
-from onnxlab.views import html, text
+from onnxlab.views.report import (
+    Notes,
+    Part,
+    Picture,
+    Section,
+    Sentence,
+    Table,
+)
 from onnxlab.wording import count
 
-TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
+if TYPE_CHECKING:
+    from onnxlab.comparing.result import Comparison
 
+_TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 _LAYERS = [
     *("name_a", "name_b", "op", "op_b", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs"),
     *("span", "scope", "detail"),
 ]
-_MOST_ROWS = 1_000  # of a table on a page
+
+
+def parts(result: "Comparison", full: bool, with_coverage: bool) -> Iterator[Part]:
+    """It runs no model, so it has the culprits only if they were computed."""
+    yield headline(result.verdict, result.reason)
+    yield Section.of_table("Outputs", Table(brief_outputs(result.outputs)))
+    yield from scores(result)
+    if full:
+        yield Section.of_table("Tolerances", Table(result.tolerances.dropna(axis=1, how="all")))
+    if result.has_layers:
+        yield from _culprits(result)
+    yield edges(result.edges)
+    if with_coverage:
+        yield coverage(result.coverage)
+    yield Section.of_table("Inputs", Table(result.inputs, rows_in_full=200), folded=True)
+    yield Notes(result.notes)
+
+
+def headline(verdict: str, reason: str) -> Sentence:
+    return Sentence(verdict.capitalize(), reason, _TONES[verdict])
 
 
 def brief_outputs(outputs: pd.DataFrame) -> pd.DataFrame:
@@ -58,30 +86,27 @@ def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:
     )
 
 
-def scores(means: pd.DataFrame, flipped: pd.DataFrame, limit: int) -> html.Html:
-    """The metrics, and the rows on which the models choose different classes. Empty if there are none."""
-    rows = html.table(flipped.dropna(axis=1, how="all"), limit)
-    return html.join(
-        html.table(means, 50) if len(means) else "",
-        html.section(f"{count(len(flipped), 'row')} flipped", rows, open=False) if len(flipped) else "",
-    )
+def scores(result: "Comparison", rows: int = 10) -> Iterator[Section]:
+    """The metrics, and the rows on which the models choose different classes."""
+    flipped = result.flipped.dropna(axis=1, how="all")
+    yield Section.of_table("Scores", Table(result.scores, 50))
+    yield Section.of_table(f"{count(len(flipped), 'row')} flipped", Table(flipped, rows), folded=True)
 
 
-def edges(table: pd.DataFrame) -> html.Html:
+def edges(table: pd.DataFrame) -> Section:
     """What the search tried, unfolded if it found something."""
     return _by_status("Edges that the search tried", table, ("differs", "warning"))
 
 
-def coverage(table: pd.DataFrame) -> html.Html:
+def coverage(table: pd.DataFrame) -> Section:
     """The changed regions, unfolded if one never ran."""
     return _by_status("Changed regions", table, ("unreached",), first=("unreached", "differs"))
 
 
 def _by_status(
     title: str, table: pd.DataFrame, alarming: tuple[str, ...], first: tuple[str, ...] = ()
-) -> html.Html:
-    if table.empty:
-        return html.Html()
+) -> Section:
+    """The alarming rows stand alone, and the rest are folded away."""
     order = {status: place for place, status in enumerate(first or alarming)}
     table = table.sort_values(
         "status", key=lambda column: column.map(order).fillna(len(order)), kind="stable"
@@ -91,44 +116,17 @@ def _by_status(
         f"{number:,} {status if number == 1 else plural.get(str(status), status)}"
         for status, number in table.status.value_counts(sort=False).items()
     )
-    return html.section(f"{title} ({counts})", html.table(table, 40), open=any(table.status.isin(alarming)))
+    title, is_alarming = f"{title} ({counts})", table.status.isin(alarming)
+    if not is_alarming.any():
+        return Section.of_table(title, Table(table, 40, 200), folded=True)
+    others = Section.of_table("The others", Table(table[~is_alarming], 40, 200), folded=True)
+    return Section(title, [Table(table[is_alarming], 40, 200), others])
 
 
-def as_text(summary: Summary) -> str:
-    headline = text.plain(f"{summary.verdict.capitalize()}: {summary.reason}")
-    parts = [f"{headline}\n{text.table(brief_outputs(summary.outputs), 10)}"]
-    if len(summary.scores):
-        parts.append(text.table(summary.scores, 10))
-    return "\n\n".join(parts)
-
-
-def as_html(summary: Summary, full: bool = False) -> html.Html:
-    """A page is `full`: it has room for every culprit, and says which tolerances were in force."""
-    limit = _MOST_ROWS if full else 10
-    parts = [
-        html.verdict(summary.verdict.capitalize(), summary.reason, TONES[summary.verdict]),
-        html.table(brief_outputs(summary.outputs), max(limit, 20)),
-        scores(summary.scores, summary.flipped, limit),
-    ]
-    if full:
-        parts.append(
-            html.section("Tolerances", html.table(summary.tolerances.dropna(axis=1, how="all"), limit))
-        )
-    if summary.layers is not None and (culprits := summary.culprits) is not None:
-        from onnxlab.views import plots
-        from onnxlab.views.figure import png
-
-        plot = html.image(png(plots.error_by_depth(summary.layers, culprits)), "Error by depth")
-        table = html.table(brief_layers(culprits), max(limit, len(culprits)) if full else limit)
-        parts.append(html.section(f"Culprits ({len(culprits)})", html.join(plot, table)))
-    parts.append(edges(summary.edges))
-    if summary.coverage is not None:
-        parts.append(coverage(summary.coverage))
-    parts.append(html.section("Inputs", html.table(summary.inputs), open=False))
-    return html.join(*parts, html.bullets(summary.notes))
-
-
-def as_page(summary: Summary, path: str | os.PathLike[str] | None) -> str:
-    subject = summary.subject
-    body = html.join(as_html(summary, full=True), subject.as_html())
-    return html.page(f"{subject.a.name} against {subject.b.name}", body, path)
+def _culprits(result: "Comparison") -> Iterator[Part]:
+    culprits, plot = result.culprits, Picture(result.plot, "Error by depth")
+    if culprits.empty:
+        yield from (Sentence("No culprit", "no layer adds error beyond rounding."), plot)
+    else:
+        table = Table(brief_layers(culprits), 10, len(culprits), minor=("name_b", "max_abs"))
+        yield Section(f"Culprits ({len(culprits):,})", [plot, table])

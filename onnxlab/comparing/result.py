@@ -1,6 +1,6 @@
 """The result of `compare`."""
 
-import os
+from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import fields, replace
 from typing import Any
@@ -11,7 +11,6 @@ from onnxlab.blame.case import Case
 from onnxlab.comparing import report, tables
 from onnxlab.comparing.layers import Inquiry, LayerMembers
 from onnxlab.comparing.subject import Subject
-from onnxlab.comparing.summary import Summary
 from onnxlab.errors import OptionError, RunError
 from onnxlab.inputs.data import Inputs
 from onnxlab.inputs.feeds import Feed
@@ -25,10 +24,14 @@ from onnxlab.verdict.judging.reason import reason
 from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pipeline import feed_again
 from onnxlab.verdict.records import Evidence, Trial
+from onnxlab.views.report import (
+    Part,
+    Reported,
+)
 from onnxlab.wording import plain, quoted
 
 
-class Comparison(LayerMembers):
+class Comparison(LayerMembers, Reported):
     """Whether two models compute the same. It is true only on a match. Made by `compare`."""
 
     __slots__ = ("_blamed", "_evidence", "_inquiries", "_judge", "_subject")
@@ -191,40 +194,14 @@ class Comparison(LayerMembers):
         criteria = Criteria(old.pair, replace(old.tolerances, **limits), required)
         return Comparison(self._evidence, criteria, self._subject.with_options(**tolerances), self._inquiries)
 
-    def summarize(self) -> Summary:
-        """What a report needs, as plain data. It runs no model."""
-        return Summary(
-            verdict=self.verdict,
-            reason=self.reason,
-            outputs=self.outputs,
-            inputs=self.inputs,
-            notes=self.notes,
-            layers=self.layers if self.has_layers else None,
-            culprits=self.culprits if self.has_layers else None,
-            subject=self._subject,
-            tolerances=self.tolerances,
-            edges=self.edges,
-            coverage=self.coverage if self._has_coverage else None,
-            scores=self.scores,
-            flipped=self.flipped,
-        )
+    def _describe(self, full: bool) -> Iterable[Part]:
+        return report.parts(self, full, self._has_coverage)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page. It has the layers if they were computed.
+    def _title(self) -> str:
+        return f"{self._subject.a.name} against {self._subject.b.name}"
 
-        Args:
-            path: A file to write it to as well.
-
-        Example:
-            >>> compare("a.onnx", "b.onnx").to_html("report.html")
-        """
-        return report.as_page(self.summarize(), path)
-
-    def _repr_html_(self) -> str:
-        return report.as_html(self.summarize())
-
-    def __repr__(self) -> str:
-        return report.as_text(self.summarize())
+    def _closing(self) -> Iterable[Part]:
+        return [self._subject.reproduction()]
 
     def _worst_kept(self) -> int:
         """The worst sample. Under other tolerances than the first, its tensors may be gone."""

@@ -27,7 +27,13 @@ from onnxlab.graph import Model
 from onnxlab.graph.storage import data_folders
 from onnxlab.inputs import files as array_files
 from onnxlab.runners import Runtime
-from onnxlab.views import html, naming
+from onnxlab.views import naming
+from onnxlab.views.report import (
+    Code,
+    Remark,
+    Section,
+    Table,
+)
 from onnxlab.views.tables import frame
 from onnxlab.wording import plain, shorten
 
@@ -126,15 +132,14 @@ class Subject:
         keywords = [f"{name}={code}" for name, code in self.options.items()] if function != "diff" else []
         return f"onnxlab.{function}({', '.join([self.a.code, self.b.code, *keywords])})"
 
-    def as_html(self, function: str = "compare") -> html.Html:
+    def reproduction(self, function: str = "compare") -> Section:
         """The closing section of a page."""
         return reproduction([self.call(function)], identities({"A": self.a, "B": self.b}))
 
 
-def reproduction(code: Sequence[str], models: pd.DataFrame) -> html.Html:
+def reproduction(code: Sequence[str], models: pd.DataFrame) -> Section:
     """Code that runs in a new notebook, and all that a reader needs to tell why their figures differ."""
-    body = html.join(html.code(program(code)), html.table(models), html.muted(environment()))
-    return html.section("To reproduce", body)
+    return Section("To reproduce", [Code(program(code)), Table(models), Remark(environment())])
 
 
 def program(code: Sequence[str]) -> str:

@@ -8,7 +8,11 @@ from onnxlab.comparing import compare
 from onnxlab.diffing import diff
 from onnxlab.graph import Graph, ModelLike
 from onnxlab.runners import Runtime
-from onnxlab.views import text
+from onnxlab.views.report import (
+    Table,
+    as_text,
+)
+from onnxlab.wording import plain
 
 __all__ = ["differ"]
 
@@ -61,12 +65,12 @@ def differ(
     passes = (samples.status == "match") | ((samples.status == "mismatch") & (samples.cosine >= least))
     outputs = comparison.outputs
     if (outputs.shape_a != outputs.shape_b).any() or outputs.shape_a.isna().any():
-        print(f"\nThe outputs do not correspond. {text.plain(comparison.reason)}")
-        print(text.table(outputs[["name_a", "shape_a", "name_b", "shape_b"]], len(outputs)))
+        print(f"\nThe outputs do not correspond. {plain(comparison.reason)}")
+        print(as_text([Table(outputs[["name_a", "shape_a", "name_b", "shape_b"]], len(outputs))]))
     else:
         worst = samples.assign(passes=passes).sort_values(["passes", "cosine"]).drop_duplicates("name_a")
         table = pd.DataFrame({"output": worst.name_a, "cosine": worst.cosine, "passes": worst.passes})
         if detial if detail is None else detail:
             table = table.assign(shape=worst.shape_a, max_abs=worst.max_abs)
-        print(f"\n{text.table(table.reset_index(drop=True), len(table))}")
+        print(f"\n{as_text([Table(table, len(table))])}")
     return bool(len(passes) and passes.all())

@@ -1,6 +1,5 @@
 """`diff` and its result."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -21,7 +20,8 @@ from onnxlab.diffing import (
 from onnxlab.diffing.outline import Outline, Tally
 from onnxlab.diffing.tallies import Tallies
 from onnxlab.graph import ModelLike, as_model, blocks, collector
-from onnxlab.views import html, naming
+from onnxlab.views import naming
+from onnxlab.views.report import Part, Reported
 from onnxlab.views.tables import frame
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def diff(a: ModelLike, b: ModelLike) -> "Diff":
         return Diff(align(as_model(a), as_model(b)))
 
 
-class Diff:
+class Diff(Reported):
     """The structural difference of two models, as `diff` returns it.
 
     Start with `changes` and `blocks`; `nodes` and `weights` have the details. Tables are computed on first
@@ -187,26 +187,11 @@ class Diff:
         """
         return drawing.figure(self._alignment, region, block, node, weight)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page, as text.
+    def _describe(self, full: bool) -> Iterable[Part]:
+        return report.parts(self, full)
 
-        Args:
-            path: A file to write it to as well.
-
-        Raises:
-            OptionError: The file cannot be written, or holds something other than a page.
-
-        Example:
-            >>> diff(a, b).to_html("diff.html")
-        """
-        title = f"{self.outline.name_a} → {self.outline.name_b}"
-        return html.page(title, report.as_html(self, full=True), path)
-
-    def _repr_html_(self) -> str:
-        return str(report.as_html(self, full=False))
-
-    def __repr__(self) -> str:
-        return report.as_text(self)
+    def _title(self) -> str:
+        return f"{self.outline.name_a} → {self.outline.name_b}"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A Diff is neither true nor false. Test its `identical` or its `same_graph`.")

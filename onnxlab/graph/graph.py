@@ -342,7 +342,8 @@ class Graph:
         return f"<Graph {self._editor.model.name!r}: {self._summary()}>"
 
     def _repr_html_(self) -> str:
-        from onnxlab.views import html, tables
+        from onnxlab.views import tables
+        from onnxlab.views.report import Section, Sentence, Table, as_html
 
         model = self._editor.model
         ends = [("input", name) for name in self.inputs] + [("output", name) for name in self.outputs]
@@ -351,11 +352,8 @@ class Graph:
             {column: entries.COLUMNS[column] for column in ("kind", "name", "dtype", "shape")},
         )
         operators = tables.frame(self.op_counts.most_common(), {"op": "string", "count": "int64"})
-        return html.join(
-            html.verdict(model.name, self._summary(), "neutral"),
-            html.table(interface),
-            html.section("Operators", html.table(operators, 100), open=False),
-        )
+        counts = Section("Operators", [Table(operators, 100)], folded=True)
+        return as_html([Sentence(model.name, self._summary()), Table(interface), counts])
 
     def _summary(self) -> str:
         main = self._editor.model.main

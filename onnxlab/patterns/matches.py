@@ -1,6 +1,5 @@
 """What `Pattern.find` returns."""
 
-import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import cached_property
@@ -14,9 +13,9 @@ from onnxlab.graph.names import detached
 from onnxlab.graph.ops import constants
 from onnxlab.patterns.language.syntax import MORE
 from onnxlab.patterns.matching.search import Found
-from onnxlab.views import html, text
+from onnxlab.views.report import Code, Part, Picture, Reported, Sentence, Table
 from onnxlab.views.tables import frame
-from onnxlab.wording import count, suggest
+from onnxlab.wording import count, plain, suggest
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -71,10 +70,10 @@ class Match:
 
     def __repr__(self) -> str:
         nodes = ", ".join(f"{node.op} {node.id!r}" for node in self._found.nodes)
-        return f"<Match {text.plain(nodes)}>"
+        return f"<Match {plain(nodes)}>"
 
 
-class Matches(Sequence[Match]):
+class Matches(Reported, Sequence[Match]):
     """All the matches of a pattern, in the graph's order."""
 
     def __init__(self, model: Model, found: list[Found], pattern: str) -> None:
@@ -119,40 +118,19 @@ class Matches(Sequence[Match]):
 
         return draw(self.to_networkx(i), f"Match {i} in {self._model.name}")
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page with every match, also written to `path` if that is given.
-
-        Raises:
-            OptionError: The file cannot be written, or holds something other than a page.
-
-        Example:
-            >>> silu.find(model).to_html("matches.html")
-        """
-        return html.page(f"Matches in {self._model.name}", self._html(len(self)), path)
-
-    def __repr__(self) -> str:
-        headline = text.plain(f"{count(len(self), 'match', 'matches')} in {self._model.name}")
-        return f"{headline}\n{text.table(self._shown(), 10)}" if self else headline
-
-    def _repr_html_(self) -> str:
-        return self._html(10)
-
-    def _shown(self) -> "pd.DataFrame":
-        return without_empty_scope(self.to_frame().drop(columns="nodes"))
-
-    def _html(self, rows: int) -> html.Html:
-        found, where = count(len(self), "match", "matches"), f"in {self._model.name}"
+    def _describe(self, full: bool) -> Iterator[Part]:
+        found = f"{count(len(self), 'match', 'matches')} in {self._model.name}"
         if not self:
-            hint = f"{where}. The pattern's explain() lists the near misses."
-            return html.join(html.verdict(found, hint, "warn"), html.code(self._pattern))
-        from onnxlab.views.figure import png
+            yield Sentence(found, "the pattern's explain() lists the near misses.", "warn")
+            yield Code(self._pattern)
+            return
+        yield Sentence(found, tone="good")
+        yield Code(self._pattern)
+        yield Table(without_empty_scope(self.to_frame().drop(columns="nodes")), 10, len(self))
+        yield Picture(self.draw, "The first match and its neighbours")
 
-        return html.join(
-            html.verdict(found, where, "good"),
-            html.code(self._pattern),
-            html.table(self._shown(), rows),
-            html.image(png(self.draw()), "The first match and its neighbours"),
-        )
+    def _title(self) -> str:
+        return f"Matches in {self._model.name}"
 
 
 def without_empty_scope(table: "pd.DataFrame") -> "pd.DataFrame":

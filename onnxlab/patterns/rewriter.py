@@ -1,6 +1,7 @@
 """`rewrite`: replace what a pattern matches."""
 
 import warnings
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,13 @@ from onnxlab.patterns.language import parser
 from onnxlab.patterns.matches import checked_index, without_empty_scope
 from onnxlab.patterns.pattern import Pattern
 from onnxlab.patterns.rewriting import inheriting, passes
-from onnxlab.views import html, text
+from onnxlab.views.report import (
+    Part,
+    Reported,
+    Section,
+    Sentence,
+    Table,
+)
 from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain
 
@@ -102,7 +109,7 @@ def _size(model: Model) -> int:
     return sum(len(scope.nodes) for scope in model.scopes)
 
 
-class Rewrite:
+class Rewrite(Reported):
     """A rewritten model, as `rewrite` returns it. Matches are numbered as `Pattern.find` numbers them."""
 
     def __init__(
@@ -184,22 +191,18 @@ class Rewrite:
             ]
         return added, _producers(scope, [node.id for node in old])
 
-    def _headline(self) -> tuple[str, str]:
-        skipped = sum(bool(outcome.reason) for outcome in self._last.outcomes)
-        sizes = f"in {self._before.name}: {_size(self._before):,} → {_size(self._last.after):,} nodes"
-        return f"{count(self.count, 'match', 'matches')} replaced", f"{sizes}, {skipped:,} skipped"
-
-    def __repr__(self) -> str:
-        headline, skipped = text.plain(" ".join(self._headline())), without_empty_scope(self.skipped)
-        return f"{headline}\n{text.table(skipped, 5)}" if len(skipped) else headline
-
-    def _repr_html_(self) -> str:
+    def _describe(self, full: bool) -> Iterator[Part]:
         skipped = without_empty_scope(self.skipped)
-        banner = html.verdict(*self._headline(), "good" if self.count and not len(skipped) else "warn")
-        notes = (html.verdict("An attribute was lost", message, "warn") for message in self.warnings)
-        return html.join(
-            banner, *notes, html.section("Skipped", html.table(skipped, 10)) if len(skipped) else ""
+        yield Sentence(
+            f"{count(self.count, 'match', 'matches')} replaced in {self._before.name}",
+            f"{_size(self._before):,} → {_size(self._last.after):,} nodes, {len(skipped):,} skipped",
+            "good" if self.count and skipped.empty else "warn",
         )
+        yield from (Sentence("An attribute was lost", message, "warn") for message in self.warnings)
+        yield Section.of_table("Skipped", Table(skipped, 10))
+
+    def _title(self) -> str:
+        return f"Rewrite of {self._before.name}"
 
 
 def _producers(scope: Scope, names: list[str]) -> list[Node]:

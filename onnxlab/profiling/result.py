@@ -1,6 +1,6 @@
 """`profile`, and its result."""
 
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -19,13 +19,15 @@ from onnxlab.profiling.measuring import RUNS_FOR_INTERVAL, Spread
 from onnxlab.profiling.node_times import node_times
 from onnxlab.runners import Run, Runtime
 from onnxlab.runners.pool import borrow
-from onnxlab.views import html, text
+from onnxlab.views.report import Part, Picture, Reported, Section, Sentence, Table
 from onnxlab.views.tables import frame
-from onnxlab.wording import count, plain
+from onnxlab.wording import count
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# The options of `compare` that say what is fed, and so apply to a profile too.
+FEEDING = ("inputs", "seed", "dims", "ranges", "fill", "names", "batch_size", "labels", "timeout")
 _SHOWN = 10  # rows
 _NOISE = 0.02  # Two loads of one model differ by about this much, whatever the interval says.
 
@@ -120,7 +122,7 @@ def _reason(spreads: list[Spread], speed_up: Spread | None, runs: int, sizes: st
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Profile:
+class Profile(Reported):
     """How long each model takes, and where. Made by `profile`.
 
     Attributes:
@@ -147,47 +149,24 @@ class Profile:
         times = times.loc[times.max(axis=1).nlargest(_SHOWN).index]
         return timing_plot(times, times.index.tolist(), "Time by operator")
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page.
-
-        Args:
-            path: A file to write it to as well.
-
-        Raises:
-            OptionError: The file cannot be written, or holds something other than a report.
-
-        Example:
-            >>> speed.to_html("speed.html")
-        """
-        blocks = html.section(
-            "Blocks", html.table(self._without_b(self.blocks), len(self.blocks)), open=False
-        )
-        body = html.join(self._as_html(), blocks, self._subject.as_html("profile"))
-        return html.page(f"Speed of {self._subject.title}", body, path)
-
-    @property
-    def _largest(self) -> tuple[str, pd.DataFrame]:
-        """The changes that matter most; or, without any, the slowest nodes."""
+    def _describe(self, full: bool) -> Iterator[Part]:
+        yield Sentence("Speed", self.reason)
+        yield Section("Whole runs", [Table(self.summary)])
+        yield Picture(self.plot, "Time by operator")
         if self.regions.region.notna().any():
-            return "Largest changes", self.regions
-        return "Slowest nodes", self._without_b(self.nodes[["name_a", "op_a", "block", "ms_a", "ms_b"]])
+            yield Section("Largest changes in time", [Table(self.regions, _SHOWN, _SHOWN)])
+        else:
+            nodes = self._without_b(self.nodes[["name_a", "op_a", "block", "ms_a", "ms_b"]])
+            yield Section("Slowest nodes", [Table(nodes, _SHOWN, _SHOWN)])
+        if full:
+            blocks = self._without_b(self.blocks)
+            yield Section.of_table("Blocks", Table(blocks, rows_in_full=len(blocks)), folded=True)
+
+    def _title(self) -> str:
+        return f"Speed of {self._subject.title}"
+
+    def _closing(self) -> Iterator[Part]:
+        yield self._subject.reproduction("profile")
 
     def _without_b(self, table: pd.DataFrame) -> pd.DataFrame:
         return table if len(self.summary) > 1 else table.drop(columns="ms_b")
-
-    def _as_html(self) -> html.Html:
-        from onnxlab.views.figure import png
-
-        title, table = self._largest
-        return html.join(
-            html.verdict("Speed", self.reason, "neutral"),
-            html.table(self.summary),
-            html.image(png(self.plot()), "Time by operator"),
-            html.section(title, html.table(table, _SHOWN)),
-        )
-
-    def _repr_html_(self) -> str:
-        return self._as_html()
-
-    def __repr__(self) -> str:
-        return f"{plain(self.reason)}\n{text.table(self.summary)}\n{text.table(self._largest[1], _SHOWN)}"

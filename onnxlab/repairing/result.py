@@ -1,8 +1,7 @@
 """`Repair`: the mended model, what it cost, and the trade-off on the way."""
 
-import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -16,9 +15,10 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Graph, Model
 from onnxlab.repairing.evaluator import Choice, Point
 from onnxlab.repairing.parts import Part
-from onnxlab.views import html, naming, text
+from onnxlab.views import naming, report
+from onnxlab.views.report import Picture, Reported, Section, Sentence, Table
 from onnxlab.views.tables import frame
-from onnxlab.wording import count, plain
+from onnxlab.wording import count
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,7 +61,7 @@ def steps_table(points: Sequence[Point]) -> pd.DataFrame:
     return frame(rows, STEPS)
 
 
-class Repair:
+class Repair(Reported):
     """B with some pieces of A.
 
     It is true only if a fresh comparison of that model matches. Made by `repair`.
@@ -176,46 +176,19 @@ class Repair:
 
         return trade_off_plot(self.steps, self.target)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page.
+    def _describe(self, full: bool) -> Iterator[report.Part]:
+        if self:
+            yield Sentence("Repaired", self.reason, "good")
+        else:
+            yield Sentence("Not repaired", self.reason, "warn" if self._outcome.stopped else "bad")
+        if pieces := len(self._outcome.restored):
+            steps = self.steps.rename(columns={"figure": self.target})
+            plot = Picture(self.plot, f"{self.target} against the bytes added")
+            yield Section("Trade-off", [plot, Table(steps, len(steps))])
+            yield Section(f"Restored ({pieces:,})", [Table(self.restored, rows_in_full=pieces)])
 
-        Args:
-            path: A file to write it to as well.
+    def _title(self) -> str:
+        return f"Repair of {self._outcome.subject.title}"
 
-        Raises:
-            OptionError: The file cannot be written, or holds something other than a report.
-
-        Example:
-            >>> mended.to_html("repair.html")
-        """
-        subject = self._outcome.subject
-        body = html.join(self._as_html(len(self._outcome.restored)), subject.as_html("repair"))
-        return html.page(f"Repair of {subject.title}", body, path)
-
-    def _as_html(self, rows: int) -> html.Html:
-        from onnxlab.views.figure import png
-
-        parts = [
-            html.verdict(
-                self._word, self.reason, "good" if self else "warn" if self._outcome.stopped else "bad"
-            )
-        ]
-        if self._outcome.restored:
-            plot = html.image(png(self.plot()), f"{self.target} against the bytes added")
-            steps = html.table(self.steps.rename(columns={"figure": self.target}), len(self._outcome.points))
-            parts.append(html.section("Trade-off", html.join(plot, steps)))
-            parts.append(
-                html.section(f"Restored ({len(self._outcome.restored)})", html.table(self.restored, rows))
-            )
-        return html.join(*parts)
-
-    @property
-    def _word(self) -> str:
-        return "Repaired" if self else "Not repaired"
-
-    def _repr_html_(self) -> str:
-        return self._as_html(10)
-
-    def __repr__(self) -> str:
-        table = f"\n{text.table(self.restored, 10)}" if self._outcome.restored else ""
-        return plain(f"{self._word}: {self.reason}") + table
+    def _closing(self) -> Iterator[report.Part]:
+        yield self._outcome.subject.reproduction("repair")

@@ -3,11 +3,15 @@
 from typing import Any
 
 from onnxlab.comparing import Comparison, compare
-from onnxlab.comparing.report import brief_layers
-from onnxlab.diffing import diff, headline, report
+from onnxlab.diffing import diff
 from onnxlab.errors import RunError
 from onnxlab.graph import ModelLike
-from onnxlab.views import text
+from onnxlab.views.report import (
+    Remark,
+    Sentence,
+    as_text,
+    describe,
+)
 
 __tracebackhide__ = True  # pytest shows the user's line, not ours
 
@@ -27,9 +31,7 @@ def assert_same_graph(a: ModelLike, b: ModelLike) -> None:
     """
     result = diff(a, b)
     if not result.same_graph:
-        tables = [("Changes", result.changes[["count", "kind"]]), *report.differences(result, full=True)]
-        parts = [f"{title}:\n{text.table(table, 10)}" for title, table in tables if len(table)]
-        raise AssertionError("\n\n".join([text.plain(": ".join(headline(result))), *parts]))
+        raise AssertionError(as_text(describe(result, full=True), unfold=True))
 
 
 def assert_outputs_close(a: ModelLike, b: ModelLike, **options: Any) -> Comparison:
@@ -48,19 +50,12 @@ def assert_outputs_close(a: ModelLike, b: ModelLike, **options: Any) -> Comparis
     """
     result = compare(a, b, **options)
     if not result:
-        parts = [
-            repr(result),
-            _culprits(result),
-            *map(text.plain, result.notes),
-            f"seed={options.get('seed', 0)}",
-        ]
-        raise AssertionError("\n\n".join(filter(None, parts)))
+        trouble = []
+        try:
+            if result.verdict == "mismatch":
+                result.culprits  # noqa: B018  # The report names them once they are computed.
+        except RunError as error:
+            trouble.append(Sentence("No culprits could be found", str(error)))
+        seed = Remark(f"seed={options.get('seed', 0)}")
+        raise AssertionError(as_text([*describe(result), *trouble, seed]))
     return result
-
-
-def _culprits(result: Comparison) -> str:
-    try:
-        culprits = result.culprits if result.verdict == "mismatch" else None
-    except RunError as error:
-        return f"No culprits could be found: {error}"
-    return "" if culprits is None or culprits.empty else f"Culprits:\n{text.table(brief_layers(culprits), 5)}"

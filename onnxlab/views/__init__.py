@@ -1,4 +1,4 @@
-"""Pictures, HTML and terminal text. Views know DataFrames and networkx graphs, and nothing of ONNX.
+"""Pictures, HTML and reports. Views know DataFrames and networkx graphs, and nothing of ONNX.
 
 Import the module that you need: some load matplotlib, which a plain diff must not pay for.
 

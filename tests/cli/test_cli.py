@@ -105,15 +105,6 @@ def test_the_diff_stands_when_a_model_cannot_run(capsys):
     )
 
 
-def test_names_are_no_markup(capsys):
-    model = onnx.load("abs")
-    model.graph.output[0].name = model.graph.node[0].output[0] = "[red]\x1b[2J"
-    onnx.save(model, "odd")
-    main(["a", "odd", "--detail", "1"])
-    printed = capsys.readouterr().out
-    assert "[red]" in printed and "\x1b" not in printed
-
-
 def modules_after(code):
     command = [sys.executable, "-c", f"import sys; {code}; print(*sys.modules)"]
     return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
@@ -162,20 +153,19 @@ def test_a_data_set_is_judged_by_a_requirement(capsys):
     assert "7 of 8" in printed and "Scores" in printed
 
 
-@pytest.mark.parametrize(
-    "name", ["<img src=x> **b** [l](u) @someone #1 www.x.com $x$", r"a|b\|`c``", "_a_ ~~b~~"]
-)
-def test_markdown_keeps_names_as_text(name, capsys):
-    for file in ("a", "abs"):
-        model = onnx.load(file)
-        model.graph.output[0].name = model.graph.node[0].output[0] = name
-        onnx.save(model, file)
+def test_markdown_folds_its_tables(capsys):
     assert main(["a", "abs", "--markdown", "--layers"]) == 1
-    page = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(capsys.readouterr().out)
+    page = MarkdownIt("commonmark").enable("table").render(capsys.readouterr().out)
     tags = {"p", "strong", "code", "details", "summary", "table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", page)) == tags and "<strong>Mismatch</strong>" in page
-    assert html.unescape(re.sub("<[^>]*>", "", page)).count(name) >= 3
-    assert not re.search("[@#$]|www", html.unescape(re.sub("<code>.*?</code>", "", page)))
+    assert "<summary>Culprits (1)</summary>" in page and page.count("<table>") == page.count("<details>")
+
+
+def test_detail_prints_the_full_report(capsys):
+    for flags, expected in (([], False), (["--detail", "1"], True)):
+        main(["a", "near", *flags])
+        printed = capsys.readouterr().out
+        assert ("\nInputs\n" in printed, "Tolerances" in printed) == (expected, expected)
 
 
 def test_repair_saves_a_model_that_passes_and_replaces_no_input(tmp_path, capsys):

@@ -13,7 +13,7 @@ from support import parse
 
 from onnxlab import Graph, ModelError, diff, examples
 from onnxlab.alignment import align
-from onnxlab.diffing import headline
+from onnxlab.diffing.report import headline
 from onnxlab.graph import as_model
 from onnxlab.graph.ops.quantization import quantization
 
@@ -94,7 +94,7 @@ def test_interface_and_metadata():
     statuses = dict(zip(result.metadata.field, result.metadata.status, strict=True))
     assert (statuses["opset ai.onnx"], statuses["property author"]) == ("changed", "added")
     assert result.summary.loc["inputs"].tolist() == [0, 2, 1]
-    assert headline(result)[1].endswith("opset ai.onnx 21 → 20; inputs or outputs differ")
+    assert headline(result.outline).text.endswith("opset ai.onnx 21 → 20; inputs or outputs differ")
 
 
 def weighted(values, body="y = Mul(x, w)", **others):

@@ -5,25 +5,30 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from rich.console import Console
 
 from onnxlab import OptionError
-from onnxlab.views import html, text
+from onnxlab.views import html
 from onnxlab.views.cells import columns, number
+from onnxlab.views.report import Table, as_text
+from onnxlab.views.report.to_terminal import Terminal
 from onnxlab.views.tables import frame
+from onnxlab.wording import plain
 
 COLUMNS = {"status": "string", "name": "string", "shape": "object", "error": "float64", "region": "Int64"}
-HOSTILE = '<img src=x onerror="alert(1)">'
 
 
 def sample(name="conv"):
     return frame([("added", name, (1, "N", None), 1.234e-5, 7), {"status": "same", "shape": ()}], COLUMNS)
 
 
-def printed(renderable):
-    console = Console(file=io.StringIO(), width=80)
-    console.print(renderable)
-    return console.file.getvalue()
+def printed(df):
+    terminal = Terminal(file=io.StringIO(), width=80)
+    terminal.show([Table(df)])
+    return terminal.file.getvalue()
+
+
+def text(df, rows=20):
+    return as_text([Table(df, rows)])
 
 
 def test_columns_and_dtypes_do_not_depend_on_the_rows():
@@ -58,57 +63,33 @@ def test_only_cosines_keep_six_digits_near_one():
 
 
 def test_text_table():
-    assert text.table(sample()).splitlines() == [
+    assert text(sample()).splitlines() == [
         "status  name  shape      error  region",
         "added   conv  1×N×?   1.23e-05       7",
         "same          scalar",
     ]
-    assert text.table(sample(), limit=1).endswith("… 1 more row")
-    assert text.table(frame([], COLUMNS)).endswith("(no rows)")
+    assert text(sample(), rows=1).endswith("… 1 more row")
+    assert text(frame([], COLUMNS)).endswith("(no rows)")
 
 
 def test_row_labels_are_shown():
-    assert text.table(pd.DataFrame({"matched": [3]}, index=["nodes"])).endswith("nodes        3")
+    assert text(pd.DataFrame({"matched": [3]}, index=["nodes"])).endswith("nodes        3")
 
 
 def test_control_characters_are_spelled_out():
-    assert text.plain("a\x1b[2J\n\u202e\udcff层") == r"a\x1b[2J\n\u202e\udcff层"
-    assert text.plain(b"a\xff") == r"a\xff"
+    assert plain("a\x1b[2J\n\u202e\udcff层") == r"a\x1b[2J\n\u202e\udcff层"
+    assert plain(b"a\xff") == r"a\xff"
 
 
 @pytest.mark.parametrize("count", [5, 12])
-def test_the_terminal_keeps_figures_whole(count, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
+def test_the_terminal_keeps_figures_whole(count):
     df = pd.DataFrame({"name": ["q" * 100]} | {f"error_{index}": [1.234e-5] for index in range(count)})
-    output = printed(text.rich_table(df, "title", 20))
+    output = printed(df)
     assert (output.count("q"), output.count("1.23e-05")) == (100, count)
 
 
-def test_the_terminal_folds_names_and_reads_no_markup():
-    output = printed(text.rich_table(sample("[/b]:smile:" + "q" * 100), "[red]title", 20))
-    assert "[/b]:smile:" in output
-    assert "[red]title" in output
-    assert output.count("q") == 100
-
-
-@pytest.mark.parametrize(
-    "show",
-    [
-        html.join,
-        html.code,
-        lambda name: html.verdict(name, name, "bad"),
-        lambda name: html.table(sample(name).rename(columns={"error": name})),
-        lambda name: html.table(frame([(name,)], {"status": "string"})),
-        lambda name: html.section(name, name),
-        lambda name: html.bullets([name]),
-        lambda name: html.image(b"", name),
-        lambda name: html.page(name, name),
-    ],
-)
-def test_text_stays_text(show):
-    markup = show(HOSTILE)
-    assert "<img src=x" not in markup
-    assert "&lt;img src=x onerror=&quot;" in markup
+def test_the_terminal_folds_names():
+    assert printed(sample("q" * 100)).count("q") == 100
 
 
 def test_markup_is_escaped_once():

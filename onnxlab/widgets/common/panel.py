@@ -15,6 +15,7 @@ from IPython.display import display
 
 from onnxlab import progress
 from onnxlab.views import html
+from onnxlab.views.report import Section, as_html
 from onnxlab.widgets.common import STATIC, snapshot
 from onnxlab.widgets.common.elements import Scripted, Text, box, close_all, mark, show
 from onnxlab.widgets.common.host import Host, reporting
@@ -85,7 +86,7 @@ class Panel(w.VBox):
         with self._host.painting:
             parts, source = self._parts()
         return snapshot.fitted(
-            [self._title.html, self._host.trouble.html, self._failure.html, *parts], source
+            [self._title.html, self._host.trouble.html, self._failure.html, *parts], as_html([source])
         )
 
     def on_settled(self, callback: Callable[[], None]) -> None:
@@ -118,7 +119,7 @@ class Panel(w.VBox):
     def _refresh(self) -> None:
         raise NotImplementedError
 
-    def _parts(self) -> tuple[list[html.Html], html.Html]:
+    def _parts(self) -> tuple[list[html.Html], Section]:
         """The snapshot: what it shows, most important first, and how to reproduce that."""
         raise NotImplementedError
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import ipywidgets as w
+
 from onnxlab.views import html
 
 _MOST_BYTES = 440_000  # the notebook's JSON adds a tenth at most
@@ -12,6 +14,15 @@ _STYLE = (
     # Notebook 7 puts a tall output into a small scrolling box.
     ".jp-CodeCell.jp-mod-outputsScrolled .jp-Cell-outputArea:has(.onnxlab-snapshot){max-height:none}"
 )
+
+
+def of(widget: w.DOMWidget) -> html.Html:
+    """What the widget shows now. Texts, tables and drawings have an `html`; controls are left out."""
+    if widget.layout.display == "none":
+        return html.Html()
+    if isinstance(widget, w.Box):
+        return html.join(*map(of, widget.children))
+    return getattr(widget, "html", html.Html())
 
 
 def wrapped(content: str, key: str, revision: int) -> str:

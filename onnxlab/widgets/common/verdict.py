@@ -3,6 +3,7 @@
 from onnxlab.comparing import report
 from onnxlab.comparing.subject import Subject
 from onnxlab.views import html
+from onnxlab.views.report import as_html
 from onnxlab.widgets.common.elements import Text, problem
 from onnxlab.widgets.common.runs import Result
 from onnxlab.wording import shorten
@@ -22,8 +23,8 @@ class Verdict:
         if result.comparison is None:
             self.banner.value, self.outputs.value = problem(result.error, "Not compared"), ""
             return
-        word, reason = result.comparison.verdict, shorten(result.comparison.reason, _LONGEST_REASON)
-        self.banner.value = html.verdict(word.capitalize(), reason, report.TONES[word])
+        reason = shorten(result.comparison.reason, _LONGEST_REASON)
+        self.banner.value = as_html([report.headline(result.comparison.verdict, reason)])
         self.outputs.value = html.table(report.brief_outputs(result.comparison.outputs), 6)
 
     def clear(self) -> None:

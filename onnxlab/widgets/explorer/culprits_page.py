@@ -1,6 +1,7 @@
 """The Culprits tab: blame's layers, and what they add to the map and to a node's details."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import ipywidgets as w
@@ -13,6 +14,7 @@ from onnxlab.errors import OnnxLabError
 from onnxlab.views import html
 from onnxlab.views.block_map import Figures
 from onnxlab.views.cells import number
+from onnxlab.views.report import Picture, as_html
 from onnxlab.widgets.common.elements import Text, box, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.runs import Result, Runs, warm_sessions
@@ -100,12 +102,13 @@ class CulpritsPage(Page):
     def release(self) -> None:
         self._result = self._blamed = None
 
+    @property
+    def is_filled(self) -> bool:
+        return self._tried
+
     def snapshot(self) -> html.Html:
-        if not self._tried:
-            return html.Html()
-        listed = self._table.html if self._listing.layout.display != "none" else ""
         every = html.muted("Every layer is listed, and not only the culprits.") if self._every.value else ""
-        return html.join(self._plot.html, every, listed, self._notes.html)
+        return html.join(every, super().snapshot())
 
     def code(self) -> Code:
         if self._blamed is None or self._result is None:
@@ -141,8 +144,6 @@ class CulpritsPage(Page):
             self._viewer.describe()
 
     def _investigate(self, select: bool) -> None:
-        from onnxlab.views.figure import png
-
         result, sample = self._result, self._sample
         if result is None or (blamed := result.comparison) is None:
             return
@@ -161,7 +162,7 @@ class CulpritsPage(Page):
             if self._viewer:
                 self._viewer.describe()
             return
-        plot = html.image(png(blamed.plot()), "Error by depth")
+        plot = as_html([Picture(blamed.plot, "Error by depth")])
         about = html.muted(f"These are the culprits on sample {sample}.") if sample is not None else ""
         clean = html.muted("No layer adds error of its own.") if culprits.empty else ""
         labels = {identity: row for row, identity in enumerate(_identities(layers))}
@@ -242,11 +243,9 @@ class CulpritsPage(Page):
             self._wanted = str(layer.name_b if pd.isna(layer.name_a) else layer.name_a)
 
     def _plot_values(self, blamed: Comparison, name: str) -> None:
-        from onnxlab.views.figure import png
-
         progress.report("Fetching the tensor's values")
         try:
-            picture = html.image(png(blamed.plot(name)), f"The values of {name}")
+            picture = as_html([Picture(partial(blamed.plot, name), f"The values of {name}")])
         except OnnxLabError as error:
             picture = problem(error, "No plot", "warn")
         with self._host.painting:

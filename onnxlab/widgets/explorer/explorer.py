@@ -7,11 +7,12 @@ from typing import Any
 from onnxlab.comparing import Comparison, is_reference, subject
 from onnxlab.comparing.subject import Subject
 from onnxlab.diffing import Diff, diff
-from onnxlab.diffing import report as structure_report
 from onnxlab.diffing.places import Places
+from onnxlab.diffing.report import headline
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model, as_model
 from onnxlab.views import html, naming
+from onnxlab.views.report import Section, as_html
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, box, show
@@ -115,7 +116,7 @@ class Explorer(Panel):
         self._viewer: Viewer | None = None
         self._shapes = FedShapes(self._runs)
         if self._diff is not None:
-            self._structure.value = structure_report.banner(self._diff)
+            self._structure.value = as_html([headline(self._diff.outline)])
             self._summary.value = html.table(self._diff.summary)
             self._viewer = Viewer(self._diff, Places.between(a, b), self._host, run, self._open_lab)
             self._viewer.map.labeller = self._shapes.label
@@ -238,7 +239,7 @@ class Explorer(Panel):
     def _heading(self) -> str:
         return self._subject.title
 
-    def _parts(self) -> tuple[list[html.Html], html.Html]:
+    def _parts(self) -> tuple[list[html.Html], Section]:
         verdict, pages = self._verdict, dict(self._tabs.snapshots())
         first = pages.pop(self._tabs.pages[0], html.Html())
         parts = [

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import ipywidgets as w
 
 from onnxlab.views import html
+from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.runs import Result
 
 NOT_COMPARED = "The models were not compared, for the reason given above."
@@ -42,9 +43,13 @@ class Page:
     def release(self) -> None:
         """Let go of the results."""
 
+    @property
+    def is_filled(self) -> bool:
+        """Whether it shows anything that a snapshot should keep."""
+        return True
+
     def snapshot(self) -> html.Html:
-        """Empty if it was never filled."""
-        return html.Html()
+        return snapshot.of(self.widget)
 
     def code(self) -> Code:
         return Code()

@@ -16,6 +16,7 @@ from onnxlab.repairing import Repair, repair
 from onnxlab.views import html, naming
 from onnxlab.views.cells import number
 from onnxlab.views.drawing.chart import Dot, chart
+from onnxlab.views.report import as_html
 from onnxlab.widgets.common.elements import Text, box, hint, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
@@ -75,13 +76,9 @@ class RepairPage(Page):
     def release(self) -> None:
         self._result = self._about = self._repair = self._checked = None
 
-    def snapshot(self) -> html.Html:
-        if self._about is None:
-            return html.Html()
-        restored = self._restored.html if self._restored.layout.display != "none" else ""
-        return html.join(
-            self._banner.html, self._chart.html, self._point.html, restored, self._saver.news.html
-        )
+    @property
+    def is_filled(self) -> bool:
+        return self._about is not None
 
     def code(self) -> Code:
         if self._about is None or self._repair is None:
@@ -180,9 +177,7 @@ class RepairPage(Page):
                 if step is None and comparison.reason in found.reason:
                     return
                 about = f"With {count(pieces, 'piece')} restored: {comparison.reason}"
-                self._point.value = html.verdict(
-                    comparison.verdict.capitalize(), about, report.TONES[comparison.verdict]
-                )
+                self._point.value = as_html([report.headline(comparison.verdict, about)])
 
     def _to_save(self) -> Graph:
         if self._checked is None:

@@ -10,6 +10,7 @@ from onnxlab.errors import OptionError
 from onnxlab.views import html
 from onnxlab.views.cells import number
 from onnxlab.views.drawing.chart import Dot, chart
+from onnxlab.views.report import as_html
 from onnxlab.widgets.common.elements import Text, box, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
@@ -47,7 +48,7 @@ class OutputsPage(Page):
         if (comparison := self._comparison) is None or self._samples is not None:
             return
         self._samples = samples = comparison.samples
-        self._scores.value = report.scores(comparison.scores, comparison.flipped, 6)
+        self._scores.value = as_html(report.scores(comparison, rows=6))
         self._table.fill(report.brief_samples(samples))
         show(self._listing, True)
         dots = _dots(samples)
@@ -59,10 +60,9 @@ class OutputsPage(Page):
     def release(self) -> None:
         self._comparison = None
 
-    def snapshot(self) -> html.Html:
-        if self._samples is None:
-            return html.Html()
-        return html.join(self._scores.html, self._plot.html, self._table.html)
+    @property
+    def is_filled(self) -> bool:
+        return self._samples is not None
 
     def code(self) -> Code:
         return Code() if self._samples is None else Code(shown=("comparison.samples",))
@@ -100,23 +100,24 @@ class InputsPage(Page):
         if not self._filled:
             self._filled, edges = True, comparison.edges
             self._table.fill(without_blanks(comparison.inputs))
-            self._edges.value = report.edges(edges)
+            self._edges.value = as_html([report.edges(edges)])
             self._found.value = _found(comparison) if edges.status.eq("differs").any() else ""
 
     def work(self, is_open: bool) -> None:
         """Telling the regions apart may take a run."""
         if is_open and self._has_graphs and self._comparison is not None and not self._coverage.value:
-            self._coverage.value = report.coverage(self._comparison.coverage)
+            self._coverage.value = as_html([report.coverage(self._comparison.coverage)])
 
     def release(self) -> None:
         self._comparison = None
 
+    @property
+    def is_filled(self) -> bool:
+        return self._comparison is not None
+
     def snapshot(self) -> html.Html:
-        if self._comparison is None:
-            return html.Html()
         self.open()
-        parts = self._found, self._table, self._edges, self._coverage, self._notes
-        return html.join(*(part.html for part in parts))
+        return super().snapshot()
 
 
 def _found(comparison: Comparison) -> html.Html:

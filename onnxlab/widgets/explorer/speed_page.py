@@ -8,9 +8,10 @@ import pandas as pd
 from onnxlab import progress
 from onnxlab.errors import OnnxLabError
 from onnxlab.profiling import Profile, profile
-from onnxlab.views import html
+from onnxlab.profiling.result import FEEDING
 from onnxlab.views.block_map import Figures
 from onnxlab.views.cells import number
+from onnxlab.views.report import as_html, describe
 from onnxlab.widgets.common.elements import Text, box, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.runs import Result, Runs
@@ -18,12 +19,12 @@ from onnxlab.widgets.common.table import Table
 from onnxlab.widgets.explorer.page import Code, Page
 from onnxlab.widgets.explorer.viewer import Viewer
 
-# The options that say what is fed. Models are timed fully optimized, whatever the controls say.
-_FEEDING = ("inputs", "seed", "dims", "ranges", "fill", "names", "batch_size", "labels", "timeout")
-
 
 class SpeedPage(Page):
-    """The models are timed when the tab is opened, or the map is coloured by time."""
+    """The models are timed when the tab is opened, or the map is coloured by time.
+
+    They run fully optimized, whatever the controls say.
+    """
 
     title = "Speed"
 
@@ -34,6 +35,7 @@ class SpeedPage(Page):
         self._profile: Profile | None = None
         self._summary = Text()
         self._table = Table(host, self._open_block, rows=6)
+        show(self._table, False)
         self._blocks = pd.DataFrame()
         self._within: tuple[str, Collection[str] | None] = "", None
         self.widget = box("onnxlab-stack onnxlab-result", self._summary, self._table)
@@ -49,7 +51,7 @@ class SpeedPage(Page):
         if self._tried or self._result is None or not (is_open or self._viewer.colouring == "time"):
             return
         result = self._result
-        options = {name: each for name, each in self._runs.options(result.chosen).items() if name in _FEEDING}
+        options = {name: each for name, each in self._runs.options(result.chosen).items() if name in FEEDING}
         progress.report("Timing both models")
         try:
             found = profile(result.a, result.b, **options)
@@ -57,9 +59,8 @@ class SpeedPage(Page):
             self._tried, self._summary.value = True, problem(error, "Not timed", "warn")
             return
         self._tried, self._profile = True, found
-        self._summary.value = html.join(
-            html.verdict("Speed", found.reason, "neutral"), html.table(found.summary)
-        )
+        headline, whole_runs, *_ = describe(found)  # The map and the table below take the place of the rest.
+        self._summary.value = as_html([headline, whole_runs])
         blocks = found.blocks.assign(change_ms=lambda table: table.ms_b - table.ms_a)
         self._blocks = blocks[blocks.block != ""].sort_values(
             "change_ms", key=abs, ascending=False, kind="stable"
@@ -75,14 +76,11 @@ class SpeedPage(Page):
     def release(self) -> None:
         self._result = self._profile = None
 
-    def snapshot(self) -> html.Html:
-        return html.join(self._summary.html, self._table.html if self._profile is not None else "")
-
     def code(self) -> Code:
         if self._profile is None or self._result is None:
             return Code()
         subject = self._result.subject.with_variables(self._variables)
-        feeding = {name: code for name, code in subject.options.items() if name in _FEEDING}
+        feeding = {name: code for name, code in subject.options.items() if name in FEEDING}
         return Code((f"timing = {replace(subject, options=feeding).call('profile')}",), ("timing",))
 
     def _list(self) -> None:

@@ -64,8 +64,7 @@ class ChangesPage(Page):
         self.follow()
 
     def snapshot(self) -> html.Html:
-        table = self._table.html if len(self._diff.changes) else ""
-        return html.join(table, html.muted(self._within) if self._within else "", self._fields.html)
+        return html.join(super().snapshot(), html.muted(self._within) if self._within else "")
 
     def _list(self, changes: pd.DataFrame) -> None:
         self._regions = dict(enumerate(changes.regions))
@@ -106,8 +105,9 @@ class _Listing(Page):
             self._table.restrict(name, rows)
             self.follow()
 
-    def snapshot(self) -> html.Html:
-        return html.Html() if self._size is None else self._table.html
+    @property
+    def is_filled(self) -> bool:
+        return self._size is not None
 
     @cached_property
     def _keys(self) -> list[str | None]:

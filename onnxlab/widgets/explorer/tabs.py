@@ -60,6 +60,6 @@ class Tabs:
     def snapshots(self) -> Iterator[tuple[Page, html.Html]]:
         """Every page that was filled. The open one and the answers are unfolded."""
         for page in self.pages:
-            if body := page.snapshot():
+            if page.is_filled and (body := page.snapshot()):
                 unfolded = page is self.current or page.title in ("Changes", "Culprits", "Repair", "Speed")
                 yield page, html.section(page.title, body, open=unfolded)

@@ -12,6 +12,7 @@ from onnxlab.files import typed_path
 from onnxlab.graph import Graph, Model, ModelLike, as_model
 from onnxlab.patterns import Matches, Pattern, rewrite
 from onnxlab.views import html, naming
+from onnxlab.views.report import Section
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Text, box, mark, show
@@ -241,7 +242,7 @@ class PatternLab(Panel):
     def _heading(self) -> str:
         return f"Pattern lab: {self._source.name}"
 
-    def _parts(self) -> tuple[list[html.Html], html.Html]:
+    def _parts(self) -> tuple[list[html.Html], Section]:
         texts = (
             self._outlook,
             self._rule.banner,

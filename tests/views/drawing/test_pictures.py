@@ -122,7 +122,7 @@ def test_svg_nodes_can_be_told_apart():
 
 def test_only_figures_load_matplotlib():
     code = (
-        "import sys; from onnxlab.views import html, tables, text; assert 'networkx' not in sys.modules;"
+        "import sys; from onnxlab.views import html, report, tables; assert 'networkx' not in sys.modules;"
         "import onnxlab.views.drawing.svg; assert 'matplotlib' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

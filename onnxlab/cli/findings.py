@@ -1,30 +1,37 @@
-"""All that the command finds out, and how it reports that: printed, as JSON or as a page."""
+"""All that the command finds out: as the parts of a report, as a page and as JSON."""
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from onnxlab.cli.printing import Printer
 from onnxlab.comparing import Comparison, compare
-from onnxlab.comparing import report as numerics_report
 from onnxlab.comparing.subject import Subject
-from onnxlab.diffing import diff, headline
-from onnxlab.diffing import report as structure_report
+from onnxlab.diffing import diff
+from onnxlab.diffing.report import checker_failures
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model, walk
 from onnxlab.graph.storage import weights
 from onnxlab.profiling import Profile, profile
+from onnxlab.profiling.result import FEEDING
 from onnxlab.repairing import Repair, repair
 from onnxlab.views import html, naming
+from onnxlab.views.report import (
+    Part,
+    Remark,
+    Sentence,
+    as_html,
+    describe,
+)
 from onnxlab.wording import count
 
-_TIMING = ("inputs", "seed", "dims", "fill", "batch_size", "labels", "runtime_b")  # the options that apply
+_TIMING = (*FEEDING, "runtime_b")
 
 
-class Report:
+class Findings:
     """With `options` None the models do not run. If they cannot, `error` says why and the diff stands."""
 
     def __init__(self, a: Model, b: Model, options: dict[str, Any] | None, layers: bool) -> None:
@@ -56,60 +63,26 @@ class Report:
         options = {name: value for name, value in (self._options or {}).items() if name in _TIMING}
         self._profile = profile(self._a, self._b, **options)
 
-    def print_repair(self, printer: Printer) -> None:
-        if (found := self.repair) is None:
-            return
-        saved = f"Saved as {naming.discreet(self._saved)}." if self._saved else "Nothing was saved."
-        printer.say(
-            "Repaired" if found else "Not repaired", f"{found.reason} {saved}", "good" if found else "bad"
-        )
-        if len(found.restored):
-            printer.show("Restored", found.restored, 20)
+    def structure(self, full: bool) -> Iterator[Part]:
+        headline, *rest = describe(self.diff, full)
+        if self._withheld and self.diff.same_graph:
+            headline = Sentence("Same structure", "no difference in what could be compared.")
+        yield from (headline, *rest)
+        if not full:  # A full report has them already.
+            yield from checker_failures(self.diff)
 
-    def print_profile(self, printer: Printer) -> None:
-        if (found := self._profile) is not None:
-            printer.say("Speed", found.reason, "neutral")
-            printer.show("Whole runs", found.summary, 2)
-            printer.show("Largest changes in time", found.regions, 10)
-
-    def print(self, printer: Printer, structure: bool, detail: bool) -> None:
-        def show(title: str, table: pd.DataFrame, limit: int = 20) -> None:
-            if len(table):
-                printer.show(title, table, 200 if detail else limit)
-
-        if structure:
-            if self._withheld and self.diff.same_graph:
-                printer.say("Same structure", "no difference in what could be compared.", "neutral")
-            else:
-                printer.say(*headline(self.diff), "good" if self.diff.same_graph else "warn")
-            show("Summary", self.diff.summary)
-            show("Changes", self.diff.changes[["count", "kind"]])
-            for title, table in structure_report.differences(self.diff, full=detail):
-                if detail or len(table) <= 10:
-                    show(title, table)
-            for side, row in self.diff.validity.iterrows():
-                if not row.valid:
-                    printer.say(f"{str(side).upper()} fails the checker", row.message, "warn")
+    def verdict(self, full: bool) -> Iterator[Part]:
         if self._withheld:
-            printer.say("Not compared", self._withheld, "warn")
-        if (comparison := self.comparison) is None:
-            return
-        printer.say(
-            comparison.verdict.capitalize(), comparison.reason, numerics_report.TONES[comparison.verdict]
-        )
-        show("Outputs", numerics_report.brief_outputs(comparison.outputs))
-        show("Scores", comparison.scores)
-        edges = comparison.edges
-        show("Edges", edges if detail else edges[edges.status.isin(["differs", "warning"])])
-        if detail:
-            show("Inputs", comparison.inputs)
-        if self._culprits is not None and self._culprits.empty:
-            printer.say("No culprit", "no layer adds error beyond rounding.", "neutral")
-        elif self._culprits is not None:
-            table = numerics_report.brief_layers(self._culprits)
-            show("Culprits", table.drop(columns=["name_b", "max_abs"], errors="ignore"), 10)
-        for note in comparison.notes:
-            printer.say("Note", note, "neutral")
+            yield Sentence("Not compared", self._withheld, "warn")
+        if self.comparison is not None:
+            yield from describe(self.comparison, full)
+
+    def speed_and_repair(self, full: bool) -> Iterator[Part]:
+        if self._profile is not None:
+            yield from describe(self._profile, full)
+        if self.repair is not None:
+            yield from describe(self.repair, full)
+            yield Remark(f"Saved as {naming.discreet(self._saved)}." if self._saved else "Nothing was saved.")
 
     def as_json(self) -> str:
         result, comparison = self.diff, self.comparison
@@ -139,20 +112,19 @@ class Report:
         return json.dumps(_jsonable(fields), indent=2)
 
     def write_html(self, path: str) -> None:
-        parts = (
-            [html.verdict("Not run", naming.without_folders(str(self.error)), "warn")] if self.error else []
-        )
-        if self._withheld:
-            parts.append(html.verdict("Not compared", self._withheld, "warn"))
-        if self.comparison is not None:
-            subject = self.comparison.subject
-            parts.append(numerics_report.as_html(self.comparison.summarize(), full=True))
-        else:
+        if self.comparison is None:
             subject = Subject.of(self._a, self._b, self._options or {})
-        parts += [html.Html(each._repr_html_()) for each in (self.repair, self._profile) if each is not None]
-        parts.append(structure_report.as_html(self.diff, full=True))
-        parts.append(subject.as_html("diff" if self._options is None else "compare"))
-        html.page(subject.title, html.join(*parts), path)
+        else:
+            subject = self.comparison.subject
+        parts = [
+            *self.verdict(full=True),
+            *self.speed_and_repair(full=True),
+            *self.structure(full=True),
+            subject.reproduction("diff" if self._options is None else "compare"),
+        ]
+        if self.error:
+            parts.insert(0, Sentence("Not run", naming.without_folders(str(self.error)), "warn"))
+        html.page(subject.title, as_html(parts, full=True), path)
 
 
 def _about_withheld(*models: Model) -> str:
