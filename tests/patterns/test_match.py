@@ -244,11 +244,15 @@ def test_an_unknown_size_is_neither_equal_nor_unequal(condition, holds):
     assert bool(found(pattern, "y = Sub(x, z)", "float[?,3] x, float[2,3] z")) == holds
 
 
-@pytest.mark.parametrize("node", ["MatMul(x, {})", "Expand({}, x)", "Gather({}, x)", "Gather(x, {})"])
-def test_a_number_never_matches_where_it_would_raise_the_rank(node):
+@pytest.mark.parametrize(
+    ("node", "fits_a_vector"),
+    [("MatMul(x, {})", True), ("Expand({}, x)", True), ("Gather({}, x)", True), ("Gather(x, {})", False)],
+)
+def test_a_number_never_matches_where_it_would_raise_the_rank(node, fits_a_vector):
+    """Gather drops an axis for the index 1, and keeps it for [1]."""
     pattern, body = f"y = {node.format(1)}", f"y = {node.format('w')}"
     assert not found(pattern, body, "int64[1] x", "int64[1,1] w = {1}")
-    assert found(pattern, body, "int64[1] x", "int64[1] w = {1}") or node == "Gather(x, {})"
+    assert len(found(pattern, body, "int64[1] x", "int64[1] w = {1}")) == fits_a_vector
 
 
 def test_an_omitted_input_before_further_ones_need_not_be_listed():

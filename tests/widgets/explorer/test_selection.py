@@ -56,15 +56,16 @@ def every_row(table):
         yield label
 
 
-@pytest.mark.parametrize("kind", ["slimmed", "fused", "branching"])
-def test_every_row_shows_its_own_node_or_weight(kind):
+@pytest.mark.parametrize(("kind", "side"), [("slimmed", "a"), ("fused", "b"), ("branching", "a")])
+def test_every_row_shows_its_own_node_or_weight(kind, side):
+    """A culprit shows A's node, unless it is an operator that only B has."""
     view = explore(*models(kind), samples=2)
     layers = view.comparison.culprits
     table = open_tab(view, "Culprits")
     assert len(layers)
     for position, _ in enumerate(every_row(table)):
         layer, box = layers.iloc[position], selected(view)
-        assert box["output_a"] == layer.name_a or box["output_b"] == layer.name_b
+        assert (box["scope"], box[f"output_{side}"]) == (layer.scope, layer[f"name_{side}"])
     nodes, weights = view.diff.nodes.fillna({"output_a": "", "output_b": ""}), view.diff.weights
     for row in every_row(open_tab(view, "Nodes")):
         box = selected(view)
@@ -163,10 +164,13 @@ def test_the_map_opens_down_to_a_node_and_filters_the_tables(pair):
 
 def test_the_search_box_finds_blocks_and_nodes(pair):
     view = explore(*pair, run=False)
-    for query in ("block layer.1/attention", "softmax layer.0"):
+    for query, layer, rest in (
+        ("block layer.1/attention", "encoder/layer.1", []),
+        ("softmax layer.0", "encoder/layer.0", ["attention", "self"]),
+    ):
         control(view, "find").value = query
         send(of_type(view, Table)[1], row=0)
-        assert "encoder/layer.1" in the_map(view).crumbs or query.startswith("softmax")
+        assert the_map(view).crumbs == ["model", "encoder/layer ×2", layer, *rest]
     assert "layer.0" in selected(view)["output_a"] and selected(view)["op"] == "Softmax"
 
 
