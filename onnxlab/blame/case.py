@@ -1,7 +1,7 @@
 """What blame is asked to explain."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxlab.alignment.tensors.proposal import Proposal
 from onnxlab.graph import Model
@@ -28,3 +28,7 @@ class Case:
     @property
     def outputs_b(self) -> list[str]:
         return [port.b for port in self.outputs if port.b]
+
+    def unoptimized(self) -> "Case":
+        """Layers are measured on this, since tapping a tensor would switch off only some of the fusions."""
+        return replace(self, a=self.a.unoptimized(), b=self.b.unoptimized())

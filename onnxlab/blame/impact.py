@@ -1,6 +1,7 @@
 """How much harm each culprit does: the error of an output when that layer alone is B's."""
 
 from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from onnxlab.blame.layer import Layer
 from onnxlab.blame.measuring import statistics
 from onnxlab.blame.measuring.reference import CapturedReference
 from onnxlab.blame.measuring.subgraph_runner import SubgraphRunner, share_of
+from onnxlab.graph import Model
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import types
 from onnxlab.metrics import Gap
 from onnxlab.runners.pool import borrow
-from onnxlab.runners.process import tensor_store
 
 
 class Impact(NamedTuple):
@@ -38,7 +39,19 @@ def measure(culprits: Sequence[Layer], output: str) -> list[Impact]:
 
 
 def one_by_one(layers: Collection[Layer], output: str) -> Generator[Impact, None, None]:
-    """The impacts of some layers of the main graph, in graph order."""
+    """The impacts of some layers of the main graph. A fusion's is measured in its own side's model."""
+    yield from _in_one_case([layer for layer in layers if not layer.fusion], output)
+    fused: dict[tuple[Model, str], dict[Layer, Layer]] = {}
+    for layer in layers:
+        if fusion := layer.fusion:
+            name = next(getattr(port, fusion.side) for port in layer.case.outputs if port.a == output)
+            fused.setdefault((fusion.layer.case.b.model, name), {})[fusion.layer] = layer
+    for (_, name), rows in fused.items():
+        with closing(_in_one_case(rows, name)) as impacts:
+            yield from (each._replace(layer=rows[each.layer]) for each in impacts)
+
+
+def _in_one_case(layers: Collection[Layer], output: str) -> Generator[Impact, None, None]:
     ordered = sorted(
         layers, key=lambda layer: layer.piece.b.model.main.producers[layer.piece.pair.name_b].index
     )
@@ -63,10 +76,7 @@ def first_differing(case: Case) -> str:
 
 
 def _impacts(subgraphs: SubgraphRunner, layers: Sequence[Layer], output: str) -> Iterator[Impact]:
-    wanted = subgraphs.reference.run.outputs.get(output)
-    if output in subgraphs.reference.hold([output]):
-        # Capturing can change an output slightly, and every run here captures.
-        (wanted,) = subgraphs.worker.call(tensor_store.fetch, [subgraphs.reference.hold([output])[output]])
+    wanted = subgraphs.reference.outputs([output]).get(output)
     part = cutting.upstream(subgraphs.reference.run.model, [output], ())
     needed = {output, *(name for node in part.nodes for name in node.reads)}
     for done, layer in enumerate(layers):

@@ -11,13 +11,11 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto, helper, inliner
 
-from onnxlab.blame.measuring import capture
 from onnxlab.blame.measuring.capture import Capture
 from onnxlab.graph import Model, Node
 from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.names import FreshNames, rename
 from onnxlab.runners import Run
-from onnxlab.runners.process import tensor_store
 from onnxlab.runners.process.worker import Worker
 
 
@@ -108,9 +106,7 @@ def _choices(worker: Worker, side: Inlined) -> dict[Node, bool]:
     """The condition of each If in the main graph, as far as the model runs."""
     model = side.run.model
     nodes = [node for node in model.main.by_op.get("If", ()) if not node.domain]
-    run = Capture(worker, side.run, "conditions")
-    names = run.together(capture.in_graph_order(model, {node.inputs[0] for node in nodes}))
-    values = dict(zip(names, worker.call(tensor_store.fetch, [run.at(name) for name in names]), strict=True))
+    values = Capture(worker, side.run, "conditions").values({node.inputs[0] for node in nodes})
     return {node: bool(values[node.inputs[0]].any()) for node in nodes if node.inputs[0] in values}
 
 

@@ -22,7 +22,7 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Node, Scope
 from onnxlab.graph.blocks import lineage
 from onnxlab.metrics import Gap
-from onnxlab.runners import Crash
+from onnxlab.runners import Run, retry_after_crash
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 from onnxlab.wording import count, quoted
@@ -62,14 +62,12 @@ def surviving_one_crash(case: Case, work: Callable[[Worker], Blame]) -> Blame:
     Any other means that the worker was killed from outside.
     """
     with borrow(case.timeout) as worker:
-        try:
-            return work(worker)
-        except Crash:
-            return work(worker)
+        return retry_after_crash(lambda: work(worker))
 
 
 def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bool) -> Blame:
     progress.report("Pairing tensors")
+    judged, case = case, case.unoptimized()
     as_given = proposal = propose(case.a.model, case.b.model, case.names)
     if enter_bodies:
         a, b = inlining.inline(worker, case.a, case.b, as_given.partners)
@@ -89,7 +87,11 @@ def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bo
     outcome = pair_refinement.settle(subgraphs, proposal.pairs, proposal.partners, case.outputs_b)
     measured = as_layers(case, outcome, a, b, as_given)
     layers = ranking.once_each(measured)
-    notes = list(notes_on(case, layers, {"A": subgraphs.reference.disturbance, "B": outcome.disturbance_b}))
+    notes = [
+        *_notes_on(case, layers),
+        *_note_on_exposing("A", judged.a, subgraphs.reference.disturbance),
+        *_note_on_exposing("B", judged.b, outcome.disturbance_b),
+    ]
     if enter_bodies:
         layers = list(_with_loop_bodies(subgraphs, layers, propose, (a, b), as_given))
     return Blame(
@@ -210,7 +212,7 @@ def _within(inner: Label, body: Scope) -> Label:
     )
 
 
-def notes_on(case: Case, layers: list[Layer], disturbances: Mapping[str, Gap | None]) -> Iterator[str]:
+def _notes_on(case: Case, layers: list[Layer]) -> Iterator[str]:
     yield f"Layers compare {count(len(layers), 'paired tensor')} on sample {case.sample}, the least alike."
     alone_a = computed_names(case.a.model) - {layer.piece.pair.name_a for layer in layers}
     alone_b = computed_names(case.b.model) - {layer.piece.pair.name_b for layer in layers}
@@ -230,11 +232,12 @@ def notes_on(case: Case, layers: list[Layer], disturbances: Mapping[str, Gap | N
     if share > 0.5:
         yield (
             f"Per-channel weights would remove about {share:.0%} of the layers' squared own error. "
-            "Quantize again with per_channel=True."
+            "Quantize again with per_channel=True, and with reduce_range=True for x86 without VNNI."
         )
-    for (side, gap), run in zip(disturbances.items(), (case.a, case.b), strict=True):
-        if gap:
-            size = f"by up to {gap.max_abs:.3g}" if math.isfinite(gap.max_abs) else "outright"
-            optimized = run.runtime.optimization != "none"
-            remedy = " It switches optimizations off; use bisect_optimizers for those." if optimized else ""
-            yield f"Exposing {side}'s tensors for layers changes its outputs {size}.{remedy}"
+
+
+def _note_on_exposing(letter: str, run: Run, change: Gap | None) -> Iterator[str]:
+    if change:
+        size = f"by up to {change.max_abs:.3g}" if math.isfinite(change.max_abs) else "outright"
+        how = ", with its optimizers off," if run.is_optimized else ""
+        yield f"Exposing {letter}'s tensors for layers{how} changes its outputs {size}."

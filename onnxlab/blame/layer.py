@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Status(NamedTuple):
     word: str
     detail: str = ""
     from_quantization: bool = False  # whether quantization as such explains the error
+    optimizer: str = ""  # the engine's optimizer that makes the error, if the nodes themselves do not
 
     @property
     def is_culprit(self) -> bool:
@@ -28,11 +29,18 @@ class Status(NamedTuple):
 
 
 class Label(NamedTuple):
-    """One side of a layer in the user's words. `node` is None where no single node does its work."""
+    """One side of a layer in the user's words. `node` is a node's name, or else a tensor's."""
 
     place: Place
     op: str
-    node: str | None
+    node: str
+
+
+class Fusion(NamedTuple):
+    """What an optimizer made of one side's nodes. In `layer`, A is that side and B its optimized graph."""
+
+    side: Literal["a", "b"]
+    layer: "Layer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,18 +60,19 @@ class Layer:
     case: Case
     dtypes_b: Mapping[str, np.dtype]  # of B's paired tensors, as the runs showed them
     loop: "Layer | None" = None  # the Loop or Scan of the main graph that this layer is inside
+    fusion: Fusion | None = None  # that makes this layer's error
 
 
 def label(side: Side, inlined: Inlined) -> Label:
-    """Name the node that does a piece's work.
+    """Name the node that does a piece's work, by its output if it has no name.
 
-    Where there is none, list the operators and pin it on no node.
+    Where there is no such node, list the operators, and name the piece's result.
     """
     place = inlined.place(side.result)
     if node := side.principal or (None if side.working or not side.nodes else side.nodes[-1]):
         original = inlined.original(node)
-        return Label(place, original.op, original.name)
+        return Label(place, original.op, original.name or original.id)
     ops = list(dict.fromkeys(node.op for node in sorted(side.working, key=lambda node: -weight_class(node))))
     return Label(
-        place, ", ".join(ops[:_MOST_OPERATORS]) + (", …" if len(ops) > _MOST_OPERATORS else ""), None
+        place, ", ".join(ops[:_MOST_OPERATORS]) + (", …" if len(ops) > _MOST_OPERATORS else ""), place.name
     )

@@ -144,16 +144,7 @@ def _loops(subgraphs: SubgraphRunner, piece: Piece) -> list[_Loop | None]:
         fed = {source.name_b: source for source in piece.sources} if side is piece.b else {}
         # Weights that the body reads from outside stay on disk, and become the body's own.
         names = [name for name in node.reads if name in node.inputs or side.model.constant(name) is None]
-        computed = run.together(
-            capture.in_graph_order(side.model, [name for name in names if name not in fed])
-        )
-        values = dict(
-            zip(
-                computed,
-                subgraphs.worker.call(tensor_store.fetch, [run.at(name) for name in computed]),
-                strict=True,
-            )
-        )
+        values = run.values([name for name in names if name not in fed])
         for name in fed.keys() & names:
             pair = fed[name]
             (value,) = subgraphs.worker.call(

@@ -7,6 +7,7 @@ from functools import cached_property
 from onnx import TensorProto
 
 from onnxlab.alignment.tensors.pairs import TensorPair
+from onnxlab.blame.quantization.saturation import Product, product_of
 from onnxlab.graph import Model, Node
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import operators, types
@@ -60,6 +61,11 @@ class Side:
         """
         names = {name for node in self.nodes for name in (*node.reads, *node.outputs)}
         return max((_EPS.get(types.element_type(self.model.type_of(name)), 0) for name in names), default=0)
+
+    @cached_property
+    def product(self) -> Product | None:
+        """The principal node, if it multiplies by int8 weights and so may saturate."""
+        return product_of(self.model, self.principal) if self.principal else None
 
     def _reached(self, reads: Callable[[Node], Iterable[str]]) -> list[Node]:
         producers, inside = self.model.main.producers, set(self.nodes)

@@ -35,15 +35,22 @@ def once_each(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def culprits(layers: Sequence[Layer]) -> list[Layer]:
-    """Faults come before what quantization explains. Within each, what breaks comes first, in graph order."""
+    """First what the optimizers make, then faults, and last what quantization explains.
+
+    Within each, what breaks comes first, in graph order.
+    """
     breaking = [layer for layer in layers if layer.status.word in BREAKING]
     drifting = [layer for layer in layers if layer.status.word == "culprit"]
     drifting.sort(key=lambda layer: -_badness(layer.measurement))
     # A function that is called twice has two layers for each of its tensors.
     first: dict[object, Layer] = {}
-    for layer in sorted((*breaking, *drifting), key=lambda layer: layer.status.from_quantization):
+    for layer in sorted((*breaking, *drifting), key=_kind):
         first.setdefault(layer.a.place, layer)
     return list(first.values())
+
+
+def _kind(layer: Layer) -> tuple[bool, bool]:
+    return not layer.status.optimizer, layer.status.from_quantization
 
 
 def _badness(measurement: Measurement) -> float:

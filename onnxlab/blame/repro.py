@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
@@ -18,11 +18,11 @@ from onnxlab.blame.measuring.capture import Capture
 from onnxlab.errors import ModelError, OptionError, RunError
 from onnxlab.graph import Model, as_model
 from onnxlab.graph.editing import cutting, proto_steps
+from onnxlab.graph.editing.tapping import tap
 from onnxlab.graph.names import FreshNames, rename
 from onnxlab.graph.storage.save import save
 from onnxlab.runners import Run
 from onnxlab.runners.pool import borrow
-from onnxlab.runners.process import tensor_store
 from onnxlab.wording import quote, quoted
 
 _PRODUCER = "onnxlab.save_repro"  # tells a repro from the user's own models in a folder of the same layout
@@ -38,28 +38,46 @@ class _Joint(NamedTuple):
 
 def tensors(layer: Layer) -> tuple[Any, Any]:
     """A layer's value in A and in B, both as real numbers in A's layout."""
-    case, pair = layer.case, layer.piece.pair
-    (in_a,), (in_b,) = (
-        fetch(case.a, [pair.name_a], case.timeout, "A"),
-        fetch(case.b, [pair.name_b], case.timeout, "B"),
-    )
-    return pair.comparable(in_a, in_b)
+    pair = layer.piece.pair
+    return pair.comparable(tensor_of(layer, "a", pair.name_a), tensor_of(layer, "b", pair.name_b))
+
+
+def tensor_of(layer: Layer, side: Literal["a", "b"], name: str) -> Any:
+    """One side's tensor of a layer. If an optimizer is at fault there, it is the optimized graph's."""
+    run, timeout, label = getattr(layer.case, side), layer.case.timeout, side.upper()
+    if layer.fusion and layer.fusion.side == side:
+        fused = layer.fusion.layer
+        pair = fused.piece.pair
+        (plain,), (made,) = (
+            fetch(run, [pair.name_a], timeout, label),
+            fetch(fused.case.b, [pair.name_b], timeout, label),
+        )
+        made = pair.for_a(made, plain.dtype) if isinstance(plain, np.ndarray) else made
+        if name == pair.name_a:
+            return made
+        # The layer goes on after the fusion, so its other nodes get the fusion's result.
+        rest = tap(run.model, [name], {pair.name_a: capture.tensor_type(plain.dtype)})
+        run = run._replace(model=run.model.derive(rest), feed=run.feed | {pair.name_a: made})
+    return fetch(run, [name], timeout, label)[0]
 
 
 def fetch(run: Run, names: list[str], timeout: float | None, side: str) -> list[Any]:
     with borrow(timeout) as worker:
         captured = Capture(worker, run, "fetched")
-        if len(captured.together(capture.in_graph_order(run.model, names))) < len(names):
-            cause = next(iter(captured.failed.values()))
-            raise RunError(f"{side} cannot compute {quoted(names)}: {cause}. Look at an earlier layer.")
-        return worker.call(tensor_store.fetch, [captured.at(name) for name in names])
+        values = captured.values(names)
+    if len(values) < len(names):
+        cause = next(iter(captured.failed.values()))
+        raise RunError(f"{side} cannot compute {quoted(names)}: {cause}. Look at an earlier layer.")
+    return [values[name] for name in names]
 
 
 def save_repro(layer: Layer, folder: str | os.PathLike[str], sources: Collection[str]) -> Path:
     """Write `a.onnx`, `b.onnx` and `test_data_set_0/`. Both models take the same inputs, under A's names.
 
-    `sources` are the files that the comparison was made from.
+    `sources` are the files that the comparison was made from. Where an optimizer is at fault, `a.onnx` has
+    the nodes that it fused, and `b.onnx` what it made of them.
     """
+    layer = layer.fusion.layer if layer.fusion else layer
     case, pair, fresh = layer.case, layer.piece.pair, FreshNames()
     a, b = case.a.model, case.b.model
     feed, sources_b = _shared_inputs(layer, fresh)

@@ -24,6 +24,7 @@ LAYERS = {
     "detail": "string",
     **dict.fromkeys(("block", "node_a", "node_b", "op_b", "scope", "paired_by"), "string"),
     "span": "int64",
+    "optimizer": "string",
 }
 IMPACT = {
     **_NAMES,
@@ -74,5 +75,6 @@ def _layer(layer: Layer) -> dict[str, object]:
         "op_b": layer.b.op,
         "scope": layer.a.place.scope or layer.b.place.scope,
         "paired_by": layer.piece.pair.found_by,
-        "span": len(layer.piece.a.own_nodes),
+        "span": len((layer.fusion.layer if layer.fusion else layer).piece.a.own_nodes),
+        "optimizer": layer.status.optimizer,
     }

@@ -11,6 +11,7 @@ from onnxlab.alignment.tensors.proposal import propose
 from onnxlab.blame import impact, repro
 from onnxlab.blame.case import Case
 from onnxlab.blame.investigation import Blame, investigate
+from onnxlab.blame.optimizers.attribution import with_optimizers
 from onnxlab.blame.torch_modules import modules
 from onnxlab.comparing import layer_tables
 from onnxlab.comparing.subject import Subject
@@ -47,9 +48,9 @@ class Inquiry:
 
     def blame(self) -> Blame:
         if self.found is None:
-            self.found = (
-                modules.investigate(self.case) if self.case.a.function else investigate(self.case, propose)
-            )
+            case = self.case
+            layers = modules.investigate(case) if case.a.function else investigate(case, propose)
+            self.found = with_optimizers(layers, case, propose)
         return self.found
 
     def impacts(self, output: str) -> list[impact.Impact]:

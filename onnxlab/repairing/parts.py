@@ -52,7 +52,7 @@ class Part:
     @property
     def role(self) -> tuple[str, ...]:
         """What like pieces share: the same work at the same place in different blocks."""
-        names = self.layer.block, (self.layer.a.node or "").rpartition("/")[0]
+        names = self.layer.block, self.layer.a.node.rpartition("/")[0]
         return *(re.sub(r"\d+", "", name) for name in names), self.layer.a.op
 
 

@@ -16,6 +16,7 @@ from onnxlab.alignment.tensors.proposal import propose
 from onnxlab.blame import impact, pieces
 from onnxlab.blame.case import Case
 from onnxlab.blame.investigation import Blame, investigate
+from onnxlab.blame.optimizers.attribution import with_optimizers
 from onnxlab.comparing import Comparison, compare, is_reference, prepare
 from onnxlab.comparing.result import case_of
 from onnxlab.comparing.subject import Subject
@@ -183,7 +184,8 @@ def blame_for_grafting(target: Target) -> tuple[Blame, Grafter]:
 
     Bodies stay whole, because a mended model must serve every sample and not only the blamed one.
     """
-    blame, pair = investigate(_case(target), propose, enter_bodies=False), target.pair
+    case, pair = _case(target), target.pair
+    blame = with_optimizers(investigate(case, propose, enter_bodies=False), case, propose)
     return blame, Grafter(pair.a.model, pair.b.model, pair.inputs, pair.outputs, parts.cut_points(blame))
 
 

@@ -106,8 +106,8 @@ class ModelRunner:
         self.load()
         return self._call(sessions.output_types, self._key)
 
-    def active_optimizers(self) -> list[str]:
-        """The names of the optimizers that change the model."""
+    def active_optimizers(self) -> dict[str, list[str]]:
+        """The optimizers that change the model, in the order in which they run, each with its rules."""
         return self._call(self._engine.active_optimizers, self._prepared.source)
 
     def optimized(self, folder: Path) -> Model:
@@ -138,7 +138,7 @@ class ModelRunner:
             weights.check_fresh(place)
 
 
-def optimized(model: Model, runtime: Runtime) -> ModelProto:
+def optimized(model: Model, runtime: Runtime, timeout: float | None = None) -> ModelProto:
     """The graph that the engine makes of a model, with its weights in it."""
-    with scratch.folder() as folder, borrow(None) as worker:
+    with scratch.folder() as folder, borrow(timeout) as worker:
         return ModelRunner(worker, model, runtime).optimized(folder).to_proto()

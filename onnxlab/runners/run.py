@@ -1,5 +1,6 @@
 """The record of one run."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxlab.graph import Model
@@ -14,3 +15,11 @@ class Run(NamedTuple):
     feed: dict[str, Any]
     outputs: dict[str, Any]  # empty if it failed
     function: Any = None  # its runner, if this side is a Python function; `model` then lends a signature
+
+    @property
+    def is_optimized(self) -> bool:
+        return self.function is None and self.runtime.optimization != "none"
+
+    def unoptimized(self) -> "Run":
+        """The same run with the optimizers off. `outputs` stay those that were judged."""
+        return self._replace(runtime=replace(self.runtime, optimization="none"))

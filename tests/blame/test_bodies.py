@@ -87,8 +87,9 @@ def test_a_fault_in_a_branch_in_a_loop():
     assert places(result) == [["y/body/w/then_branch", "p"]] and "iteration 2" in result.culprits.detail[0]
 
 
-@pytest.mark.parametrize("inlined", ["", "a", "b"])
-def test_a_fault_in_a_function_is_one_culprit(inlined):
+# A's inlined calls each have a tensor of their own.
+@pytest.mark.parametrize(("inlined", "names"), [("", ["t"]), ("a", ["t__1", "t__2"]), ("b", ["t"])])
+def test_a_fault_in_a_function_is_one_culprit(inlined, names):
     models = {"a": parse(FUNCTION.format("Tanh")), "b": parse(FUNCTION.format("Sigmoid"))}
     if inlined:
         models[inlined] = inliner.inline_local_functions(models[inlined])
@@ -96,7 +97,7 @@ def test_a_fault_in_a_function_is_one_culprit(inlined):
     assert set(zip(culprits.op, culprits.op_b, culprits.scope, strict=True)) == {
         ("Tanh", "Sigmoid", "mine.Act")
     }
-    assert inlined == "a" or culprits.name_a.tolist() == ["t"]
+    assert sorted(culprits.name_a) == names
 
 
 def test_a_function_against_its_inlined_form_has_a_layer_for_each_node():

@@ -112,13 +112,13 @@ def test_constant_tensors_are_not_paired_by_their_values():
     assert "values" not in compare(a, b).layers.paired_by.tolist()
 
 
-def test_a_layer_of_many_nodes_says_so_and_names_none():
+def test_a_layer_of_many_nodes_says_so_and_names_its_result():
     a = parse("g (float[32] x) => (y) { n = Neg(x) e = Exp(n) s = Softsign(e) y = Mul(s, x) }")
     b = parse("g (float[32] x) => (y) { y = Gelu(x) }")
     b.graph.node[0].name = "fused"
     (culprit,) = compare(a, b).culprits.itertuples()
     assert (culprit.span, culprit.op_b, culprit.node_b) == (4, "Gelu", "fused")
-    assert culprit.op == "Neg, Exp, Softsign, Mul" and not isinstance(culprit.node_a, str)
+    assert culprit.op == "Neg, Exp, Softsign, Mul" and culprit.node_a == "y"
     assert "spans 4 nodes" in culprit.detail
 
 

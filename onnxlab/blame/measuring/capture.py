@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx import TypeProto, helper
@@ -72,6 +73,11 @@ class Capture:
         if (computed and len(computed) < len(set(names))) or len(parts) > 1:
             return next(self.parts(computed), [])
         return computed
+
+    def values(self, names: Collection[str]) -> dict[str, Any]:
+        """As many of these tensors as can be computed, brought over from the worker."""
+        made = self.together(in_graph_order(self._run.model, names))
+        return dict(zip(made, self._worker.call(tensor_store.fetch, list(map(self.at, made))), strict=True))
 
     def shapes(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
         """The shapes of these tensors, from a run that keeps none of them."""

@@ -53,9 +53,10 @@ class Measurement:
 
     @property
     def is_mild_quantization(self) -> bool:
-        """Whether the own error is what any quantized layer has."""
-        is_small = self.own is not None and self.own.badness < _GROSS
-        return is_small and self.breakdown is not None and self.breakdown.is_expected
+        """Whether the own error is what any quantized layer has, or saturation that has been computed."""
+        if not (self.own and self.breakdown and self.breakdown.is_expected):
+            return False
+        return self.own.badness < _GROSS or self.breakdown.saturates
 
     @property
     def overflows(self) -> bool:
@@ -118,14 +119,17 @@ class Meter:
         subgraphs, by_name = self._subgraphs, {piece.pair.name_b: piece for piece in batch}
         run = subgraphs.cut((source for piece in batch for source in piece.sources), needed)
         found: dict[Piece, Measurement] = {}
-        for part in run.parts(_exposed(batch)):
+        taps = [name for piece in batch for name in error_sources.taps(piece)]
+        for part in run.parts(
+            capture.in_graph_order(subgraphs.b.model, dict.fromkeys([*_exposed(batch), *taps]))
+        ):
             pieces, held = [by_name[name] for name in part if name in by_name], set(part)
             in_a = self._reference.hold(needed)
             rounded = [piece for piece in pieces if _reads_integers(piece)]
             plain = [piece for piece in pieces if not _reads_integers(piece)]
             for group, wanted in ((plain, in_a), (rounded, in_a | self._from_rounded(rounded, in_a))):
                 gaps = subgraphs.gaps(group, run, wanted)
-                breakdowns = error_sources.break_down(subgraphs, gaps, run, wanted, in_a)
+                breakdowns = error_sources.break_down(subgraphs, gaps, run, held, wanted, in_a)
                 for piece, gap in gaps.items():
                     halves = [run.at(name) for name in _inner_halves(piece) if name in held]
                     found[piece] = self._record(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from onnxlab.blame.measuring.capture import Capture
 from onnxlab.graph import Model
 from onnxlab.metrics import Gap
 from onnxlab.runners import Run
+from onnxlab.runners.process import tensor_store
 from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
 
@@ -56,6 +58,12 @@ class Reference(ABC):
             self._held_in = self._worker.lives
             self._lost |= wanted - self._held
         return {name: Held(GROUP, name) for name in wanted & self._held}
+
+    def outputs(self, names: Collection[str]) -> dict[str, Any]:
+        """These outputs as they are when tensors are exposed, which may be a little off the judged run's."""
+        held = self.hold(names)
+        exposed = dict(zip(held, self._worker.call(tensor_store.fetch, list(held.values())), strict=True))
+        return {name: self.run.outputs[name] for name in names if name in self.run.outputs} | exposed
 
     def forget(self) -> None:
         """Take note that something else has used the tensor store."""

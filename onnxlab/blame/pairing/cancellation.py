@@ -254,12 +254,13 @@ class Cancellation:
         subgraphs, pair, a = self._subgraphs, piece.pair, self._subgraphs.reference.run
         if a.function is not None or not a.outputs or pair.name_a in a.outputs:
             return False
+        wanted = subgraphs.reference.outputs(a.outputs)
         run = subgraphs.alone(piece)
         if not run.together([pair.name_b]):
             return False
         rest = subgraphs.rest_of_a(subgraphs.for_a(pair, run))
         made = rest.together(list(a.outputs))
-        gaps = [subgraphs.worker.call(statistics.gap_from, a.outputs[name], rest.at(name)) for name in made]
+        gaps = [subgraphs.worker.call(statistics.gap_from, wanted[name], rest.at(name)) for name in made]
         rest.drop()
         return len(made) == len(a.outputs) and all(
             gap.equal or (gap.rounding and gap.rel_l2 <= _FADED * piece.eps) for gap in gaps

@@ -1,11 +1,12 @@
-"""Say where a quantized layer's own error comes from: its weights, its activations, or clipping.
+"""Say where a quantized layer's own error comes from: its weights, its activations, clipping or saturation.
 
 Rounding and clipping of the result are measured. What an input's rounding does to a product is estimated:
-rounding errors are independent, so their squares add up over the terms of each sum. The weights get the rest.
+rounding errors are independent, so their squares add up over the terms of each sum. Saturation is computed.
+The weights get the rest.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnxlab.blame.measuring.capture import Capture
 from onnxlab.blame.measuring.statistics import Question
 from onnxlab.blame.measuring.subgraph_runner import SubgraphRunner
 from onnxlab.blame.pieces import Piece, Side, quantizes
+from onnxlab.blame.quantization import saturation
 from onnxlab.blame.quantization.squared_error import (
     ROUNDING,
     Coding,
@@ -21,6 +23,7 @@ from onnxlab.blame.quantization.squared_error import (
     Squares,
     mean_square,
     measure_squares,
+    saturated_share,
 )
 from onnxlab.blame.quantization.weight_steps import OPAQUE, per_channel_gain, steps_of_stored, weight_of
 from onnxlab.graph import Node
@@ -33,6 +36,7 @@ from onnxlab.runners.process.tensor_store import Held
 # Each element of these operators' results has one stored value in it.
 _ELEMENT_BY_ELEMENT = ("Add", "Sub", "Mul", "Gather")
 _THINNING = 7  # Every seventh value of a weight says enough about its size.
+_NAMED = 0.2  # the share of an error from which its cause is worth a mention
 _BEYOND = 4  # An error this many times the expected one is a fault, not quantization.
 
 
@@ -47,8 +51,19 @@ class Breakdown:
     is_expected: bool  # whether quantization explains an error of this size
     per_channel_gain: float  # the share that a scale for each channel of the weight would remove
     is_known: bool = True  # whether the shares could be told apart
+    saturation: float = 0
+    unexplained: float = 0  # the share beyond what rounding and clipping should make
+
+    @property
+    def saturates(self) -> bool:
+        return self.saturation >= _NAMED
 
     def describe(self) -> str:
+        if self.saturates:
+            return (
+                f"uint8 × int8 saturation makes {self.saturation:.0%} of the error, as pairs of products "
+                f"overflow 16 bits. {saturation.REMEDY}"
+            )
         if not self.is_expected:
             return "far more error than its quantization explains: check its scales and stored values"
         if not self.is_known:
@@ -57,7 +72,7 @@ class Breakdown:
             )
         shares = {"weights": self.weights, "activations": self.activations, "clipping": self.clipping}
         causes = sorted(shares, key=lambda cause: -shares[cause])
-        named = [f"{cause} ({shares[cause]:.0%})" for cause in causes if shares[cause] >= 0.2]
+        named = [f"{cause} ({shares[cause]:.0%})" for cause in causes if shares[cause] >= _NAMED]
         return f"the error is from {' and '.join(named)}"
 
 
@@ -65,10 +80,14 @@ def break_down(
     subgraphs: SubgraphRunner,
     gaps: Mapping[Piece, Gap],
     run: Capture,
+    held: Set[str],
     wanted: Mapping[str, Held],
     in_a: Mapping[str, Held],
 ) -> dict[Piece, Breakdown]:
-    """For the quantized pieces with an error, whose results `run` holds and should equal `wanted`."""
+    """For the quantized pieces with an error, whose results `run` holds and should equal `wanted`.
+
+    `held` are all the tensors that it holds.
+    """
     pieces = [
         piece
         for piece, gap in gaps.items()
@@ -76,10 +95,20 @@ def break_down(
     ]
     requests = [_request(subgraphs, piece, run, wanted, in_a) for piece in pieces]
     answers = subgraphs.worker.call(measure_squares, requests)
-    return {
-        piece: _breakdown(piece, gaps[piece], request, *answer)
-        for piece, request, answer in zip(pieces, requests, answers, strict=True)
-    }
+    found = {}
+    for piece, request, answer in zip(pieces, requests, answers, strict=True):
+        found[piece] = _breakdown(piece, gaps[piece], request, *answer)
+        product = piece.b.product
+        if product and found[piece].unexplained >= _NAMED and held >= set(product.taps):
+            tapped = {name: run.at(name) for name in product.taps}
+            if (share := subgraphs.worker.call(saturated_share, request, product, tapped)) >= _NAMED:
+                found[piece] = _breakdown(piece, gaps[piece], request, *answer, share)
+    return found
+
+
+def taps(piece: Piece) -> list[str]:
+    """B's tensors besides its result that it takes to break a piece's error down."""
+    return piece.b.product.taps if piece.b.product else []
 
 
 def has_infinite_range(piece: Piece, own: Gap) -> bool:
@@ -143,9 +172,15 @@ def _integer_type(converter: Node) -> np.dtype:
 
 
 def _breakdown(
-    piece: Piece, own: Gap, request: Request, result: Squares, operand: Squares, steps: float
+    piece: Piece,
+    own: Gap,
+    request: Request,
+    result: Squares,
+    operand: Squares,
+    steps: float,
+    saturated: float = 0,
 ) -> Breakdown:
-    error = own.rel_l2**2 * result.signal
+    error = own.rel_l2**2 * result.signal * (1 - saturated)
     weight, stored_steps = weight_of(piece), list(steps_of_stored(piece.b))
     rounding, clipping = result.rounding, result.clipping
     if weight and request.operand_coding:
@@ -162,7 +197,8 @@ def _breakdown(
     rest = max(0.0, error - rounding - clipping)
     of_weights, total = rest if weight or stored_steps else 0.0, rounding + clipping + rest
     if not 0 < total < math.inf:
-        return Breakdown(0, 1, 0, steps, True, 0)
+        return Breakdown(0, 1 - saturated, 0, steps, True, 0, saturation=saturated)
+    total += own.rel_l2**2 * result.signal * saturated
     gain = per_channel_gain(weight) if weight and weight.has_one_scale and is_expected else 0
     shares = of_weights / total, (rounding + rest - of_weights) / total, clipping / total
     return Breakdown(
@@ -171,6 +207,8 @@ def _breakdown(
         is_expected,
         gain * of_weights / total,
         all(node.op not in OPAQUE for node in piece.b.working),
+        saturated,
+        max(0.0, rest - (of_stored if weight else 0)) / total,
     )
 
 

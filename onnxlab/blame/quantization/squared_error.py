@@ -1,7 +1,7 @@
-"""Measure what rounding and clipping do to a tensor. `measure_squares` runs in the worker."""
+"""Measure what rounding, clipping and saturation do to a tensor. These functions run in the worker."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from onnxlab.alignment.tensors.pairs import broadcast_parameters, dequantized, quantized
 from onnxlab.blame.measuring import statistics
 from onnxlab.blame.measuring.statistics import Question
+from onnxlab.blame.quantization import saturation
 from onnxlab.graph.ops.quantization import Quantization
 from onnxlab.runners.process import tensor_store
 from onnxlab.runners.process.tensor_store import Held
 
 ROUNDING = 1 / 12  # the mean square of a rounding error, in steps
+_MOST_ROWS = 64  # of a product, on which saturation is computed
 
 
 class Coding(NamedTuple):
@@ -66,6 +68,37 @@ def measure_squares(requests: Sequence[Request]) -> list[tuple[Squares, Squares,
         )
         answers.append((_squares(wanted, coding), operand, steps))
     return answers
+
+
+def saturated_share(request: Request, product: saturation.Product, tapped: Mapping[str, Held]) -> float:
+    """The share of a result's squared error that the computed saturation accounts for, in its worst rows.
+
+    It is 0 on a processor that does not saturate, since the result then lacks what the computation adds.
+    """
+    wanted, made = request.result.values()
+    if product.is_conv:
+        wanted, made = np.moveaxis(wanted, 1, -1), np.moveaxis(made, 1, -1)
+    if wanted.shape[-1:] != (product.channels,):
+        return 0
+    coding = request.result_coding
+    if coding and coding.quantization and wanted.dtype.kind in "iu":  # Both sides hold integers.
+        wanted, made = (dequantized(each, coding.quantization) for each in (wanted, made))
+    wanted, made = wanted.reshape(-1, product.channels), made.reshape(-1, product.channels)
+    error = made.astype(np.float32, copy=False) - wanted
+    rows = np.argsort(np.einsum("ij,ij->i", error, error))[-_MOST_ROWS:]
+    values = {name: tensor_store.get(held) for name, held in tapped.items()}
+    if (added := saturation.real_error(product, values, rows, len(error))) is None:
+        return 0
+    exact, made = wanted[rows].astype(np.float64), made[rows]
+    saturated = exact + added
+    if coding and (found := coding.quantization) and found.axis is None:
+        exact, saturated = (
+            dequantized(quantized(each, found, coding.dtype), found) for each in (exact, saturated)
+        )
+        # A clamp hides how far below it a value was, so there the saturation may have changed nothing.
+        saturated = np.where(made == exact, exact, saturated)
+    explained = mean_square(made - exact) - mean_square(made - saturated)
+    return float(np.clip(explained / (mean_square(error[rows]) or math.inf), 0, 1))
 
 
 def _squares(values: np.ndarray, coding: Coding | None) -> Squares:

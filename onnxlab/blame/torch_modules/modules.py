@@ -61,7 +61,7 @@ def investigate(case: Case) -> Blame:
     progress.report("Tracing the module")
     trace = _trace(case.a, ())
     outputs = list(_output_pairs(case, trace))
-    case = replace(case, a=case.a._replace(model=_as_graph(trace.events, outputs), outputs={}))
+    case = replace(case, a=case.a._replace(model=_as_graph(trace.events, outputs), outputs={})).unoptimized()
     return investigation.surviving_one_crash(
         case, lambda worker: _investigate(worker, case, trace.events, outputs)
     )
@@ -71,7 +71,7 @@ def tensors(layer: Layer) -> tuple[Any, Any]:
     """A layer's value in the module and in the export."""
     case, pair = layer.case, layer.piece.pair
     in_a = _trace(case.a, [int(pair.name_a)]).values[int(pair.name_a)]
-    return pair.comparable(in_a, *repro.fetch(case.b, [pair.name_b], case.timeout, "B"))
+    return pair.comparable(in_a, repro.tensor_of(layer, "b", pair.name_b))
 
 
 def _investigate(worker: Worker, case: Case, events: list[Event], outputs: list[TensorPair]) -> Blame:
@@ -145,7 +145,8 @@ def _by_submodule(layer: Layer, events: list[Event]) -> Layer:
     block = blocks.common(_block(event.path) for event in inside)
     kinds = {event.path: event.kind for event in events}
     path = block.replace("/", ".")
-    label = Label(Place("", path or kinds.get("", "the module")), kinds.get(path, ""), path)
+    name = path or kinds.get("", "the module")
+    label = Label(Place("", name), kinds.get(path, ""), name)
     return replace(layer, a=label, block=block)
 
 

@@ -46,9 +46,12 @@ class Engine(ABC):
         """Its name and version, for messages."""
         return self.name
 
-    def active_optimizers(self, model: SerializedModel) -> list[str]:
-        """The optimizers that change this model, by the names that `Runtime.disabled_optimizers` takes."""
-        return []
+    def active_optimizers(self, model: SerializedModel) -> dict[str, list[str]]:
+        """The optimizers that change this model, in order, as `Runtime.disabled_optimizers` names them.
+
+        One that is a group of rules comes with their names, if those can be switched off one by one.
+        """
+        return {}
 
     def write_optimized(self, model: SerializedModel, target: str) -> None:
         """Write the graph that would run to the file `target`."""

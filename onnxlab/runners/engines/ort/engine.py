@@ -16,6 +16,13 @@ from onnxlab.runners.serializing import SerializedModel
 from onnxlab.runners.settings import Runtime
 
 _KERNEL_TIME = "_kernel_time"
+# The log shows these rules only as their group, but `disabled_optimizers` also takes each by its own name.
+_RULES = """
+    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion
+    DivMulFusion EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip
+    GemmSumFusion GemmTransposeFusion LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination
+    NotWhereFusion Pad_Fusion PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination
+"""
 
 
 class OrtSession(Session):
@@ -69,10 +76,11 @@ class OnnxRuntime(Engine):
     def describe(self) -> str:
         return f"{self.name} {loading.onnxruntime().__version__}"
 
-    def active_optimizers(self, model: SerializedModel) -> list[str]:
+    def active_optimizers(self, model: SerializedModel) -> dict[str, list[str]]:
         """No call lists them, so they are read from the log."""
         log = loading.log_of_loading(model, self.runtime)
-        return list(dict.fromkeys(re.findall(r"GraphTransformer (\S+) modified: 1", log)))
+        names = re.findall(r"GraphTransformer (\S+) modified: 1", log)
+        return {name: _RULES.split() if name.endswith("RuleBasedTransformer") else [] for name in names}
 
     def write_optimized(self, model: SerializedModel, target: str) -> None:
         loading.load(model.model, loading.options(model, self.runtime, save_to=target), self.runtime)

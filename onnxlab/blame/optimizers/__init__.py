@@ -1,0 +1,1 @@
+"""Blame for an error that only the engine's optimizers make."""
