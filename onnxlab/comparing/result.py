@@ -232,8 +232,7 @@ class Comparison(LayerMembers, Reported):
 def case_of(evidence: Evidence, trial: Trial) -> Case:
     """One sample as blame takes it."""
     pair, seeder = evidence.pair, Seeder(evidence.pair)
-    is_unoptimized = trial.sample.is_unoptimized or pair.options.as_deployed
-    side_a, side_b = (side.unoptimized if is_unoptimized else side for side in pair.sides)
+    side_a, side_b = (side.unoptimized if trial.sample.is_unoptimized else side for side in pair.sides)
     a = Run(seeder.model(side_a, trial.draw), side_a.runtime, trial.feed.a, trial.a, side_a.stand_in)
     b = Run(seeder.model(side_b, trial.draw), side_b.runtime, trial.feed.b, trial.b)
     limits = pair.options.timeout, pair.options.memory_budget

@@ -43,10 +43,10 @@ def test_a_model_that_an_optimizer_changes_still_matches_itself():
     assert run(CASES["optimizer_changes_result"]).verdict == "match"
 
 
-def test_notes_say_when_exposing_tensors_hides_the_fault():
+def test_blame_names_the_optimizer_whose_fault_exposing_tensors_hides():
     result = run(CASES["optimizer_changes_result"], runtime_b=Runtime(optimization="all"))
-    assert result.verdict == "mismatch" and result.culprits.empty
-    assert any("Exposing B's tensors" in note and "bisect_optimizers" in note for note in result.notes)
+    assert result.verdict == "mismatch" and list(result.culprits.optimizer) == ["DoubleQDQPairsRemover"]
+    assert any("disabled_optimizers=['DoubleQDQPairsRemover']" in note for note in result.notes)
 
 
 def test_float16_overflow_is_a_mismatch_and_is_found():

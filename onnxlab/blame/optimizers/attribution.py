@@ -33,7 +33,7 @@ _MOST_NODES = 6  # that a sentence lists
 
 def with_optimizers(blame: Blame, case: Case, propose: Proposer) -> Blame:
     """`blame`, with the optimizers' culprits first if they matter. `case` has the runs that were judged."""
-    for departure in departures(case, [layer for layer in blame.layers if not layer.loop]):
+    for departure in departures(case, blame.measured):
         progress.report("Looking into the optimizers")
         blame = _Attribution(blame, departure, propose).run()
     return blame
@@ -96,8 +96,7 @@ class _Attribution:
         if all(layer.status.word == "same" for layer in found.layers):
             return None
         held = [layer for layer in found.culprits if self._holder_of_result(layer)]
-        # Where the unoptimized models agree, nothing else can be the cause.
-        return list(filter(self._stands_out, held)) or ([] if any(departure.slack.values()) else held)
+        return list(filter(self._stands_out, held)) or (held if departure.is_only_cause else [])
 
     def _by_name(self, plain: Model, fused: Model, names: Mapping[str, str]) -> Proposal:
         """A tensor that outlives the optimizers keeps its name, which says more than the structure does."""
