@@ -9,6 +9,7 @@ from onnxlab import progress
 from onnxlab.errors import OnnxLabError
 from onnxlab.profiling import Profile, profile
 from onnxlab.profiling.result import FEEDING
+from onnxlab.views import html
 from onnxlab.views.block_map import Figures
 from onnxlab.views.cells import number
 from onnxlab.views.report import as_html, describe
@@ -59,8 +60,7 @@ class SpeedPage(Page):
             self._tried, self._summary.value = True, problem(error, "Not timed", "warn")
             return
         self._tried, self._profile = True, found
-        headline, whole_runs, *_ = describe(found)  # The map and the table below take the place of the rest.
-        self._summary.value = as_html([headline, whole_runs])
+        self._summary.value = html.join(as_html(describe(found)[:1]), html.table(found.summary))
         blocks = found.blocks.assign(change_ms=lambda table: table.ms_b - table.ms_a)
         self._blocks = blocks[blocks.block != ""].sort_values(
             "change_ms", key=abs, ascending=False, kind="stable"
