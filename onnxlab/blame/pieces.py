@@ -9,15 +9,14 @@ from onnx import TensorProto
 from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.blame.quantization.saturation import Product, product_of
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import operators, types
 
 _EPS: dict[int, float] = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
-_WEIGHTED = {"Conv", "ConvTranspose", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention", "QAttention"}
-_QUANTIZING = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", "MatMulBnb4"}
-_QUANTIZING |= {"GatherBlockQuantized", "QAttention", "DynamicQuantizeLSTM", "QEmbedLayerNormalization"}
 # All inputs of these but the first only say which sizes or places to take.
-_STEERED = operators.LAYOUT | {"Expand", "Slice", "Split", "Tile", "Resize", "Pad"}
+_STEERED = traits.LAYOUT | {"Expand", "Slice", "Split", "Tile", "Resize", "Pad"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,7 @@ class Side:
     @cached_property
     def own_nodes(self) -> list[Node]:
         """The nodes without those that are only needed for the size of what they make."""
-        return self._reached(lambda node: () if node.op in operators.SHAPE_ONLY else node.reads)
+        return self._reached(lambda node: () if node.op in traits.SHAPE_ONLY else node.reads)
 
     @cached_property
     def working(self) -> list[Node]:
@@ -125,9 +124,7 @@ def is_before_quantizer(b: Model, pair: TensorPair, pairs: Mapping[str, TensorPa
 
     B is then not cut in between, so that the operator and its Q/DQ make one layer.
     """
-    consumers = [
-        node for node in b.main.consumers.get(pair.name_b, ()) if node.op not in operators.SHAPE_ONLY
-    ]
+    consumers = [node for node in b.main.consumers.get(pair.name_b, ()) if node.op not in traits.SHAPE_ONLY]
     if not consumers or any(node.op != "QuantizeLinear" for node in consumers):
         return False
     results = [after.id for node in consumers for after in b.main.consumers.get(node.id, ())]
@@ -136,9 +133,9 @@ def is_before_quantizer(b: Model, pair: TensorPair, pairs: Mapping[str, TensorPa
 
 def weight_class(node: Node) -> int:
     """How likely a node is what a piece is about: 3 for one with weights or a body, down to 0 for a Cast."""
-    if operators.family(node.op) in _WEIGHTED or node.bodies:
+    if traits.has(node.op, Trait.WEIGHTED) or node.bodies:
         return 3
-    return 0 if node.op in operators.ADAPTERS else 1 if node.op in operators.LAYOUT else 2
+    return 0 if node.op in traits.ADAPTERS else 1 if node.op in traits.LAYOUT else 2
 
 
 def is_heavy(node: Node) -> bool:
@@ -146,7 +143,7 @@ def is_heavy(node: Node) -> bool:
 
 
 def quantizes(node: Node) -> bool:
-    return node.op in _QUANTIZING or bool(operators.quantized_operands(node))
+    return traits.has(node.op, Trait.QUANTIZES) or bool(operators.quantized_operands(node))
 
 
 def depths(within: Side, names: Collection[str]) -> dict[str, int]:
@@ -165,6 +162,6 @@ def side(model: Model, name: str, stops: Container[str]) -> Side:
 
 
 def _data_inputs(node: Node) -> tuple[str, ...]:
-    if node.op in operators.SHAPE_ONLY:
+    if node.op in traits.SHAPE_ONLY:
         return ()
-    return node.inputs[:1] if node.op in _STEERED or node.op in operators.ADAPTERS else node.reads
+    return node.inputs[:1] if node.op in _STEERED or node.op in traits.ADAPTERS else node.reads

@@ -76,7 +76,9 @@ class Numbers:
         return (flat[start : start + weights.CHUNK] for start in range(0, flat.size, weights.CHUNK))
 
     def real(self, stored: np.ndarray, start: int) -> np.ndarray:
-        return self.coding.dequantize(stored, self.shape, start) if self.coding else stored
+        if self.coding is None:
+            return stored
+        return self.coding.of_chunk(self.shape, start, stored.size).dequantize(stored, np.float64)
 
     def arranged_like(self, other: "Numbers") -> "Numbers | None":
         """The arrangement of these elements that is nearest to the other weight, if any has its shape."""
@@ -84,7 +86,7 @@ class Numbers:
             return None
         whole = self.source if isinstance(self.source, np.ndarray) else weights.to_array(self.source)
         if self.coding:
-            whole = packing.dequantized(whole, self.coding)
+            whole = self.coding.dequantize(whole)
         options = [
             (whole.reshape(self.squeezed).transpose(order), "transposed") for order in self._orders(other)
         ]

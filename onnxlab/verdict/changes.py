@@ -7,9 +7,9 @@ from typing import NamedTuple
 from onnxlab.alignment import Alignment, align
 from onnxlab.diffing.result import Diff
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import flow, uses
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ports import Port
-from onnxlab.inputs import uses
 from onnxlab.verdict.execution import branch_coverage
 from onnxlab.verdict.pair import Letter, Pair
 from onnxlab.wording import quote
@@ -139,7 +139,7 @@ def _feeding(model: Model, outputs: list[str | None]) -> Iterator[Node]:
     pending, seen = cutting.upstream(model, filter(None, outputs), ())[0], set()
     while pending:
         yield (node := pending.pop())
-        for scope in (*node.bodies.values(), uses.callee(model, node)):
+        for scope in (*node.bodies.values(), flow.callee(model, node)):
             if scope and scope not in seen:
                 seen.add(scope)
                 pending += scope.nodes

@@ -10,7 +10,7 @@ from support.weighted import cnn
 
 from onnxlab import diff
 from onnxlab.graph import as_model
-from onnxlab.graph.ops.packing import real_values
+from onnxlab.graph.ops.packing import unpack
 
 RANDOM = np.random.default_rng(0)
 
@@ -46,7 +46,8 @@ def test_matmul_nbits_is_unpacked_as_the_runtime_does(columns, zero_points):
     packed = layer(node, RANDOM.integers(0, 256, (columns, 2, 16), np.uint8), **others)
     session = onnxruntime.InferenceSession(packed.SerializeToString())
     (real,) = session.run(None, {"x": np.eye(48, dtype=np.float32)})
-    np.testing.assert_allclose(real_values(as_model(packed), "w"), real, atol=1e-5)
+    integers, coding = unpack(as_model(packed).main.consumers["w"][0], "w")
+    np.testing.assert_allclose(coding.dequantize(integers).T, real, atol=1e-5)
     row = diff(layer("MatMul(x, w)", real), packed).weights.iloc[0]
     assert row.rel_l2 < 1e-6 and "unpacked" in row.detail
 

@@ -119,13 +119,12 @@ def dequantized(stored: Any, quantization: Quantization | None) -> Any:
     """The real numbers that a quantized tensor stands for. Any other value is returned as it is."""
     if quantization is None or stored is None or not quantization.fits(stored.shape):
         return stored
-    scale, zero_point = broadcast_parameters(quantization, stored.shape)
-    return np.asarray((stored.astype(np.float32) - zero_point) * scale)
+    return quantization.dequantize(stored)
 
 
 def quantized(real: np.ndarray, quantization: Quantization, dtype: np.dtype) -> np.ndarray:
     """What QuantizeLinear makes of real numbers."""
-    scale, zero_point = broadcast_parameters(quantization, real.shape)
+    scale, zero_point = quantization.parameters(real.shape)
     with np.errstate(all="ignore"):
         steps = real.astype(np.float32) / scale
     if elements.kind(dtype) == "float":
@@ -135,18 +134,3 @@ def quantized(real: np.ndarray, quantization: Quantization, dtype: np.dtype) -> 
     return np.asarray((np.rint(np.nan_to_num(steps)) + zero_point).clip(least, end - 1)).astype(
         dtype, order="C"
     )
-
-
-def broadcast_parameters(quantization: Quantization, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and the zero point, shaped to broadcast against a tensor that the quantization fits."""
-    axis, block = quantization.axis, quantization.block_size
-
-    def spread(parameter: np.ndarray) -> np.ndarray:
-        parameter = parameter.astype(np.float32)
-        if axis is None:
-            return parameter.reshape(())
-        if block:
-            return parameter.take(np.arange(shape[axis]) // block, axis)
-        return parameter.reshape([math.prod(parameter.shape), *[1] * len(shape[axis:][1:])])
-
-    return spread(quantization.scale), spread(quantization.zero_point)

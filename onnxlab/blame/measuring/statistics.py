@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab.alignment.tensors.pairs import TensorPair, broadcast_parameters
+from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.graph.ops.quantization import Quantization
 from onnxlab.metrics import Gap, measure_output
 from onnxlab.metrics.gap import measure_quickly
@@ -70,7 +70,7 @@ def store_rounded(group: str, wanted: Mapping[str, Conversion]) -> None:
 def largest_step(question: Question, quantization: Quantization) -> float:
     """The largest error, in steps of B's quantization."""
     a, b = question.values()
-    scale, _ = broadcast_parameters(quantization, b.shape)
+    scale, _ = quantization.parameters(b.shape)
     with np.errstate(all="ignore"):
         return float((np.abs(a.astype(np.float64) - b) / np.abs(scale)).max(initial=0))
 

@@ -18,6 +18,7 @@ from onnxlab.blame.pairing import layouts
 from onnxlab.blame.pairing.layouts import Fit, Summary
 from onnxlab.blame.pieces import Piece
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.ops.quantization import Quantization, quantization
 
@@ -200,7 +201,7 @@ class Matcher:
 
     def _is_only_converted(self, name: str) -> bool:
         consumers = self._b.main.consumers.get(name, [])
-        return all(node.op in operators.ADAPTERS or node.op == "ReorderOutput" for node in consumers)
+        return all(node.op in traits.ADAPTERS or node.op == "ReorderOutput" for node in consumers)
 
 
 def is_like(layout: Layout | None, other: Layout | None) -> bool:

@@ -27,6 +27,7 @@ from onnxlab.blame.quantization.squared_error import (
 )
 from onnxlab.blame.quantization.weight_steps import OPAQUE, per_channel_gain, steps_of_stored, weight_of
 from onnxlab.graph import Node
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.ops.quantization import quantization
 from onnxlab.graph.storage import weights
@@ -144,7 +145,7 @@ def _result_coding(subgraphs: SubgraphRunner, piece: Piece) -> Coding | None:
     if producer.op == "DequantizeLinear" and producer.inputs[0] in piece.b.inner:
         source = model.main.producers[producer.inputs[0]]
         # What is only picked from a stored table has been rounded as a weight.
-        found = None if source.op in operators.SELECTING else quantization(model, source.id)
+        found = None if source.op in traits.SELECTING else quantization(model, source.id)
         return Coding(found, _integer_type(producer)) if found else None
     found = piece.pair.quantization_b or quantization(model, name)
     dtype = subgraphs.dtype_b(piece.pair)

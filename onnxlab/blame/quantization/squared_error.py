@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxlab.alignment.tensors.pairs import broadcast_parameters, dequantized, quantized
+from onnxlab.alignment.tensors.pairs import dequantized, quantized
 from onnxlab.blame.measuring import statistics
 from onnxlab.blame.measuring.statistics import Question
 from onnxlab.blame.quantization import saturation
@@ -113,5 +113,5 @@ def _squares(values: np.ndarray, coding: Coding | None) -> Squares:
             return Squares(signal, step**2 * ROUNDING)
         restored = dequantized(quantized(values, coding.quantization, coding.dtype), coding.quantization)
         errors = np.abs(values.astype(np.float64) - restored)
-        clipped = errors > np.abs(broadcast_parameters(coding.quantization, values.shape)[0])
+        clipped = errors > np.abs(coding.quantization.parameters(values.shape)[0])
         return Squares(signal, mean_square(errors * ~clipped), mean_square(errors * clipped))

@@ -32,6 +32,7 @@ class Trait(Flag):
     FOLDS = auto()  # with constant operands it is affine, so that it can be folded into weights
     LINEAR = auto()  # a positive factor passes through it
     KEEPS_SCALE = auto()  # it only selects among values, so a quantized tensor keeps its scale
+    QUANTIZES = auto()  # it makes or reads integers that stand for real numbers, and is no QLinear variant
     ACCUMULATES = auto()  # its integer result means nothing until it is rescaled
     POOLS = auto()  # each result lies between the least and the greatest of several elements
     SUMS = auto()  # each result grows with the number of elements
@@ -64,8 +65,9 @@ _TABLE = {
     Trait.IGNORES_VALUES: "RandomNormalLike RandomUniformLike",
     Trait.EXACT: "Constant ConstantOfShape OneHot Range CastLike If Loop Scan IsNaN IsInf",
     # Number formats
-    _CONVERTING | Trait.EXACT: "Cast DequantizeLinear",
-    _CONVERTING | Trait.DECIDES: "QuantizeLinear DynamicQuantizeLinear",
+    _CONVERTING | Trait.EXACT: "Cast",
+    _CONVERTING | Trait.QUANTIZES | Trait.EXACT: "DequantizeLinear",
+    _CONVERTING | Trait.QUANTIZES | Trait.DECIDES: "QuantizeLinear DynamicQuantizeLinear",
     # Arithmetic and logic
     _BROADCASTING | Trait.FOLDS | Trait.SCALES | Trait.LINEAR: "Mul",
     _BROADCASTING | Trait.FOLDS | Trait.SCALES: "Div",
@@ -99,7 +101,9 @@ _TABLE = {
     # Layers
     Trait.WEIGHTED | Trait.FOLDS | Trait.LINEAR: "MatMul Conv",
     Trait.WEIGHTED | Trait.FOLDS: "Gemm",
-    Trait.WEIGHTED: "Einsum ConvTranspose LSTM GRU RNN Attention QAttention",
+    Trait.WEIGHTED: "Einsum ConvTranspose LSTM GRU RNN Attention",
+    Trait.WEIGHTED | Trait.QUANTIZES: "QAttention MatMulNBits",
+    Trait.QUANTIZES: "MatMulBnb4 GatherBlockQuantized DynamicQuantizeLSTM QEmbedLayerNormalization",
     Trait.WEIGHTED | Trait.ACCUMULATES: "MatMulInteger ConvInteger",
     Trait.FOLDS: "BatchNormalization",
 }

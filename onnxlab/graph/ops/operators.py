@@ -1,34 +1,9 @@
-"""What the diff knows about operators: which only convert, which are variants of one, and what they carry."""
+"""Fused and quantized operators: which plain one each is a variant of, and where it takes its operands."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from onnxlab.graph.ops import schemas
 from onnxlab.graph.scope import Node
-
-# These hand on their first input in another number format, so pairing looks through them.
-ADAPTERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
-
-# These rearrange a tensor and keep all of its values.
-LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-LAYOUT |= {"ReorderInput", "ReorderOutput"}
-FRAMING = LAYOUT | {"Pad", "Expand"}  # the next node may do their work itself
-LAYERS = frozenset({"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention"})  # by family
-CLAMPS = ("Relu", "Clip")  # A quantizer drops these, because quantizing clamps as well.
-SCALING = frozenset({"Mul", "Div"})
-AFFINE = SCALING | {"Add", "Sub", "BatchNormalization", "MatMul", "Gemm", "Conv"}  # these fold into weights
-SHAPE_ONLY = frozenset({"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"})
-ACCUMULATORS = ("MatMulInteger", "ConvInteger")  # their results mean nothing until they are rescaled
-ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu"})
-ACTIVATIONS |= {"QuickGelu", "Elu", "Selu", "Softplus", "Mish"}
-ELEMENTWISE = ACTIVATIONS | ADAPTERS | schemas.COMMUTATIVE | {"Sub", "Div", "Pow", "Neg", "Abs", "Exp", "Log"}
-ELEMENTWISE |= {"Sqrt", "Erf", "Reciprocal", "PRelu", "Where", "Sin", "Cos", "Floor", "Ceil", "Round", "Not"}
-# These only move or select the values of their first input, so a quantized tensor keeps its scale.
-SELECTING = LAYOUT | {"Identity", "Gather", "Slice", "Split", "Concat", "Expand", "Tile", "Pad", "Resize"}
-SELECTING |= {"MaxPool", "Relu", "Clip", "DepthToSpace", "SpaceToDepth"}
-# A factor passes through these.
-LINEAR = SELECTING | ADAPTERS | {"MatMul", "Conv", "Mul", "Neg", "LeakyRelu", "ReduceMean", "ReduceSum"}
-LINEAR |= {"AveragePool", "GlobalAveragePool"}
 
 _VARIANTS = {
     "MatMul": "Gemm QGemm FusedGemm FusedMatMul MatMulInteger MatMulIntegerToFloat MatMulNBits "

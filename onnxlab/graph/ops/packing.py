@@ -1,4 +1,4 @@
-"""The real numbers that a weight stands for, when it is quantized or packed."""
+"""The integers and the quantization of a weight that is packed into bytes."""
 
 import math
 from typing import NamedTuple
@@ -6,9 +6,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxlab.graph import Model, Node, Scope
-from onnxlab.graph.ops.quantization import Quantization, quantization, stored_array
-from onnxlab.graph.storage import weights
+from onnxlab.graph import Node
+from onnxlab.graph.ops.quantization import Quantization, stored_array
 
 _TYPES = {2: ml_dtypes.uint2, 4: ml_dtypes.uint4, 8: np.uint8}  # by bits
 
@@ -18,32 +17,6 @@ class Unpacked(NamedTuple):
 
     integers: np.ndarray
     coding: Quantization
-
-
-def real_values(model: Model, name: str, scope: Scope | None = None) -> np.ndarray | None:
-    """A stored tensor as real numbers, all in memory; None if it is not stored or cannot be read.
-
-    A quantized one is dequantized. That of a MatMulNBits becomes the K×N matrix that a MatMul would read.
-    """
-    scope = scope or model.main
-    weight = model.constant(name, scope)
-    if weight is None or weights.unread(weight):
-        return None
-    for consumer in scope.consumers.get(name, ()):
-        if packed := unpack(consumer, name):
-            return dequantized(packed.integers, packed.coding).T
-    stored = weights.to_array(weight)
-    is_narrow = stored.dtype.itemsize == 1 or "int" in stored.dtype.name
-    coding = quantization(model, name, scope) if is_narrow else None
-    return dequantized(stored, coding) if coding and coding.fits(stored.shape) else stored
-
-
-def dequantized(stored: np.ndarray, coding: Quantization) -> np.ndarray:
-    flat, real = stored.reshape(-1), np.empty(stored.size, np.float32)
-    for start in range(0, flat.size, weights.CHUNK):
-        piece = slice(start, start + weights.CHUNK)
-        real[piece] = coding.dequantize(flat[piece], stored.shape, start)
-    return real.reshape(stored.shape)
 
 
 def unpack(consumer: Node, name: str) -> Unpacked | None:

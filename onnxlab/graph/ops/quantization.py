@@ -34,18 +34,35 @@ class Quantization(NamedTuple):
         blocks[self.axis] = math.ceil(shape[self.axis] / self.block_size)
         return list(self.scale.shape) == blocks
 
-    def dequantize(self, stored: np.ndarray, shape: tuple[int, ...], start: int = 0) -> np.ndarray:
-        """The real values of flattened elements from `start` on, in a tensor of a `shape` that fits."""
-        which: np.ndarray | int = 0  # the index of each element's scale
-        if self.axis is not None:
-            inner, size = math.prod(shape[self.axis :][1:]), shape[self.axis]
-            rows, offsets = np.divmod(np.arange(start, start + stored.size), inner)
-            which = rows % size
+    def parameters(self, shape: tuple[int, ...], dtype: type = np.float32) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and the zero point, shaped to broadcast against a tensor of a `shape` that fits."""
+
+        def spread(parameter: np.ndarray) -> np.ndarray:
+            parameter = parameter.astype(dtype)
+            if self.axis is None:
+                return parameter.reshape(())
             if self.block_size:
-                blocks = rows // size * self.scale.shape[self.axis] + which // self.block_size
-                which = blocks * inner + offsets
-        scale, zero_point = self.scale.reshape(-1)[which], self.zero_point.reshape(-1)[which]
-        return (stored.astype(np.float64) - zero_point) * scale
+                return parameter.take(np.arange(shape[self.axis]) // self.block_size, self.axis)
+            return parameter.reshape([parameter.size, *[1] * len(shape[self.axis :][1:])])
+
+        return spread(self.scale), spread(self.zero_point)
+
+    def dequantize(self, stored: np.ndarray, dtype: type = np.float32) -> np.ndarray:
+        """What DequantizeLinear makes of a tensor whose shape fits."""
+        scale, zero_point = self.parameters(stored.shape, dtype)
+        return np.asarray((stored.astype(dtype) - zero_point) * scale)
+
+    def of_chunk(self, shape: tuple[int, ...], start: int, count: int) -> "Quantization":
+        """That of `count` flattened elements from `start` on, in a tensor of a `shape` that fits."""
+        if self.axis is None:
+            return self
+        inner, size = math.prod(shape[self.axis :][1:]), shape[self.axis]
+        rows, offsets = np.divmod(np.arange(start, start + count), inner)
+        which = rows % size  # the index of each element's scale
+        if self.block_size:
+            blocks = rows // size * self.scale.shape[self.axis] + which // self.block_size
+            which = blocks * inner + offsets
+        return Quantization(self.scale.reshape(-1)[which], self.zero_point.reshape(-1)[which], 0, 0)
 
 
 def quantization(model: Model, name: str, scope: Scope | None = None) -> Quantization | None:

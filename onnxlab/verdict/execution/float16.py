@@ -11,9 +11,10 @@ from onnx import ModelProto, TensorProto, helper
 
 from onnxlab import metrics
 from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.names import FreshNames
 from onnxlab.graph.ops import types
-from onnxlab.inputs import uses
 from onnxlab.metrics import elements
 
 _GROSS = 0.25  # of an element's magnitude, which no rounding explains
@@ -77,7 +78,12 @@ def differs_grossly(plain: Any, narrow: Any) -> bool:
 
 
 def _may_be_float16(model: Model, node: Node, name: str) -> bool:
-    if not name or node.op == "Constant" or node.op in uses.MEASURING or node.domain == "ai.onnx.ml":
+    if (
+        not name
+        or node.op == "Constant"
+        or traits.has(node.op, Trait.MEASURES)
+        or node.domain == "ai.onnx.ml"
+    ):
         return False
     type_ = model.type_of(name, node.scope)
     return type_ is None or types.element_type(type_) == TensorProto.FLOAT16
