@@ -31,7 +31,7 @@ INPUTS = {
 }
 TOLERANCES = {"output": "string", **dict.fromkeys(("atol", "rtol", "max_rel_l2", "min_cosine"), "float64")}
 EDGES = {"edge": "string", "why": "string", "samples": "int64", "status": "string", "detail": "string"}
-COVERAGE = {"region": "int64", "kind": "string", "status": "string"}
+COVERAGE = {"region": "int64", "kind": "string", "status": "string", "alone": "string"}
 SCORES = {
     **dict.fromkeys(("output", "metric"), "string"),
     **dict.fromkeys(("mean", "low", "high", "worst"), "float64"),
@@ -73,8 +73,12 @@ def coverage(evidence: Evidence, differing: Collection[int]) -> pd.DataFrame:
     def status(number: int) -> str:
         return "differs" if number in differing else "unreached" if number in unreached else "agrees"
 
+    def alone(number: int) -> str:
+        return evidence.alone[number].status if number in evidence.alone else "untested"
+
+    regions = evidence.changes.regions
     return frame(
-        ((each.number, each.kind, status(each.number)) for each in evidence.changes.regions), COVERAGE
+        ((each.number, each.kind, status(each.number), alone(each.number)) for each in regions), COVERAGE
     )
 
 

@@ -12,16 +12,20 @@ from onnxlab.errors import OptionError
 from onnxlab.inputs.data import Data, Inputs
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.runners.pool import borrow
+from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
+from onnxlab.verdict.alone import test_regions
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.execution.executor import Executor, LocalExecutor
 from onnxlab.verdict.execution.seeding import Seeder
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.pair import Pair
-from onnxlab.verdict.records import Evidence
+from onnxlab.verdict.records import Evidence, Trial
 from onnxlab.verdict.sampling import Sampler, with_sizes
-from onnxlab.verdict.search import Search
+from onnxlab.verdict.search import Search, strategies
+from onnxlab.verdict.search.input_space import InputSpace
+from onnxlab.verdict.search.strategies import filling
 from onnxlab.verdict.worst_samples import WorstSamples
 from onnxlab.wording import quote, quoted
 
@@ -36,7 +40,12 @@ def gather(
     feeds, data = _sources(pair, inputs)
     is_filled = data.is_single and options.fill != "random"  # Then all rows are alike.
     changes, worst = Changes(pair), WorstSamples(criteria, keeps_all)
-    with progress.shown(), ThreadPoolExecutor(1) as pool, _executor(criteria, changes, client) as executor:
+    with (
+        progress.shown(),
+        ThreadPoolExecutor(1) as pool,
+        borrow(options.timeout) as worker,
+        _executor(criteria, changes, client, worker) as executor,
+    ):
         # The search and blame both need the alignment, and this process is idle while the worker runs.
         pool.submit(changes.align)
         sampler = Sampler(data, feeds, options.samples, executor, bool(Seeder(pair).draws))
@@ -61,23 +70,38 @@ def gather(
         )
         judge = Judge(evidence, criteria)
         judge.check_metrics()
-        if judge.verdict != "match":
-            return replace(evidence, search_is_due=bool(options.search))
-        if not found and options.search and _may_differ(pair, changes):
-            evidence = replace(evidence, search=Search(judge, feeds, sampler.choice, first, executor).run())
-            found = evidence.search.found if evidence.search else None
-    if found is None:
-        return replace(evidence, notes=[*evidence.notes, *_unfelt(changes)])
-    found = found._replace(sample=found.sample._replace(number=len(samples), is_added=True))
-    worst.offer(found := with_sizes(found, feeds))
-    samples = [*samples, found.sample]
-    return replace(
-        evidence,
-        search_is_due=bool(options.search),
-        samples=samples,
-        trials=worst.trials,
-        outputs=worst.outputs,
-    )
+
+        def with_sample(trial: Trial) -> Evidence:
+            trial = trial._replace(sample=trial.sample._replace(number=len(evidence.samples), is_added=True))
+            worst.offer(trial := with_sizes(trial, feeds))
+            return replace(
+                evidence,
+                samples=[*evidence.samples, trial.sample],
+                trials=worst.trials,
+                outputs=worst.outputs,
+            )
+
+        if options.search and not pair.is_stored and (empty := judge.empty_outputs):
+            space = InputSpace(pair, feeds, sampler.choice, first.feed)
+            if filling_trial := Search(judge, space, executor).first_to_fill(filling.attempts(space), empty):
+                first, evidence = filling_trial, with_sample(filling_trial)
+                judge = Judge(evidence, criteria)
+        if judge.verdict == "match" and not found and _is_worth_searching(evidence):
+            search = _searched(judge, InputSpace(pair, feeds, sampler.choice, first.feed), executor)
+            if not search.found and changes.regions:
+                evidence = replace(evidence, alone=test_regions(judge, search, worker))
+            evidence, found = replace(evidence, search=search.result), search.found
+    if judge.verdict != "match" or found:
+        evidence = with_sample(found) if found and judge.verdict == "match" else evidence
+        return replace(evidence, search_is_due=bool(options.search))
+    return replace(evidence, notes=[*evidence.notes, *_unfelt(changes)])
+
+
+def _searched(judge: Judge, space: InputSpace, executor: Executor) -> Search:
+    search = Search(judge, space, executor)
+    if space.pair.options.search:
+        search.run(strategies.for_models(space, judge.evidence.changes))
+    return search
 
 
 def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed | None:
@@ -101,21 +125,23 @@ def _sources(pair: Pair, inputs: Inputs | None) -> tuple[Feeds, Data]:
 
 
 @contextmanager
-def _executor(criteria: Criteria, changes: Changes, client: Any) -> Iterator[Executor]:
+def _executor(criteria: Criteria, changes: Changes, client: Any, worker: Worker) -> Iterator[Executor]:
     if client is not None:
         from onnxlab.verdict.execution.cluster import on_cluster  # Dask is optional.
 
         with on_cluster(client, criteria, changes.bodies) as executor:
             yield executor
     else:
-        with borrow(criteria.pair.options.timeout) as worker:
-            yield LocalExecutor(criteria, changes, changes.bodies, worker)
+        yield LocalExecutor(criteria, changes, changes.bodies, worker)
 
 
-def _may_differ(pair: Pair, changes: Changes) -> bool:
-    """The same graph under the same settings computes the same, so there is nothing to search for."""
-    differ = not changes.same_graph or pair.a.runtime != pair.b.runtime
-    return differ and not pair.is_stored
+def _is_worth_searching(evidence: Evidence) -> bool:
+    """The same graph under the same settings computes the same. A branch that never ran is in doubt."""
+    pair, changes = evidence.pair, evidence.changes
+    if pair.options.search is None:
+        return bool(changes.unreached(evidence.visited))
+    may_differ = not changes.same_graph or pair.a.runtime != pair.b.runtime
+    return bool(pair.options.search) and may_differ and not pair.is_stored
 
 
 def _left_out(data: Data) -> Iterator[str]:

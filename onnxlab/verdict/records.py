@@ -1,7 +1,7 @@
 """What running two models showed, kept so that any tolerance can judge it later."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from onnxlab.graph.ports import Port
@@ -123,12 +123,23 @@ class EdgeCaseResult(NamedTuple):
 
 
 class SearchResult(NamedTuple):
-    """What the search tried, and the sample on which the models differ, if it found one."""
+    """What the search tried."""
 
     edges: Sequence[EdgeCaseResult] = ()
-    found: Trial | None = None
     untried: Sequence[str] = ()  # the edges for which no samples were left
     visited: frozenset[Body] = frozenset()
+
+
+class Alone(NamedTuple):
+    """What a changed region showed on its own inputs."""
+
+    status: Literal["agrees", "untested", "differs"]
+    doubt: str = ""  # why that leaves the verdict open, if it does
+
+    @property
+    def weight(self) -> tuple[bool, bool, bool]:
+        """Of several results for one region, the heaviest counts."""
+        return bool(self.doubt), self.status == "differs", self.status == "agrees"
 
 
 @dataclass(frozen=True)
@@ -146,6 +157,7 @@ class Evidence:
     caveats: Sequence[str] = ()  # the notes that the verdict's sentence must carry
     search: SearchResult | None = None  # None if there was none
     search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it
+    alone: Mapping[int, Alone] = field(default_factory=dict)  # by region number
     repeats: int = 1  # in how many samples each row occurs
 
     @property

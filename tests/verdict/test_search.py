@@ -35,10 +35,11 @@ def plain_run(model, feed):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)[0]
 
 
-def branching(condition, then="Neg", inputs=""):
-    return parse(f"""g (float[N,4] x{inputs}) => (y) <int64 z = {{0}}, int64 far = {{100000000}}>
+def branching(condition, then="Neg", operands="x", inputs=""):
+    return parse(f"""g (float[N,4] x{inputs}) => (y) <int64 z = {{0}}, int64 far = {{100000000}},
+        float minus = {{-1}}>
         {{ {condition}
-        y = If(c) <then_branch = t () => (float[N,4] p) {{ p = {then}(x) }},
+        y = If(c) <then_branch = t () => (float[N,4] p) {{ p = {then}({operands}) }},
             else_branch = e () => (float[N,4] q) {{ q = Relu(x) }}> }}""")
 
 
@@ -151,19 +152,26 @@ def test_a_changed_row_of_a_large_table_is_looked_up():
     assert not cut and "B fails" in cut.reason
 
 
-def test_a_region_that_never_ran_is_said():
+def test_a_region_that_never_ran_is_a_match_only_if_it_agrees_alone():
     condition = "s = Shape(x) n = Gather(s, z) c = Greater(n, far)"
     result = compare(branching(condition), branching(condition, "Abs"))
-    assert result and "a changed region never ran" in result.reason and "then_branch" in result.reason
-    assert result.coverage.status.tolist() == ["unreached"]
+    assert (
+        result.verdict == "inconclusive"
+        and "region 0 (Neg → Abs, at 'p' in 'y/then_branch')" in result.reason
+    )
+    assert result.coverage[["status", "alone"]].values.tolist() == [["unreached", "differs"]]
     assert "too large" in result.edges.set_index("edge").detail["limits"]
+    result = compare(branching(condition), branching(condition, "Mul", "x, minus"))
+    assert result and "never ran" in result.reason and "agrees alone" in result.reason
+    assert result.coverage[["status", "alone"]].values.tolist() == [["unreached", "agrees"]]
 
 
 def test_coverage_follows_the_inputs_that_were_given():
-    a, b = branching("", inputs=", bool c"), branching("n = Neg(x) m = Neg(n)", "Abs", ", bool c")
+    a, b = branching("", inputs=", bool c"), branching("n = Neg(x) m = Neg(n)", "Abs", inputs=", bool c")
     off, on = (compare(a, b, inputs={"c": flag}) for flag in (False, True))
-    assert off and "never ran" in off.reason and sorted(off.coverage.status) == ["agrees", "unreached"]
+    assert off.verdict == "inconclusive" and sorted(off.coverage.status) == ["agrees", "unreached"]
     assert sorted(on.coverage.status) == ["agrees", "differs"]
+    assert compare(a, b, inputs={"c": False}, search=False)
 
 
 def test_a_body_inside_a_loop_and_a_function_is_seen_to_run():

@@ -94,6 +94,14 @@ class LocalExecutor:
         self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
         self._burst_size = 1
 
+    def close(self) -> None:
+        self._referee.close()
+        self._unload()
+
+    def _unload(self) -> None:
+        while self._runners:
+            self._runners.popitem()[1].close()
+
     def execute_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
         """Quick samples go in bursts, since a trip to the worker costs a tenth of a small model's run."""
         waiting = iter(tasks)
@@ -256,8 +264,7 @@ class LocalExecutor:
     def _reseed(self, task: Task) -> None:
         """Models that draw random numbers get new sessions, so that no sample depends on earlier ones."""
         if self._seeder.draws and not (task.purpose == "glance" and self._loaded_for == task.draw):
-            while self._runners:
-                self._runners.popitem()[1].close()
+            self._unload()
             self._loaded_for = task.draw
 
     def _surplus(self) -> Iterator[str]:

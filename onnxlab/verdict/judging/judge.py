@@ -62,13 +62,25 @@ class Judge:
         self.outputs = [self._summed(findings) for findings in self._by_port.values()]
         self.worst = max(self.outputs, key=lambda each: (SEVERITY[each.status], each.rank), default=None)
         self.verdict = self.worst.status if self.worst else "inconclusive"
-        if self.verdict == "match" and not self.compared_anything:
+        if self.verdict == "match" and (self.doubts or not self.compared_anything):
             self.verdict = "inconclusive"
             self.outputs = [finding._replace(status="inconclusive") for finding in self.outputs]
 
     @property
     def compared_anything(self) -> bool:
         return any(finding.reading.size for finding in self.findings)
+
+    @property
+    def empty_outputs(self) -> list[Port]:
+        """Those that held nothing in any sample, if nothing else is amiss."""
+        if any(finding.status != "match" for finding in self.findings):
+            return []
+        return [port for port, each in self._by_port.items() if not any(one.reading.size for one in each)]
+
+    @property
+    def doubts(self) -> dict[int, str]:
+        """For each region that may make the models differ, though no input has shown it: why."""
+        return {number: alone.doubt for number, alone in self.evidence.alone.items() if alone.doubt}
 
     @cached_property
     def tallies(self) -> dict[Port, list[Tally | None]]:

@@ -33,6 +33,8 @@ def _lead(judge: Judge) -> str:
         return _located(worst) + _remedy(judge, worst)
     if not judge.compared_anything:
         return "no element was compared, because every output is empty; feed other inputs, or set dims"
+    if judge.doubts and judge.verdict == "inconclusive":
+        return _doubts(judge)
     if judge.conditions:
         return _conditions(judge)
     outputs, samples = len(judge.outputs), len(judge.evidence.samples)
@@ -42,6 +44,19 @@ def _lead(judge: Judge) -> str:
     )
     how = f"within tolerance (largest error {largest:.3g})" if largest else "exactly"
     return f"{subject} {how} on {count(samples, 'sample')}"
+
+
+def _doubts(judge: Judge) -> str:
+    (number, doubt), *others = judge.doubts.items()
+    region = judge.evidence.changes.regions[number]
+    node = (region.a or region.b)[-1]
+    place = quote(node.id) + (f" in {quote(node.scope.path)}" if node.scope.path else "")
+    more = f", and so do {count(len(others), 'more region')}" if others else ""
+    return (
+        f"the outputs agree on every sample, but region {number} ({region.kind}, at {place}) {doubt}{more}; "
+        "no input of the model was found to show that, and none is ruled out; feed inputs that reach it, "
+        "set ranges, or pass search=False to judge the samples alone"
+    )
 
 
 def _conditions(judge: Judge) -> str:
@@ -138,7 +153,9 @@ def _about_the_search(judge: Judge) -> Iterator[str]:
         first = unreached[0]
         where = quote(min(body.path for body in first.bodies - evidence.visited))
         more = f", nor did {len(unreached) - 1} more" if len(unreached) > 1 else ""
-        yield f"but a changed region never ran (region {first.number}, {first.kind}, in {where}){more}"
+        text = f"a changed region never ran (region {first.number}, {first.kind}, in {where}){more}"
+        agree = all(evidence.alone.get(each.number, ("",))[0] == "agrees" for each in unreached)
+        yield f"{text}, and agrees alone" if agree else f"but {text}"
 
 
 def _about_rounding(judge: Judge) -> Iterator[str]:

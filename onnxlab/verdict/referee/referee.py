@@ -77,6 +77,10 @@ class Referee:
             self._has_seen_fault |= is_ordinary and bool(failing) and ruling.is_settled
         return ruled
 
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+
     def _spread(self, port: Port, reading: Reading, outputs: tuple[Outputs, Outputs]) -> Spread | None:
         if reading.gap.equal or reading.gap.problem not in ("", "shape"):
             return None
@@ -125,8 +129,7 @@ class Referee:
         """A model's own random operators would draw other numbers in a second run, so it is loaded anew."""
         for seed in range(_MOST_RUNS):
             if self._runner is None or self._has_random_nodes:
-                if self._runner:
-                    self._runner.close()
+                self.close()
                 self._runner = self._perturbed(without_calls(model), seed)
             yield self._runner.run(feed)
 

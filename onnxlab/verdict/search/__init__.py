@@ -1,8 +1,8 @@
 """Look for an input that tells two models apart, after the ordinary samples have agreed.
 
-An edge is a kind of unusual input. `usual` lists those that any data may have, and `aims` those that the
-graphs point to, which `tracing` follows back to the inputs. `space` turns an edge into feeds. Where the
-models differ on one, `triage` decides whether that is a fault, and `shrinking` makes the input small.
+An edge case is a kind of unusual input. `strategies` lists them, and `tracing` follows what a graph points to
+back to the inputs. `input_space` turns an edge case into feeds. Where the models differ on one, `triage`
+decides whether that is a fault, and `shrinking` makes the counterexample small.
 """
 
 from onnxlab.verdict.search.search import Search

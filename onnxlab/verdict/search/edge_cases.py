@@ -11,10 +11,11 @@ from onnxlab.graph.ports import Port
 # Ordinary values in, unusual ones out. Numbers are float64 or int64 on both ends.
 Change = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
-# What a difference on an edge means. On a `real` one it is a mismatch, and on a `doubtful` one a warning. On
-# an `undefined` one, such as a row with nothing to attend to, any finite answer is as good as another. An
-# `ordinary` one amplifies nothing, so float32's tolerance applies with no margin.
-Standing = Literal["ordinary", "real", "undefined", "doubtful"]
+# What a difference on an edge case means: a mismatch on a `real` one, and a warning on a `doubtful` one.
+# On an `undefined` one, such as a row with nothing to attend to, any finite answer is as good as another.
+Standing = Literal["real", "undefined", "doubtful"]
+
+MOST_ALONE = 4  # dimensions or inputs that an edge case tries one at a time
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Attempt:
         ]
 
 
+ORDINARY = Attempt("other ordinary values are drawn")
+
+
 @dataclass(frozen=True)
 class EdgeCase:
     """A kind of unusual input, and a row of the `edges` table."""
@@ -65,6 +69,10 @@ def filled(value: float) -> Change:
 
 def scaled(factor: float) -> Change:
     return lambda array, _: array * factor
+
+
+def shifted(offset: float) -> Change:
+    return lambda array, _: array + offset
 
 
 def sprinkled(*values: float, share: float = 0.3) -> Change:

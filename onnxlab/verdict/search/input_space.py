@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxlab import metrics
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow, uses
+from onnxlab.graph.analysis.ranges import Range
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
@@ -20,6 +20,8 @@ from onnxlab.verdict.execution import seeding
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.search.edge_cases import Attempt, Change
 from onnxlab.wording import quote
+
+SEARCHED = "the search"  # how `Feed.why` starts for an input that was varied
 
 _MOST_ELEMENTS = 1 << 22  # in one sample, unless the ordinary ones are nearly that large themselves
 _LONGEST_ATTENDED = 4200  # tokens; the memory that attention takes grows with their square
@@ -38,10 +40,22 @@ class Varied(NamedTuple):
 class InputSpace:
     """Makes the feeds of the search. They keep to the declared types and shapes, `dims` and `ranges`."""
 
-    def __init__(self, pair: Pair, feeds: Feeds, choice: Choice, first: Feed) -> None:
+    def __init__(
+        self,
+        pair: Pair,
+        feeds: Feeds,
+        choice: Choice,
+        first: Feed,
+        limits: Mapping[Port, Range] | None = None,
+    ) -> None:
+        """`limits` holds what the analysis knows of inputs that are inner tensors of larger models."""
+        self._limits = {
+            port: (low, np.nextafter(high, math.inf)) for port, (low, high) in (limits or {}).items()
+        }
         self.pair, self.feeds, self._choice, self._first = pair, feeds, choice, first
         self.models = list({side.model: None for side in pair.sides})
-        self._given = {port: first.value(port) for port, why in first.why.items() if why == "given"}
+        kept = (port for port, why in first.why.items() if why == "given" or why.startswith(SEARCHED))
+        self._given = {port: first.value(port) for port in kept}
         self._by_roles: dict[tuple[Role, ...], Collection[Port]] = {}
         dimensions = feeds.dimensions
         following = dimensions.following()
@@ -50,6 +64,10 @@ class InputSpace:
         # The ordinary samples have tried several batch sizes, and one row costs half as much as two.
         saves = not self.is_cheap and not self._given and 1 in choice.batch
         self._thrifty = dict.fromkeys(self.dims("batch"), 1) if saves else {}
+
+    def keep_sizes(self, names: Collection[str]) -> None:
+        """Leave these dimensions as they are in the ordinary sample."""
+        self.sizes = {name: size for name, size in self.sizes.items() if name not in names}
 
     def ports(self, *roles: Role) -> Collection[Port]:
         """The inputs that have one of these roles, in order."""
@@ -70,10 +88,6 @@ class InputSpace:
         """Of a tensor in an ordinary sample; empty for any other value."""
         value = self._first.value(port)
         return value.shape if isinstance(value, np.ndarray) else ()
-
-    def magnitude(self, port: Port) -> float:
-        """The typical size of a float input's values in an ordinary sample."""
-        return metrics.typical(elements.flatten(self._first.value(port))[1]) or 1.0
 
     def port(self, model: Model, name: str) -> Port | None:
         """The input that one of the models calls `name`."""
@@ -102,7 +116,7 @@ class InputSpace:
 
     def make(self, attempt: Attempt, number: int) -> Varied | None:
         """The feed for an attempt; None if the limits leave nothing of it. Raises `TooLarge`."""
-        ordinary = self._ordinary(number, {**attempt.beside, **attempt.sizes})
+        ordinary = self.ordinary(number, {**attempt.beside, **attempt.sizes})
         values, changed = ordinary.values(), []
         random = np.random.default_rng([self.pair.options.seed, number, 2])
         for port, change in attempt.changes.items():
@@ -132,7 +146,7 @@ class InputSpace:
     def _channels_first(self) -> bool:
         return {self.feeds.dimensions.roles[name].axis for name in self.dims("image")} == _IMAGE_AXES.keys()
 
-    def _ordinary(self, number: int, resized: Mapping[str, int]) -> Feed:
+    def ordinary(self, number: int, resized: Mapping[str, int]) -> Feed:
         if not resized and len(self.feeds.inputs) > _MANY_INPUTS:
             return self._first  # Drawing them all anew would take far longer than running the models.
         wished, given = {**self.sizes, **self._thrifty, **resized}, self._given
@@ -191,7 +205,7 @@ class InputSpace:
             else:
                 result = wanted.astype(value.dtype)
                 allowed &= np.floor(wanted) == wanted
-            limits: Any = self.feeds.ranges.get(port)
+            limits: Any = self.feeds.ranges.get(port, self._limits.get(port))
             if limits is None and spec.bounds and not leaves_bounds:
                 limits = integer_range(spec, self.feeds.named_sizes(sizes))
             if limits is not None:

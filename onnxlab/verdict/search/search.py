@@ -1,11 +1,13 @@
 """The search itself: try each edge in turn, until one shows a fault."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from onnxlab import progress
-from onnxlab.inputs.dimensions import Choice
-from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
+from onnxlab.graph.ports import Port
+from onnxlab.inputs.feeds import Feed, TooLarge
+from onnxlab.metrics import elements
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Body
 from onnxlab.verdict.execution.executor import Executor, Purpose, Task
@@ -13,10 +15,8 @@ from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.records import EdgeCaseResult, SearchResult, Trial
 from onnxlab.verdict.search.edge_cases import Attempt, EdgeCase
-from onnxlab.verdict.search.input_space import InputSpace
+from onnxlab.verdict.search.input_space import SEARCHED, InputSpace
 from onnxlab.verdict.search.shrinking import Counterexample, Shrinker
-from onnxlab.verdict.search.strategies import generic
-from onnxlab.verdict.search.strategies.targeted import Targeting
 from onnxlab.verdict.search.triage import Ruling, Triage
 
 DEFAULT_SAMPLES = 200
@@ -27,48 +27,79 @@ _MOST_PARTS = 3
 
 
 class Search:
-    """One search. `judge` holds the ordinary samples, and `first` is the one that the edges start from."""
+    """One search. `judge` holds the ordinary samples, which agreed. It stops once it has `found` a fault."""
 
-    def __init__(self, judge: Judge, feeds: Feeds, choice: Choice, first: Trial, executor: Executor) -> None:
-        evidence, self._executor = judge.evidence, executor
-        self._space = InputSpace(evidence.pair, feeds, choice, first.feed)
-        self._targeting = Targeting(self._space, evidence.changes)
-        self._triage = Triage(judge, self._space)
+    def __init__(self, judge: Judge, space: InputSpace, executor: Executor) -> None:
+        evidence, self.space, self._executor = judge.evidence, space, executor
+        self._triage = Triage(judge, space)
         self._number = len(evidence.samples)  # that a counterexample will have
-        wanted = evidence.pair.options.search
-        self._allowed = DEFAULT_SAMPLES if wanted is True else int(wanted or 0)
+        self._wanted = evidence.pair.options.search
+        self._allowed = DEFAULT_SAMPLES if self._wanted is True else int(self._wanted or 0)
         self._used = 0
-        self._visited: set[Body] = set()
+        self._is_thorough = False
+        self._rows: list[EdgeCaseResult] = []
+        self._untried: list[str] = []
+        self._too_large = 0  # attempts
+        self.found: Trial | None = None
+        self.visited: set[Body] = set()
         typical = dict.fromkeys(evidence.pair.outputs, 0.0)
         for finding in judge.findings:
             typical[finding.port] = max(typical[finding.port], finding.reading.typical)
         self._typical = tuple(typical.values())
 
-    def run(self) -> SearchResult:
-        edges, results, untried, found = self._edges(), [], [], None
+    @property
+    def result(self) -> SearchResult:
+        return SearchResult(self._rows, self._untried, frozenset(self.visited))
+
+    @property
+    def was_short_of_room(self) -> bool:
+        return bool(self._too_large or self._untried)
+
+    def run(self, edges: Sequence[EdgeCase], is_thorough: bool = False) -> bool:
+        """Try these edge cases, and say whether there was room for every attempt.
+
+        A thorough search has reason to expect a fault. It also runs with the optimizers off, and only a
+        number that the user gave limits it.
+        """
+        edges, too_large, self._is_thorough = (
+            [edge for edge in edges if edge.attempts],
+            self._too_large,
+            is_thorough,
+        )
+        if is_thorough and self._wanted is True and self._allowed:
+            self._allowed = self._used + DEFAULT_SAMPLES
         for done, edge in enumerate(edges):
             progress.report(f"Searching: {edge.name}", done, len(edges))
             if self._used >= self._allowed:
-                untried.append(edge.name)
+                self._untried.append(edge.name)
                 continue
-            result, found = self._try(edge)
-            results += [result] if result else []
-            if found:
+            row, self.found = self._try(edge)
+            self._rows += [row] if row else []
+            if self.found:
                 break
-        return SearchResult(results, found, untried, frozenset(self._visited))
+        return self._too_large == too_large and self._used < self._allowed
 
-    def _edges(self) -> list[EdgeCase]:
-        """What a graph provides for is real, even if it would be doubtful otherwise."""
-        aimed, real = (
-            list(self._targeting.edges()),
-            [edge for edge in generic.real(self._space) if edge.attempts],
-        )
-        names = {edge.name for edge in aimed}
-        return [
-            *aimed,
-            *real,
-            *(e for e in generic.doubtful(self._space) if e.attempts and e.name not in names),
-        ]
+    def first_to_fill(self, attempts: Sequence[Attempt], outputs: Sequence[Port]) -> Trial | None:
+        """A sample in which these outputs hold something on either side, or else one in which some do."""
+        best, most = None, 0
+        for attempt in attempts:
+            progress.report("Searching for an input that fills the outputs")
+            with suppress(TooLarge):
+                if self._used < self._allowed and (example := self._attempt(attempt)):
+                    trial = example.trial
+                    sizes = (
+                        [
+                            elements.flatten(trial.a.get(port.a or "")),
+                            elements.flatten(trial.b.get(port.b or "")),
+                        ]
+                        for port in outputs
+                    )
+                    filled = sum(any(row.size for _, row in each) for each in sizes)
+                    if filled > most and "A" not in trial.sample.errors and not trial.sample.shows_nothing:
+                        best, most = self._labelled(example, "filled outputs"), filled
+            if most == len(outputs):
+                break
+        return best
 
     def _try(self, edge: EdgeCase) -> tuple[EdgeCaseResult | None, Trial | None]:
         """An edge's row, unless the user's limits rule the edge out, and the sample that differs, if any."""
@@ -78,7 +109,7 @@ class Search:
                 found, outcome = self._shrunk(edge, example, outcome)
                 told.append((outcome, found.sample.edge))
                 break
-            told.append((outcome, self._space.clause(example.attempt, example.varied) if example else ""))
+            told.append((outcome, self.space.clause(example.attempt, example.varied) if example else ""))
         if not told:
             return None, None
         outcome, when = max(told, key=lambda each: each[0].weight)
@@ -95,6 +126,7 @@ class Search:
             try:
                 example = self._attempt(attempt)
             except TooLarge as error:
+                self._too_large += 1
                 yield Ruling("skipped", f"{error}; try dims={dict(attempt.sizes)} yourself"), None
                 continue
             if example:
@@ -105,21 +137,21 @@ class Search:
 
     def _attempts(self, edge: EdgeCase) -> Iterator[Attempt]:
         yield from edge.attempts
-        if edge.standing == "doubtful" or len(edge.attempts) > _DRAWS or not self._space.is_cheap:
+        if edge.standing == "doubtful" or len(edge.attempts) > _DRAWS or not self.space.is_cheap:
             return
-        numbers = self._space.ports("float", "integer")
+        numbers = self.space.ports("float", "integer")
         for attempt in edge.attempts:
-            ports = attempt.changes or self._space.feeds.inputs
-            if any(port in numbers and self._space.elements(port) < _FEW_ELEMENTS for port in ports):
+            ports = attempt.changes or self.space.feeds.inputs
+            if any(port in numbers and self.space.elements(port) < _FEW_ELEMENTS for port in ports):
                 yield from [attempt] * (_DRAWS - 1)
 
     def _attempt(self, attempt: Attempt) -> Counterexample | None:
         """Run an attempt, unless the user's limits leave nothing of it."""
-        if (varied := self._space.make(attempt, _FIRST_NUMBER + self._used)) is None:
+        if (varied := self.space.make(attempt, _FIRST_NUMBER + self._used)) is None:
             return None
         self._used += 1
         trial = self._run(varied.feed, "glance")
-        if self._space.draws and self._triage.is_undecided(trial):
+        if self.space.draws and self._triage.is_undecided(trial):
             trial = self._run(varied.feed)
         if trial.sample.timed_out:
             self._allowed = 0  # Each further sample might take as long.
@@ -127,12 +159,14 @@ class Search:
 
     def _run(self, feed: Feed, purpose: Purpose = "edge") -> Trial:
         context = Context(output_stats.rows_of(feed), least_typical=self._typical)
-        trial = self._executor.execute(Task(self._number, feed, context, purpose=purpose))
-        self._visited |= trial.sample.visited
+        trial = self._executor.execute(
+            Task(self._number, feed, context, purpose=purpose, is_thorough=self._is_thorough)
+        )
+        self.visited |= trial.sample.visited
         return trial.unoptimized or trial
 
     def _shrunk(self, edge: EdgeCase, example: Counterexample, outcome: Ruling) -> tuple[Trial, Ruling]:
-        """The smallest counterexample that stands up to triage, labelled with what is unusual about it."""
+        """The smallest counterexample that stands up to triage."""
         progress.report("Shrinking the input")
         failed = bool(example.trial.sample.errors)
 
@@ -140,15 +174,18 @@ class Search:
             trial = self._run(feed)
             return trial if self._triage.suspects(trial) and bool(trial.sample.errors) == failed else None
 
-        first, *smaller = Shrinker(self._space, _FIRST_NUMBER + self._used - 1, differing).steps(example)
+        first, *smaller = Shrinker(self.space, _FIRST_NUMBER + self._used - 1, differing).steps(example)
         example = first
         for step in reversed(smaller):
             if (again := self._triage.outcome(edge, step.trial)).status == "differs":
                 example, outcome = step, again
                 break
+        return self._labelled(example, edge.name), outcome
+
+    def _labelled(self, example: Counterexample, edge: str) -> Trial:
         feed, sample = example.trial.feed, example.trial.sample
-        feed = feed._replace(why=feed.why | dict.fromkeys(example.varied.ports, f"the search: {edge.name}"))
-        sample = sample._replace(
-            edge=self._space.clause(example.attempt, example.varied), fed=tuple(output_stats.fed(feed))
+        feed = feed._replace(why=feed.why | dict.fromkeys(example.varied.ports, f"{SEARCHED}: {edge}"))
+        clause = self.space.clause(example.attempt, example.varied)
+        return example.trial._replace(
+            sample=sample._replace(edge=clause, fed=tuple(output_stats.fed(feed))), feed=feed
         )
-        return example.trial._replace(sample=sample, feed=feed), outcome

@@ -9,11 +9,11 @@ import numpy as np
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed
 from onnxlab.verdict.records import Trial
-from onnxlab.verdict.search.edge_cases import Attempt
+from onnxlab.verdict.search.edge_cases import ORDINARY, Attempt, literal
 from onnxlab.verdict.search.input_space import InputSpace, Varied
-from onnxlab.verdict.search.strategies.generic import ORDINARY
+from onnxlab.wording import quote
 
-_MOST_RUNS = 40
+_MOST_RUNS = 48
 _MOST_PARTS = 6
 
 
@@ -65,21 +65,43 @@ class Shrinker:
             yield smaller
 
     def _smaller_sizes(self, example: Counterexample) -> Iterator[Counterexample]:
-        """For a size that is only known to be large: the least at which the models differ."""
-        if len(example.attempt.sizes) != 1 or not example.attempt.is_just_large:
+        """The least size at which the models differ. If only a sum of two sizes matters, that is named."""
+        if len(example.attempt.sizes) != 1 or example.varied.ports:
             return
         ((name, failing),) = example.attempt.sizes.items()
-        passing = self._space.sizes[name]
-        while failing - passing > 1:
+        attempt, passing = example.attempt, self._space.sizes[name]
+        # Unless one less differs too, there is something special about this very size.
+        is_special = not attempt.is_just_large and not (
+            failing - 1 > passing and self._remade(replace(attempt, sizes={name: failing - 1}))
+        )
+        while failing - passing > 1 and not is_special:
             middle = (passing + failing) // 2
-            attempt = replace(
-                example.attempt, sizes={name: middle}, when=f"{{0}} {{1}} large, such as {middle:,}"
-            )
-            if smaller := self._remade(attempt):
+            if smaller := self._remade(
+                replace(attempt, sizes={name: middle}, when=f"{{0}} {{1}} {middle:,}")
+            ):
                 failing = middle
-                yield smaller
+                yield (example := smaller)
             else:
                 passing = middle
+        if failing > self._space.sizes[name] + 1 and (when := self._total(example, name, failing)):
+            yield example._replace(attempt=replace(example.attempt, when=when))
+        elif not is_special:
+            yield example._replace(
+                attempt=replace(example.attempt, when=f"{{0}} {{1}} above {failing - 1:,}")
+            )
+
+    def _total(self, example: Counterexample, name: str, failing: int) -> str:
+        """The clause about a sum, if the limit stays put when another length takes over some of it."""
+        for other in (each for each in self._space.dims("other") if each != name):
+            given, share = example.varied.feed.sizes[other], failing // 2
+
+            def differs(size: int, other: str = other, more: int = given + share) -> bool:
+                return bool(self._remade(replace(example.attempt, sizes={name: size, other: more})))
+
+            if differs(failing - share) and not differs(failing - share - 1):
+                lengths = f"the total length, {quote(name)} plus {quote(other)},"
+                return literal(f"{lengths} is above {failing + given - 1:,}")
+        return ""
 
     def _fewer_rows(self, example: Counterexample) -> Iterator[Counterexample]:
         names = [name for name in self._space.dims("batch", "rows") if name not in example.attempt.sizes]

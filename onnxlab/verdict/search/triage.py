@@ -105,7 +105,7 @@ class Triage:
             if edge.standing != "real":
                 return Ruling("agrees", "they differ only at padded positions")
             return Ruling("warning", f"{what}, but only at padded positions")
-        is_real = edge.standing in ("ordinary", "real") or (edge.standing == "undefined" and is_broken)
+        is_real = edge.standing == "real" or (edge.standing == "undefined" and is_broken)
         if not is_real or (edge.is_extreme and finding.port in self._lossy) or finding.is_averaged:
             return Ruling("warning", what)
         return Ruling("differs", what)

@@ -14,7 +14,7 @@ from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import Attempt, Change, EdgeCase, each, sprinkled
 from onnxlab.verdict.search.input_space import InputSpace
-from onnxlab.verdict.search.strategies import generic, operands, trees
+from onnxlab.verdict.search.strategies import masks, operands, sizes, trees
 from onnxlab.wording import quote
 
 _MOST_SPLITS = 2048
@@ -29,7 +29,7 @@ def edges(space: InputSpace, changes: Changes, changed: Mapping[Node, Model]) ->
         why = f"{node.op} {quote(node.id)}"
         if _guards_a_row(model, node):
             yield EdgeCase(
-                "empty mask row", f"{why} provides for it", generic.empty_mask_row(space), "undefined"
+                "empty mask row", f"{why} provides for it", masks.empty_mask_row(space), "undefined"
             )
             break
     for node, model in changed.items():
@@ -46,6 +46,10 @@ def edges(space: InputSpace, changes: Changes, changed: Mapping[Node, Model]) ->
             )
         if node.op == "Slice" and (end := uses.number(model, node, 2, "int")) and _cuts_a_length(model, node):
             yield EdgeCase("limits", f"{why} ends at {end:g}", _longer_than(space, int(end)))
+        if node.op == "Trilu" and (band := uses.number(model, node, 1, "int")):
+            yield EdgeCase(
+                "limits", f"{why} keeps a band of {abs(band):g}", _longer_than(space, int(abs(band)) + 1)
+            )
         for name, size in node.attributes.items() if node.domain else ():
             if "window" in name and isinstance(size, int):
                 yield EdgeCase("limits", f"{why} has a window of {size}", _longer_than(space, size + 1))
@@ -60,14 +64,14 @@ def _of_pair(space: InputSpace, changes: Changes, a: Node, b: Node) -> Iterator[
         producer = uses.producer(a, 1)
         is_untouched = producer not in {node for region in changes.regions for node in region.a}
         if producer and is_untouched and changes.partner.get(producer) is uses.producer(b, 1):
-            yield EdgeCase("empty tensor", f"{why} allows a size of 0 on one side only", generic.empty(space))
+            yield EdgeCase("empty tensor", f"{why} allows a size of 0 on one side only", sizes.empty(space))
     if a.op not in ("Gather", "Slice") or not (a.inputs and b.inputs):
         return
     model = space.pair.a.model
     table, other = model.constant(a.inputs[0], a.scope), space.pair.b.model.constant(b.inputs[0], b.scope)
     if table is None or other is None or len(table.dims) != len(other.dims) or not table.dims:
         return
-    rows = [min(sizes) for sizes in zip(table.dims, other.dims, strict=True) if sizes[0] != sizes[1]]
+    rows = [min(both) for both in zip(table.dims, other.dims, strict=True) if both[0] != both[1]]
     if not rows and a.op == "Gather" and a.attributes["axis"] == 0:
         rows = _changed_rows(table, other)
     attempts = []

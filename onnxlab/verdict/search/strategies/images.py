@@ -24,9 +24,7 @@ def edge(space: InputSpace) -> EdgeCase:
     painters = (partial(_painted, contrast) for contrast in _CONTRASTS)
     when = "{0} has shapes and stripes, as a photograph does"
     attempts = each(images, when, *painters, is_whole=True, beside=dict.fromkeys(small, _SIDE))
-    return EdgeCase(
-        "pictures", "they wake channels that noise does not", attempts, "ordinary", is_extreme=True
-    )
+    return EdgeCase("pictures", "they wake channels that noise does not", attempts, is_extreme=True)
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:

@@ -78,6 +78,10 @@ def of_changed_node(model: Model, node: Node) -> Iterator[Aim]:
             [_PAST_EXP, -1.1 * _PAST_EXP] if op != "Log" else [],
             (30, 300),
         )
+    if op in ("Add", "Sub"):
+        yield from _offsets(model, node)
+    if op == "NonMaxSuppression":
+        yield from _limits(node, "drops scores up to", 1, uses.constant(model, node, 4))
     if op == "Div":
         yield from _multiples(model, node)
     if op in ("Mod", "Abs"):
@@ -112,6 +116,13 @@ def _limits(node: Node, verb: str, position: int, constant: np.ndarray | None) -
 def _multiples(model: Model, node: Node) -> Iterator[Aim]:
     if (step := uses.number(model, node, 1, "int")) and step > 1:
         yield Aim("limits", f"divides by {step:g}", 0, [step, step + 1, 2 * step + 1])
+
+
+def _offsets(model: Model, node: Node) -> Iterator[Aim]:
+    """A length less a window changes its sign there, and whatever reads it then behaves otherwise."""
+    for position in (0, 1):
+        if (offset := uses.number(model, node, 1 - position, "int")) and 2 < abs(offset) < _ORDINARY_LIMIT:
+            yield Aim("limits", f"is offset by {abs(offset):g}", position, [abs(offset) + 1, abs(offset) + 2])
 
 
 def _around(limit: float, is_integer: bool) -> list[float]:

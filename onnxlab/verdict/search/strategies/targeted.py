@@ -22,7 +22,7 @@ from onnxlab.verdict.search.edge_cases import (
     sprinkled,
 )
 from onnxlab.verdict.search.input_space import InputSpace
-from onnxlab.verdict.search.strategies import generic, guards, operands
+from onnxlab.verdict.search.strategies import guards, operands, sizes
 from onnxlab.verdict.search.strategies.operands import Aim
 from onnxlab.verdict.search.tracing import Endpoint, Wish
 from onnxlab.wording import quote
@@ -153,7 +153,7 @@ class Targeting:
                     yield Attempt(
                         f"{{0}} {{1}} {size:,}",
                         sizes={name: size},
-                        beside=space.small_batch() if size > generic.LONG else {},
+                        beside=space.small_batch() if size > sizes.LONG else {},
                     )
 
     def _token_counts(self, node: Node, aim: Aim, mask: Port, source: Endpoint) -> Iterator[Attempt]:
