@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import Row, best_of, peak_memory, peer_python, run_script
+from harness import Row, best_of, in_turns, peak_memory, peer_python, run_script
 from onnx import TensorProto, helper, numpy_helper
 from support.real_models import minilm
 
@@ -49,6 +49,7 @@ def run():
         yield against_polygraphy(Path(name))
         yield under_budget(Path(name))
     yield growth()
+    yield growth_of_a_fading_error()
 
 
 def growth():
@@ -59,6 +60,21 @@ def growth():
     ratio = seconds[1] / seconds[0]
     measured = f"{ratio:.1f}× the time ({seconds[0]:.1f} s, {seconds[1]:.1f} s)"
     return Row("1,000 and 4,000 nodes, every tenth Tanh changed, to `culprits`", measured, "5×", ratio <= 5)
+
+
+def growth_of_a_fading_error():
+    """With Sin, the values shrink to subnormal numbers, on which the two kernels differ again."""
+
+    def layers(blocks):
+        a, b = stack(3 * blocks, "Tanh"), stack(3 * blocks, "Sin")
+        return lambda: onnxlab.compare(a, b).layers
+
+    seconds = in_turns(2, *map(layers, (250, 500, 1000, 2000)))
+    ratio = seconds[-1] / seconds[0]
+    measured = f"{ratio:.1f}× the time ({', '.join(f'{each:.1f}' for each in seconds)} s)"
+    return Row(
+        "250 to 2,000 residual blocks, every tenth Tanh a Sin, to `layers`", measured, "10×", ratio <= 10
+    )
 
 
 def stack(size, tenth):

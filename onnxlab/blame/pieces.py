@@ -13,10 +13,12 @@ from onnxlab.graph.analysis import traits
 from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.editing import cutting
 from onnxlab.graph.ops import operators, types
+from onnxlab.metrics.rounding import float_format
 
-_EPS: dict[int, float] = {TensorProto.FLOAT: 2**-23, TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
-# All inputs of these but the first only say which sizes or places to take.
-_STEERED = traits.LAYOUT | {"Expand", "Slice", "Split", "Tile", "Resize", "Pad"}
+_EPS: dict[int, float] = {
+    each: float_format(types.dtype_name(each)).eps
+    for each in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,4 +166,4 @@ def side(model: Model, name: str, stops: Container[str]) -> Side:
 def _data_inputs(node: Node) -> tuple[str, ...]:
     if node.op in traits.SHAPE_ONLY:
         return ()
-    return node.inputs[:1] if node.op in _STEERED or node.op in traits.ADAPTERS else node.reads
+    return node.inputs[:1] if node.op in traits.STEERED else node.reads

@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from onnxlab.metrics.distance import Distance, failing, typical
+from onnxlab.metrics.distance import Distance
 from onnxlab.metrics.elements import flatten, float_bits, kind, shape
 from onnxlab.metrics.masks import masked
+from onnxlab.metrics.rounding import is_rounding
 
 _ROW = 2048  # elements
 _STEP = 15 * _ROW  # Arrays under 128 KiB are reused by the allocator, and larger ones are mapped anew.
@@ -56,7 +56,7 @@ def measure(a: Any, b: Any, eps: float = 0) -> Gap:
     figures = ("max_abs", "max_rel", "rel_l2", "cosine", "nonfinite_a", "nonfinite_b", "unmatched")
     return gap._replace(
         equal=equal,
-        rounding=equal or (bits > 0 and _is_rounding(x, y, distance.rel_l2, distance.max_abs, eps)),
+        rounding=equal or (bits > 0 and is_rounding(x, y, distance.rel_l2, distance.max_abs, eps)),
         bits=bits,
         **{name: getattr(distance, name) for name in figures},
     )
@@ -113,7 +113,7 @@ def measure_quickly(a: Any, b: Any, eps: float = 0) -> Gap:
         "float32",
         "float32",
         equal=not largest,
-        rounding=not largest or _is_rounding(x, y, rel_l2, largest, eps),
+        rounding=not largest or is_rounding(x, y, rel_l2, largest, eps),
         max_abs=largest,
         rel_l2=rel_l2,
         cosine=min(1.0, max(-1.0, 1 - (noise - stretch**2) / (2 * norms))),
@@ -126,17 +126,3 @@ def _dot(x: np.ndarray, y: np.ndarray) -> float:
     whole = x.size - x.size % _ROW
     rows = x[:whole].reshape(-1, 1, _ROW) @ y[:whole].reshape(-1, _ROW, 1)
     return float(rows.sum(dtype=np.float64)) + float(np.dot(x[whole:], y[whole:]))
-
-
-def _is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, max_abs: float, eps: float) -> bool:
-    # A fused kernel rounds many times; in 16 bits, more than a few roundings would hide real faults.
-    eps = max(eps, *(float(ml_dtypes.finfo(row.dtype).eps) for row in (x, y)))
-    limit = min(eps * (100 if eps < 1e-6 else 4), 2e-2)
-    if not rel_l2 <= limit:
-        return False
-    # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
-    slack = 100 * limit
-    if max_abs <= 0.05 * slack * typical(x[:: x.size // 1000 | 1]):
-        return True  # It is so far within the limit that the median of a few elements settles it.
-    allowed = slack * typical(x)
-    return max_abs <= allowed or not failing(x, y, allowed, slack).size

@@ -1,7 +1,8 @@
 """Which elements of two values are apart by more than rounding.
 
 A strict test settles most of them at once. For the rest, `Spread` collects how far each element moves in
-runs whose rounding was perturbed, and that is its budget.
+runs whose rounding was perturbed, and that is its budget. A single layer, which is fed the reference's own
+values, amplifies nothing from upstream, so `is_rounding` judges it without such runs.
 """
 
 import math
@@ -45,8 +46,29 @@ def float_format(name: str) -> FloatFormat:
     )
 
 
+FLOAT16, FLOAT32 = float_format("float16"), float_format("float32")
+
+
 def coarsest(names: Iterable[str]) -> FloatFormat:
     return max(map(float_format, ["float64", *names]), key=lambda each: each.eps)
+
+
+def is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, max_abs: float, eps: float = 0) -> bool:
+    """Whether one layer's rounding explains these errors between two flat float arrays.
+
+    `eps` is that of a narrower float type that the values went through.
+    """
+    eps = max(eps, *(float_format(row.dtype.name).eps for row in (x, y)))
+    # A fused kernel rounds many times; in 16 bits, more than a few roundings would hide real faults.
+    limit = 100 * eps if eps <= FLOAT32.eps else min(4 * eps, FLOAT16.rtol)
+    if not rel_l2 <= limit:
+        return False
+    # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
+    slack = 100 * limit
+    if max_abs <= 0.05 * slack * typical(x[:: x.size // 1000 | 1]):
+        return True  # It is so far within the limit that the median of a few elements settles it.
+    allowed = slack * typical(x)
+    return max_abs <= allowed or not failing(x, y, allowed, slack).size
 
 
 def own_scale(a: np.ndarray, places: np.ndarray) -> np.ndarray:

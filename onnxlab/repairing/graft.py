@@ -26,19 +26,6 @@ from onnxlab.repairing import opsets
 from onnxlab.repairing.parts import CutPoint
 from onnxlab.wording import quote
 
-# What ONNX Runtime's quantizer surrounds with Q/DQ, besides the operators with weights.
-_HAVE_INTEGER_FORM = traits.SELECTING | {
-    "Add",
-    "Mul",
-    "Where",
-    "Sigmoid",
-    "LeakyRelu",
-    "Softmax",
-    "ArgMax",
-}
-_HAVE_INTEGER_FORM |= {"AveragePool", "GlobalAveragePool", "BatchNormalization", "InstanceNormalization"}
-_HAVE_INTEGER_FORM |= {"LayerNormalization"}
-
 
 class Tangled(RewriteError):
     """A mixture in which a tensor would depend on itself, because the models work in different orders."""
@@ -250,13 +237,13 @@ class _Mixture:
 
 def _is_quantized(model: Model, node: Node) -> bool:
     """Whether a node of a QDQ model reads no other floats than dequantized ones, or has quantized weights."""
-    makers = {name: model.main.producers.get(name) for name in node.reads}
+    producers = {name: model.main.producers.get(name) for name in node.reads}
     dequantized = {
-        name for name, producer in makers.items() if producer and producer.op == "DequantizeLinear"
+        name for name, producer in producers.items() if producer and producer.op == "DequantizeLinear"
     }
-    if not dequantized or not (node.op in _HAVE_INTEGER_FORM or pieces.is_heavy(node)):
+    if not dequantized or not (node.op in traits.QUANTIZABLE or pieces.is_heavy(node)):
         return False
-    dtypes = (capture.inferred_dtype(model, name) for name in makers.keys() - dequantized)
+    dtypes = (capture.inferred_dtype(model, name) for name in producers.keys() - dequantized)
     consumers = (consumer for name in node.outputs for consumer in model.main.consumers.get(name, ()))
     is_requantized = any(consumer.op == "QuantizeLinear" for consumer in consumers)
     return (is_requantized or pieces.is_heavy(node)) and not any(

@@ -237,3 +237,16 @@ def test_the_quick_figures_are_the_careful_ones(size, scale, noise):
     assert (quick.equal, quick.rounding) == (careful.equal, careful.rounding)
     for figure in ("max_abs", "rel_l2", "cosine"):
         assert getattr(quick, figure) == pytest.approx(getattr(careful, figure), rel=1e-5, abs=0)
+
+
+def test_subnormal_numbers_neither_make_a_culprit_nor_clear_one():
+    def stack(tenth):
+        steps = (
+            f"t{k} = {'Tanh' if k % 10 else tenth}(c{k}) n{k} = Neg(t{k}) c{k + 1} = Add(c{k}, n{k})"
+            for k in range(30)
+        )
+        return parse(f"g (float[8] c0) => (float[8] c30, float[8] c2) {{ {' '.join(steps)} }}")
+
+    result = compare(stack("Tanh"), stack("Sin"))
+    assert result.culprits.name_a.tolist() == ["t0"]
+    assert "cancelled" not in set(result.layers.status)

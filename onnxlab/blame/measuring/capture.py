@@ -10,6 +10,7 @@ from onnx import TypeProto, helper
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model
+from onnxlab.graph.analysis import traits
 from onnxlab.graph.editing.tapping import shape_of, tap
 from onnxlab.graph.ops import types
 from onnxlab.runners import ModelRunner, Run, Timeout, retry_after_crash
@@ -19,8 +20,6 @@ from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
 
 _MOST_FAILURES = 32  # Each one costs a binary search.
-_NOT_TENSORS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
-_NOT_TENSORS |= {"SplitToSequence", "Optional", "ZipMap"}
 
 # Puts the values of these cut tensors in the tensor store, and says where they are.
 Supplier = Callable[[list[str]], Mapping[str, Held]]
@@ -140,7 +139,7 @@ def is_tensor(model: Model, name: str) -> bool:
     """False for a sequence, a map or an optional."""
     if (type_ := model.type_of(name)) is not None:
         return type_.HasField("tensor_type")
-    return name not in model.main.producers or model.main.producers[name].op not in _NOT_TENSORS
+    return name not in model.main.producers or model.main.producers[name].op not in traits.CONTAINERS
 
 
 def computed_from_inputs(model: Model) -> list[str]:

@@ -19,6 +19,7 @@ from onnxlab.blame.pieces import Piece
 from onnxlab.blame.quantization import error_sources
 from onnxlab.blame.quantization.error_sources import Breakdown
 from onnxlab.metrics import Gap, elements
+from onnxlab.metrics.rounding import FLOAT32
 from onnxlab.runners.process.tensor_store import Held
 
 _GROSS = 0.25  # a relative error that quantization alone rarely makes
@@ -41,6 +42,9 @@ class Measurement:
     def adds_error(self) -> bool:
         """Whether the piece makes more error than rounding explains."""
         if self.own is None or self.own.rounding:
+            return False
+        # One kernel flushes subnormal numbers to zero, and another keeps them.
+        if self.own.bits == 32 and self.own.max_abs < FLOAT32.tiny:
             return False
         # In the plain run, this layer's inputs and output all equalled A's, so it added no error.
         # Running it alone can still differ, because cutting the graph forces float16 rounding that the CPU

@@ -21,6 +21,7 @@ from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import traits
 from onnxlab.graph.ops import operators
 from onnxlab.graph.ops.quantization import Quantization, quantization
+from onnxlab.metrics.rounding import FLOAT32
 
 _MOST_CANDIDATES = 4  # of A's tensors that are compared in full with one of B's
 _NEAR = 100  # machine epsilons by which the summaries of equal tensors may differ
@@ -142,7 +143,7 @@ class Matcher:
         return found
 
     def _candidates(self, name: str, summary: Summary, piece: Piece, allowed: Collection[str]) -> list[str]:
-        near = _QUANTIZED_ERROR if piece.quantized else _NEAR * max(piece.eps, 2**-23)
+        near = _QUANTIZED_ERROR if piece.quantized else _NEAR * max(piece.eps, FLOAT32.eps)
         first = bisect_left(self._by_norm, (summary.norm * (1 - near), ""))
         last = bisect_right(self._by_norm, (summary.norm * (1 + near), ""))
         distances = {}

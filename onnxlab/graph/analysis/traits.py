@@ -5,6 +5,7 @@ also gets an entry in one of the tables of operands below that.
 """
 
 from enum import Flag, auto
+from functools import cache
 
 from onnxlab.graph.ops import types
 from onnxlab.graph.ops.operators import family
@@ -167,8 +168,17 @@ LINEAR = _having(Trait.LINEAR)
 SCALING = _having(Trait.SCALES)
 SELECTING = _having(Trait.KEEPS_SCALE)
 SHAPE_ONLY = _having(Trait.IGNORES_VALUES)
+# All operands of these but the first only say which sizes, places or scales to take.
+STEERED = LAYOUT | ADAPTERS | {"Expand", "Slice", "Split", "Tile", "Resize", "Pad"}
+# These make sequences, maps or optionals.
+CONTAINERS = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap"}
+CONTAINERS |= {"SplitToSequence", "Optional", "ZipMap"}
+# ONNX Runtime's quantizer surrounds these with Q/DQ, besides the operators with weights.
+QUANTIZABLE = SELECTING | {"Add", "Mul", "Where", "Sigmoid", "LeakyRelu", "Softmax", "ArgMax", "AveragePool"}
+QUANTIZABLE |= {"GlobalAveragePool", "BatchNormalization", "InstanceNormalization", "LayerNormalization"}
 
 
+@cache
 def has(op: str, trait: Trait) -> bool:
     """A fused or quantized variant that is not listed itself has the traits of its plain operator."""
     return bool(trait & (_TRAITS.get(op) or _TRAITS.get(family(op), _NONE)))

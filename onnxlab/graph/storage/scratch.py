@@ -7,7 +7,6 @@ ends, so the next process that loads a model can tell which folders are abandone
 import errno
 import os
 import shutil
-import sys
 import tempfile
 import uuid
 import weakref
@@ -15,11 +14,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
 
 from onnxlab.errors import ModelError, RunError
 
-_PREFIX, _LOCK = "onnxlab-scratch-", "lock"
+_PREFIX = "onnxlab-scratch-"
+_LOCKED = "locked"  # a file that the owner makes once it holds the lock; a folder without it is being set up
 _PROBE_BYTES = 1 << 16
 
 
@@ -71,12 +73,10 @@ def writing() -> Iterator[None]:
 def remove_abandoned() -> None:
     """Remove the folders of processes that were killed. It runs once in a process."""
     with suppress(OSError):
-        for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
+        for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCKED}"):
             with suppress(OSError):  # The folder is in use, or it is another user's.
-                # An owner writes to its lock once it holds it, so an empty one is about to be taken.
-                if lock.stat().st_size:
-                    _take(lock, "r+b").close()
-                    shutil.rmtree(lock.parent)
+                _lock(mark.parent).release()
+                shutil.rmtree(mark.parent)
 
 
 class _Home:
@@ -84,10 +84,8 @@ class _Home:
 
     def __init__(self, parent: str) -> None:
         self.path, self.owner = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).resolve(), os.getpid()
-        opened: list[IO[bytes]] = []
-        weakref.finalize(self, _remove_home, self.path, self.owner, opened)
-        opened.append(_take(self.path / _LOCK, "wb"))
-        opened[0].write(b"held")
+        weakref.finalize(self, _remove_home, self.path, self.owner, _lock(self.path))
+        (self.path / _LOCKED).touch()
 
 
 _homes: weakref.WeakValueDictionary[tuple[int, str], _Home] = weakref.WeakValueDictionary()
@@ -103,24 +101,11 @@ def _home() -> _Home:
     return home
 
 
-def _take(lock: Path, mode: str) -> IO[bytes]:
-    """Open and lock a file. Raises `OSError` if another process holds it."""
-    file = open(lock, mode, buffering=0)  # noqa: SIM115 (the lock lasts as long as the file is open)
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # On a file system without locks, the owner goes on without one, and nobody removes its folder.
-        if isinstance(error, BlockingIOError | PermissionError) or mode != "wb":
-            file.close()
-            raise
-    return file
+def _lock(folder: Path) -> BaseFileLock:
+    """Lock a folder. Raises `OSError` if another process holds it."""
+    lock = FileLock(folder / "lock", thread_local=False)
+    lock.acquire(blocking=False)
+    return lock
 
 
 def _remove_file(path: str, home: _Home) -> None:
@@ -129,8 +114,7 @@ def _remove_file(path: str, home: _Home) -> None:
             os.remove(path)
 
 
-def _remove_home(path: Path, owner: int, opened: list[IO[bytes]]) -> None:
-    for file in opened:
-        file.close()
+def _remove_home(path: Path, owner: int, lock: BaseFileLock) -> None:
     if os.getpid() == owner:
+        lock.release()
         shutil.rmtree(path, ignore_errors=True)

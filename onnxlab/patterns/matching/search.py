@@ -153,5 +153,5 @@ def _quietest(step: Step, partial: Partial) -> str:
 
 def _below(node: Node, scope: Scope) -> list[Node]:
     """A chain follows listed inputs only, not what a body reads."""
-    readers = (r for name in node.outputs for r in scope.consumers.get(name, ()) if name in r.inputs)
-    return list(dict.fromkeys(readers))
+    consumers = (r for name in node.outputs for r in scope.consumers.get(name, ()) if name in r.inputs)
+    return list(dict.fromkeys(consumers))
