@@ -18,7 +18,7 @@ import search_trials
 from harness import ROOT, Row, in_turns, peer_python, run_script
 from support import parse, real_models
 
-from onnxlab import RunError, Runtime, compare, examples
+from onnxlab import RunError, compare, examples
 from onnxlab.graph import as_model
 from onnxlab.runners.pool import WarmSessions
 from onnxlab.runners.serializing import prepare
@@ -70,12 +70,12 @@ def polygraphy_catches(model, changed):
 
 def fate(model, faulty, data, what, log):
     """Whether a fault is caught by the ordinary samples, by the search, or not at all."""
-    result = compare(model, faulty, runtime_b=Runtime())
+    result = compare(model, faulty)
     if not result:
         return "search" if len(result.edges) else "ordinary"
     # A fault changes an output if real data, or many more samples, lift it above the tolerance.
-    thorough = compare(model, faulty, runtime_b=Runtime(), inputs=data) and compare(
-        model, faulty, runtime_b=Runtime(), samples=THOROUGH_SAMPLES, seed=1, search=True
+    thorough = compare(model, faulty, inputs=data) and compare(
+        model, faulty, samples=THOROUGH_SAMPLES, seed=1, search=True
     )
     log(f"{'inert' if thorough else 'MISSED'}: {what}; rel_l2 {thorough.samples.rel_l2.max():.2g}")
     return "inert" if thorough else "missed"
@@ -114,7 +114,7 @@ def false_alarms(log):
         for name, a, b in search_trials.correct_pairs(folder):
             a, b = as_model(a), as_model(b)
             with closing(WarmSessions()) as warm, warm.kept():
-                results = [compare(a, b, seed=seed, runtime_b=Runtime()) for seed in range(SEEDS)]
+                results = [compare(a, b, seed=seed) for seed in range(SEEDS)]
             pairs, alarms = pairs + 1, alarms + sum(not result for result in results)
             warnings = {edge for each in results for edge in each.edges.query("status == 'warning'").edge}
             warned += bool(warnings)
