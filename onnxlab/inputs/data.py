@@ -5,6 +5,7 @@ import os
 import sys
 from collections import UserList
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from difflib import SequenceMatcher
 from numbers import Integral
 from pathlib import Path
@@ -17,8 +18,10 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.graph.ops import types
 from onnxlab.graph.storage import data_folders
-from onnxlab.inputs import files
+from onnxlab.inputs import files, preprocessing
 from onnxlab.inputs.feeds import Feeds
+from onnxlab.inputs.preprocessing import Prepared, Preprocess
+from onnxlab.inputs.sharing import Reader, Source
 from onnxlab.metrics import elements
 from onnxlab.wording import count, quote, quoted
 
@@ -26,7 +29,7 @@ Inputs = Mapping[str, Any] | Iterable[Any] | np.ndarray | pd.DataFrame | str | o
 
 _FORMS = (
     "Pass a dict by input name, an iterable of such dicts, a DataFrame, a DataLoader, a data set, an .npz or "
-    ".npy file or a folder of them, or an ONNX test-data folder."
+    ".npy file or a folder of them, or an ONNX test-data folder. Anything else needs preprocess."
 )
 _LIKENESS = 0.75  # of two spellings, from which one is taken for a slip of the other
 
@@ -36,21 +39,31 @@ class Batch(NamedTuple):
 
     values: Mapping[str, Any]  # by input name
     labels: np.ndarray | None
+    files: tuple[str, ...] = ()  # the name of each row's file, or of the one behind all rows
 
 
 class Data:
     """The samples in `inputs`. Iterate over it once; only the current sample is held."""
 
     def __init__(
-        self, inputs: Inputs | None, model: Model, feeds: Feeds, batch_size: int | None, labels: str | None
+        self,
+        inputs: Inputs | Reader | None,
+        model: Model,
+        feeds: Feeds,
+        batch_size: int | None,
+        labels: str | None,
+        preprocess: Preprocess | None = None,
     ) -> None:
         self._model, self._feeds, self._batch_size, self._labels = model, feeds, batch_size, labels
+        self._preprocess = preprocess
         self.left_out: dict[str, None] = {}  # the entries that no model takes, as far as they were seen
-        self.count = 0  # of samples; 0 if that is not known in advance
-        self.is_single = (
-            False  # whether `inputs` is one sample, which may be repeated with the rest generated
-        )
-        self._samples = self._read(inputs)
+        if isinstance(inputs, Reader):
+            self._for_others = inputs.shared.wanted
+            source = inputs.shared.source(inputs, self._read_for_all)
+        else:
+            self._for_others = frozenset()
+            source = self._read(inputs)
+        self._samples, self.count, self.is_single, self.note = source
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self._batch, self._samples)
@@ -59,37 +72,45 @@ class Data:
         """At most that many samples."""
         return _first(self, samples)
 
-    def _read(self, inputs: Any) -> Iterable[Mapping[str, Any]]:
+    def _read_for_all(self, inputs: Any) -> Source:
+        source = self._read(inputs)
+        return source._replace(samples=map(_copied, source.samples))
+
+    def _read(self, inputs: Any) -> Source:
+        if self._preprocess is not None:
+            return self._preprocessed(preprocessing.items(inputs), self._preprocess)
         if isinstance(inputs, str | os.PathLike):
             path = Path(os.path.expanduser(inputs))
-            return self._folder(path) if path.is_dir() else self._one(files.arrays(path))
+            if path.is_dir():
+                return self._folder(path)
+            self._refuse_media(path)
+            return self._one(files.arrays(path))
         if inputs is None or isinstance(inputs, Mapping | pd.DataFrame) or _is_array(inputs):
             return self._one(self._entries({} if inputs is None else inputs))
         if _is_data_set(inputs):
-            self.count = -(-_length(inputs) // (self._batch_size or 1))
-            return inputs.iter(batch_size=self._batch_size or 1)
+            size = self._batch_size or 1
+            return Source(inputs.iter(batch_size=size), -(-preprocessing.length(inputs) // size))
         if not isinstance(inputs, Iterable):
             raise OptionError(f"inputs is a {type(inputs).__name__}. {_FORMS}")
         if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], Mapping | tuple):
+            if isinstance(inputs[0], str | os.PathLike) and os.path.isfile(inputs[0]):
+                self._refuse_media(Path(inputs[0]))
             # The items might be rows, samples, or one value for each input.
             raise OptionError(f"inputs holds a {type(inputs[0]).__name__} where a dict is expected. {_FORMS}")
-        return self._many(map(self._entries, inputs), _length(inputs))
+        return self._many(map(self._entries, inputs), preprocessing.length(inputs))
 
-    def _one(self, entries: Mapping[str, Any]) -> Iterable[Mapping[str, Any]]:
+    def _one(self, entries: Mapping[str, Any]) -> Source:
         entries = self._selected(entries)
         if self._batch_size is None:
-            self.count, self.is_single = 1, True
-            return [entries]
-        self.count = -(-self._rows(entries) // self._batch_size)
-        return self._cut(entries)
+            return Source([entries], 1, is_single=True)
+        return Source(self._cut(entries), -(-self._rows(entries) // self._batch_size))
 
-    def _many(self, samples: Iterable[Mapping[str, Any]], length: int) -> Iterable[Mapping[str, Any]]:
+    def _many(self, samples: Iterable[Mapping[str, Any]], length: int) -> Source:
         if self._batch_size is None:
-            self.count = length
-            return samples
-        return itertools.chain.from_iterable(self._cut(self._selected(each)) for each in samples)
+            return Source(samples, length)
+        return Source(itertools.chain.from_iterable(self._cut(self._selected(each)) for each in samples))
 
-    def _folder(self, folder: Path) -> Iterable[Mapping[str, Any]]:
+    def _folder(self, folder: Path) -> Source:
         paths = files.listed(folder)
         if data_folders.holds(folder, "input") or not (paths or self._model.fed_inputs):
             data_sets = data_folders.data_sets(folder)
@@ -97,10 +118,41 @@ class Data:
                 (data_folders.read(each, "input", self._model) for each in data_sets), len(data_sets)
             )
         if not paths:
+            self._refuse_media(folder)
             raise OptionError(f"{folder} holds no input_0.pb, and no .npz or .npy file. {_FORMS}")
         if any(path.suffix == ".npy" and self._feeds.takes(path.stem) for path in paths):
             return self._one({path.stem: files.StoredArray(path) for path in paths if path.suffix == ".npy"})
         return self._many(map(files.arrays, paths), len(paths))
+
+    def _refuse_media(self, path: Path) -> None:
+        for port in self._feeds.inputs[:1]:
+            preprocessing.refuse_media(path, port.name, self._declared(port.name))
+
+    def _preprocessed(self, items: preprocessing.Items, preprocess: Preprocess) -> Source:
+        made = (
+            Prepared(self._as_rows(preprocessing.apply(preprocess, item, number)), [item.file])
+            for number, item in enumerate(items.each)
+        )
+        if self._batch_size is None:
+            return Source(made, items.size, note=items.note)
+        pieces = (
+            (Prepared(piece, each.files * self._rows(piece)), self._with_rows(piece))
+            for each in made
+            for piece in self._cut(each)
+        )
+        return Source(preprocessing.stacked(pieces, self._batch_size), note=items.note)
+
+    def _as_rows(self, made: Any) -> dict[str, Any]:
+        """What `preprocess` made of one item, which may lack the batch's axis."""
+        entries = _copied(self._selected(self._entries(made)))
+        for name, value in entries.items():
+            if name == self._labels and not self._feeds.takes(name):
+                entries[name] = np.array(value, ndmin=1)
+            elif self._feeds.takes(name) and (declared := self._declared(name)):
+                with suppress(ValueError):  # The feed's own check says what is wrong with ragged rows.
+                    array = np.asarray(value)
+                    entries[name] = array[None] if array.ndim == len(declared) - 1 else array
+        return entries
 
     def _entries(self, item: Any) -> Mapping[str, Any]:
         """One item of the data by name. A tuple holds the inputs in order, and then the labels."""
@@ -136,11 +188,14 @@ class Data:
         return entries
 
     def _batch(self, entries: Mapping[str, Any]) -> Batch:
+        names = entries.files if isinstance(entries, Prepared) else ()
         values = self._selected(entries)
+        for name in [name for name in values if name != self._labels and not self._feeds.takes(name)]:
+            del values[name]  # It is for another comparison's model.
         if self._labels is None:
-            return Batch(values, None)
+            return Batch(values, None, names)
         labels = values[self._labels] if self._feeds.takes(self._labels) else values.pop(self._labels)
-        return Batch(values, np.array(elements.as_array(labels), ndmin=1))
+        return Batch(values, np.array(elements.as_array(labels), ndmin=1), names)
 
     def _selected(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs and the labels, without the entries that no model takes."""
@@ -151,7 +206,8 @@ class Data:
             if len(self._feeds.inputs) != 1:
                 raise OptionError(f"inputs holds an array without a name. {self._feeds.listing()} Name each.")
             entries[self._feeds.inputs[0].name] = entries.pop(files.UNNAMED)
-        if strangers := [name for name in entries if not self._feeds.takes(name) and name != self._labels]:
+        known = {self._labels, *self._for_others}
+        if strangers := [name for name in entries if not self._feeds.takes(name) and name not in known]:
             self._refuse_slips(strangers, entries)
             self.left_out |= dict.fromkeys(strangers)
         return {name: value for name, value in entries.items() if name not in self.left_out}
@@ -226,6 +282,8 @@ def _first(items: Iterable[Any], most: Any) -> Iterator[Any]:
 
 
 def _copied(value: Any) -> Any:
+    if isinstance(value, Prepared):
+        return value  # It holds copies already.
     if isinstance(value, Mapping):
         return {name: _copied(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -275,10 +333,3 @@ def _is_array(value: Any) -> bool:
 def _is_data_set(value: Any) -> bool:
     """Whether it is a Hugging Face data set, whose items are single rows."""
     return hasattr(value, "column_names") and hasattr(value, "iter")
-
-
-def _length(items: Any) -> int:
-    try:
-        return len(items)
-    except TypeError:  # a DataLoader over a stream has the method, but no length
-        return 0

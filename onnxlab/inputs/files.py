@@ -81,7 +81,11 @@ def arrays(path: Path) -> dict[str, StoredArray]:
 def listed(folder: Path) -> list[Path]:
     """The array files of a folder, with 2.npz before 10.npz. Hidden files are left out."""
     found = (path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != ".")
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+    return sorted(found, key=natural_order)
+
+
+def natural_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.as_posix())
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

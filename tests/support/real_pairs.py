@@ -6,6 +6,7 @@ Each model takes from seconds to a minute to make, so it is kept in the user's c
 import functools
 import os
 import random
+import re
 import tempfile
 import warnings
 from importlib.metadata import version
@@ -14,12 +15,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from support.real_models import minilm
+from support.real_models import download, minilm
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "microsoft/resnet-50"
+DETR = "facebook/detr-resnet-50"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODER_LAYERS = 3
+DYNAMIC_FORMS = ("int8", "uint8", "per_channel", "reduced_range")
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "onnxlab-test-models")
 
@@ -44,7 +47,11 @@ def _kept(make):
 
 @_kept
 def distilbert(form, target):
-    """A sentiment classifier: `float` (the TorchScript exporter), `dynamo`, `qdq` or `qoperator`."""
+    """A sentiment classifier: `float` (the TorchScript exporter), `dynamo`, `qdq`, `qoperator` or one of
+    DYNAMIC_FORMS."""
+    if form in DYNAMIC_FORMS:
+        quantize_dynamically(distilbert(), target, form)
+        return
     if form in ("qdq", "qoperator"):
         data = tokens(sentences(32, seed=100))
         quantize(distilbert(), target, batches(data, 1), form)
@@ -72,6 +79,27 @@ def resnet(form, target):
         blocked(resnet(), target)
     else:
         quantize(resnet(), target, batches({"pixel_values": images(16, seed=100)}, 1), form)
+
+
+@_kept
+def detr(form, target):
+    """A detector with `logits` and `pred_boxes`: `float`, or one of DYNAMIC_FORMS."""
+    if form in DYNAMIC_FORMS:
+        quantize_dynamically(detr(), target, form, op_types_to_quantize=["MatMul"])
+        return
+    import torch
+
+    class Heads(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.detr = detr_module()
+
+        def forward(self, pixel_values):
+            result = self.detr(pixel_values)
+            return result.logits, result.pred_boxes
+
+    example = {"pixel_values": torch.from_numpy(images(1))}
+    _export(Heads().eval(), example, {}, ["logits", "pred_boxes"], target)
 
 
 @_kept
@@ -115,6 +143,31 @@ def resnet_module():
     from transformers import AutoModelForImageClassification
 
     return AutoModelForImageClassification.from_pretrained(RESNET).eval()
+
+
+def detr_module():
+    """Its backbone is published for timm, which needs torchvision, so it goes into transformers' ResNet."""
+    from safetensors.torch import load_file
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    renames = {
+        r"conv_encoder.model.conv1": "model.embedder.embedder.convolution",
+        r"conv_encoder.model.bn1": "model.embedder.embedder.normalization",
+        r"conv_encoder.model.layer(\d)": lambda found: f"model.encoder.stages.{int(found[1]) - 1}.layers",
+        r"\.conv(\d)": lambda found: f".layer.{int(found[1]) - 1}.convolution",
+        r"\.bn(\d)": lambda found: f".layer.{int(found[1]) - 1}.normalization",
+        r"downsample.0": "shortcut.convolution",
+        r"downsample.1": "shortcut.normalization",
+        r"out_proj": "o_proj",
+        r"\.fc(\d)": r".mlp.fc\1",
+    }
+    weights = load_file(download(DETR, "model.safetensors"))
+    for old, new in renames.items():
+        weights = {re.sub(old, new, name): value for name, value in weights.items()}
+    backbone = ResNetConfig(out_features=["stage4"])
+    module = DetrForObjectDetection(DetrConfig(backbone_config=backbone, num_labels=91))
+    module.load_state_dict({name: weights[name] for name in module.state_dict()})
+    return module.eval()
 
 
 def blocked(source, target):
@@ -200,6 +253,19 @@ def quantize(source, target, feeds, form="qdq", **options):
         quant_format=quantization.QuantFormat.QDQ if form == "qdq" else quantization.QuantFormat.QOperator,
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
+        **options,
+    )
+
+
+def quantize_dynamically(source, target, form, **options):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    quantize_dynamic(
+        str(source),
+        str(target),
+        weight_type=QuantType.QUInt8 if form == "uint8" else QuantType.QInt8,
+        per_channel=form in ("per_channel", "reduced_range"),
+        reduce_range=form == "reduced_range",
         **options,
     )
 

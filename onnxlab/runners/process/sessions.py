@@ -58,12 +58,20 @@ def output_types(key: Hashable) -> Mapping[str, TypeProto]:
 
 
 def run_each(key: Hashable, feeds: Sequence[Mapping[str, Any]]) -> list[Sequence[Any]]:
+    return timed_each(key, feeds)[0]
+
+
+def timed_each(key: Hashable, feeds: Sequence[Mapping[str, Any]]) -> tuple[list[Sequence[Any]], list[float]]:
+    """As `run_each`, with the seconds that each run took."""
     results: list[Sequence[Any]] = []
+    times = []
     for feed in feeds:
+        start = time.perf_counter()
         results.append(_open[key].session.run(feed))
+        times.append(time.perf_counter() - start)
         # This is checked after each run, so that large results stop the rest before they fill the memory.
         tensor_store.sendable([result for outputs in results for result in outputs])
-    return results
+    return results, times
 
 
 def capture(
