@@ -84,7 +84,9 @@ def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bo
         b.run,
         case.memory_budget,
     )
-    outcome = pair_refinement.settle(subgraphs, proposal.pairs, proposal.partners, case.outputs_b)
+    outcome = pair_refinement.settle(
+        subgraphs, proposal.pairs, proposal.partners, case.outputs_b, proposal.regions
+    )
     measured = as_layers(case, outcome, a, b, as_given)
     layers = ranking.once_each(measured)
     notes = [
@@ -105,9 +107,16 @@ def _investigate(worker: Worker, case: Case, propose: Proposer, enter_bodies: bo
 
 def as_layers(case: Case, outcome: RefinedPairs, a: Inlined, b: Inlined, as_given: Proposal) -> list[Layer]:
     layers, measured = [], outcome.measured | outcome.cancelled
+    changed = {
+        node
+        for side in (a, b)
+        for node in side.run.model.main.nodes
+        if side.original(node) in as_given.regions
+    }
     for piece, status in ranking.statuses(outcome).items():
+        dropped = next(reversed(piece.dropped(changed)), None) if status.is_culprit else None
         producer_b = piece.b.model.main.producers[piece.pair.name_b]
-        producer_a = piece.a.principal or piece.a.model.main.producers.get(piece.pair.name_a)
+        producer_a = dropped or piece.a.principal or piece.a.model.main.producers.get(piece.pair.name_a)
         nodes = [
             b.original(piece.b.principal or producer_b),
             b.original(producer_b),
@@ -124,7 +133,7 @@ def as_layers(case: Case, outcome: RefinedPairs, a: Inlined, b: Inlined, as_give
                 piece,
                 measured[piece],
                 status,
-                label(piece.a, a),
+                label(piece.a, a, dropped),
                 label(piece.b, b),
                 region,
                 block,

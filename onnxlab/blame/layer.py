@@ -10,6 +10,7 @@ from onnxlab.blame.case import Case
 from onnxlab.blame.inlining import Inlined, Place
 from onnxlab.blame.measuring.measure import Measurement
 from onnxlab.blame.pieces import Piece, Side, weight_class
+from onnxlab.graph import Node
 
 BREAKING = ("failed", "shape", "type", "nonfinite")
 _MOST_OPERATORS = 4  # that are named for a piece without a principal node
@@ -63,13 +64,13 @@ class Layer:
     fusion: Fusion | None = None  # that makes this layer's error
 
 
-def label(side: Side, inlined: Inlined) -> Label:
+def label(side: Side, inlined: Inlined, principal: Node | None = None) -> Label:
     """Name the node that does a piece's work, by its output if it has no name.
 
     Where there is no such node, list the operators, and name the piece's result.
     """
     place = inlined.place(side.result)
-    if node := side.principal or (None if side.working or not side.nodes else side.nodes[-1]):
+    if node := principal or side.principal or (None if side.working or not side.nodes else side.nodes[-1]):
         original = inlined.original(node)
         return Label(place, original.op, original.name or original.id)
     ops = list(dict.fromkeys(node.op for node in sorted(side.working, key=lambda node: -weight_class(node))))

@@ -93,6 +93,12 @@ class Piece:
     def eps(self) -> float:
         return max(self.a.eps, self.b.eps)
 
+    def dropped(self, changed: Container[Node]) -> list[Node]:
+        """A's nodes that B lacks, if nothing else sets the two sides apart."""
+        if self.quantized or any(node in changed for node in self.b.nodes):
+            return []
+        return [node for node in self.a.nodes if node in changed]
+
     @cached_property
     def quantized(self) -> bool:
         """Whether either side rounds to integers here, so that some error is to be expected."""

@@ -13,7 +13,7 @@ from onnxlab import OptionError, Runtime, compare, examples
 
 CASES = {
     name: case
-    for file in ("edges.toml", "more_edges.toml")
+    for file in ("edges.toml", "more_edges.toml", "verdicts.toml", "regions.toml")
     for name, case in tomllib.loads(Path(__file__).with_name(file).read_text()).items()
 }
 # On that runtime the other verdict is the true one.
@@ -49,7 +49,8 @@ def test_case(name):
         pytest.skip(f"ONNX Runtime 1.23 {OTHERWISE_ON_1_23[name]}")
     case = CASES[name]
     result = compare(*models(name), seed=len(name))
-    assert result.verdict == case["verdict"], result.reason
+    allowed = ("mismatch", "inconclusive") if case["verdict"] == "not match" else (case["verdict"],)
+    assert result.verdict in allowed, result.reason
     statuses = result.edges.set_index("edge").status
     if "edge" in case:
         assert statuses[case["edge"]] == "differs" and "differs on an input where" in result.reason

@@ -1,6 +1,6 @@
 """Let the numbers decide the pairs: measure, drop the pairs that are refuted, add those that values show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,9 +38,10 @@ def settle(
     proposed: Sequence[TensorPair],
     partners: Mapping[Node, Node],
     outputs: Sequence[str],
+    changed: Container[Node] = (),
 ) -> RefinedPairs:
     """Start from the pairs that the structure proposes. `outputs` are those of B that are compared."""
-    return _Refinement(subgraphs, proposed, partners, outputs).run()
+    return _Refinement(subgraphs, proposed, partners, outputs, changed).run()
 
 
 class _Refinement:
@@ -52,7 +53,9 @@ class _Refinement:
         proposed: Sequence[TensorPair],
         partners: Mapping[Node, Node],
         outputs: Sequence[str],
+        changed: Container[Node],
     ) -> None:
+        self._partners, self._changed = partners, changed
         self._subgraphs, self._outputs = subgraphs, set(outputs)
         self._a, self._b = subgraphs.reference.run.model, subgraphs.b.model
         needed = set(cutting.upstream(self._b, outputs, ()).nodes)
@@ -73,7 +76,10 @@ class _Refinement:
             if not (
                 rounds_left
                 and (
-                    self._drop(checks.refuted()) or self._add(self._equal()) or self._add(self._past_faults())
+                    self._drop(checks.refuted())
+                    or self._add(self._equal())
+                    or self._add(self._past_faults())
+                    or self._add(self._past_dropped_nodes())
                 )
             ):
                 break
@@ -143,3 +149,26 @@ class _Refinement:
                 progress.report("Pairing tensors past a fault")
                 found.append(resync.find(self._subgraphs, self._matcher, piece, measurement.own, refuted))
         return [pair for pair in found if pair and pair.name_b not in self._pairs]
+
+    def _past_dropped_nodes(self) -> list[TensorPair]:
+        """Where B has one node for several like ones in a row, it stands for the last of them."""
+        untouched = {
+            piece.pair
+            for piece, measurement in self._measured.items()
+            if not (measurement.is_wrong or any(node in self._changed for node in piece.b.nodes))
+        }
+        return [
+            TensorPair(name, source.name_b)
+            for piece, measurement in self._measured.items()
+            if measurement.is_wrong and (dropped := piece.dropped(self._changed))
+            for source in untouched.intersection(piece.sources)
+            if source.name_b not in self._outputs and (name := dropped[-1].id) != piece.pair.name_a
+            if dropped[-1].op == self._b.main.producers[source.name_b].op
+            if set(self._read_in_a(source.name_b)) == {name}
+        ]
+
+    def _read_in_a(self, name: str) -> Iterator[str]:
+        """What A's nodes read where their partners read this tensor of B."""
+        for node in self._b.main.consumers.get(name, ()):
+            partner = self._partners.get(node)
+            yield partner.input(node.inputs.index(name)) if partner and name in node.inputs else ""

@@ -120,6 +120,11 @@ class Ranges:
         if node.op == "If":
             branches = ([self.of(name, body) for name in body.outputs] for body in node.bodies.values())
             return list(map(_union, zip(*branches, strict=True)))
+        if node.op in ("Loop", "Scan"):  # What it carries is what it was given, or what a trip has made.
+            body, is_loop = node.bodies["body"], node.op == "Loop"
+            given = node.inputs[2:] if is_loop else node.inputs[: -node.attributes["num_scan_inputs"]]
+            carried = zip(given, body.outputs[is_loop:], strict=False)
+            return [_union([self.of(first, node.scope), self.of(last, body)]) for first, last in carried]
         return [self._as_stored(node, self._result(node))] * (len(node.outputs) if node.op == "Split" else 1)
 
     def _call(self, function: Scope, given: tuple[Range, ...]) -> list[Range]:

@@ -91,8 +91,8 @@ class _Noiser:
             )
 
         value = source if element_type == wide else then("Cast", source, to=wide)
-        # The attributes are float32, which could not hold a factor as close to 1 as float64 needs.
-        value = then("Sub", value, then("Mul", value, uniform(value, noise.relative)))
+        # A factor leaves a mask's infinities as they are. No attribute could hold one as close to 1 as this.
+        value = then("Mul", value, then("Exp", uniform(value, noise.relative)))
         if noise.absolute:
             value = then("Add", value, uniform(value, noise.absolute))
         if element_type != wide:

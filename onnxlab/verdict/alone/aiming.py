@@ -1,24 +1,70 @@
-"""Edge cases for the whole models, aimed at what tells the two sides of a region apart."""
+"""Set the search of the whole models on what tells the two sides of a region apart."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from onnxlab.errors import RunError
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed, TooLarge
+from onnxlab.verdict.alone import ties
 from onnxlab.verdict.alone.cutting_out import Excerpt
+from onnxlab.verdict.alone.differences import Difference, Differences
+from onnxlab.verdict.changes import Region
+from onnxlab.verdict.records import Alone, Evidence
+from onnxlab.verdict.search import Search, strategies
 from onnxlab.verdict.search.edge_cases import ORDINARY, Attempt, EdgeCase, each, filled, literal, scaled
 from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.verdict.search.strategies import images, values
+from onnxlab.wording import quote
 
 _LADDER = [2.0**power for power in (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20)]
 _DRAWS = 8, 100  # of further ordinary samples, for a costly model and for a cheap one
 _STRIDES = (2, 4, 8, 16, 32)
+_SETTLED = Alone("differs")
 
 
-def replay(space: InputSpace, excerpt: Excerpt, feed: Feed, when: str) -> Attempt:
+class FollowUp:
+    """Says what a region's difference means. It is a doubt until the whole models are seen to meet it."""
+
+    def __init__(self, search: Search, evidence: Evidence) -> None:
+        self._search, self._space, self._evidence = search, search.space, evidence
+
+    def __call__(self, region: Region, found: Difference, tests: Differences, never_ran: bool) -> Alone:
+        space, (excerpt, trial, resized) = self._space, found
+        if trial is None and not never_ran:
+            return _SETTLED  # The models met these very inputs, and their outputs did not feel it.
+        when = f"where {trial.sample.edge}" if trial and trial.sample.edge else "on the recorded inputs"
+        doubt = Alone("differs", f"{'never ran, and ' * never_ran}differs alone {when}")
+        if not space.pair.options.search:
+            return doubt
+        node = (region.a or region.b)[-1]
+        aim = partial(self._aim, f"{node.op} {quote(node.id)} {doubt.doubt}")
+        if trial is None or never_ran:
+            changes = self._evidence.changes
+            aim([*_behind_strides(strategies.targeted_edges(space, changes), space), *_at_values(space, [])])
+            return doubt if changes.unreached(self._evidence.visited | self._search.visited) else _SETTLED
+        sized = list(_at_sizes(space, excerpt, resized, tests.cutter.size_at))
+        is_exact = not any(port.a and port.b for port in excerpt.cuts) and not resized.keys() & excerpt.axes
+        is_about_sizes = all(why == "given" for why in trial.feed.why.values())
+        direct = [_replay(space, excerpt, trial.feed, trial.sample.edge)] if is_exact else sized
+        if aim(direct) and (is_exact or is_about_sizes) and not self._search.found:
+            # The models took that input, or rejected it. Another difference may lie behind this one.
+            again = tests.search(excerpt, may_resize=False) if resized else None
+            return self(region, again, tests, False) if again else _SETTLED
+        if not is_about_sizes and not self._search.found:
+            aim(list(ties.attempts(space, tests.cutter, region)))
+            aim(_at_values(space, sized))
+        return doubt
+
+    def _aim(self, why: str, attempts: list[Attempt]) -> bool:
+        """Whether there was room for them all."""
+        edge = EdgeCase("a region alone", why, attempts, is_extreme=True)
+        return not self._search.found and self._search.run([edge], is_thorough=True)
+
+
+def _replay(space: InputSpace, excerpt: Excerpt, feed: Feed, when: str) -> Attempt:
     """The same values and sizes, as far as they are the models' own."""
     own = {port for port in feed.why if port not in excerpt.cuts}
     by_name = {name: port for port in space.feeds.inputs for name in (port.a, port.b)}
@@ -27,8 +73,8 @@ def replay(space: InputSpace, excerpt: Excerpt, feed: Feed, when: str) -> Attemp
     return Attempt(literal(when), replaced=replaced, beside=sizes)
 
 
-def at_sizes(
-    space: InputSpace, excerpt: Excerpt, sizes: dict[str, int], size_at: Callable[[Port, int, Feed], int]
+def _at_sizes(
+    space: InputSpace, excerpt: Excerpt, sizes: Mapping[str, int], size_at: Callable[[Port, int, Feed], int]
 ) -> Iterator[Attempt]:
     """For each of the excerpt's dimensions, the least size of the models' that makes it that long."""
     together = {name: size for name, size in sizes.items() if name in space.sizes}
@@ -56,7 +102,7 @@ def _least_size(space: InputSpace, dimension: str, length: Callable[[Feed], int]
     return 1 + bisect_left(range(1, high), wanted, key=reached)
 
 
-def at_values(space: InputSpace, sized: list[Attempt]) -> list[Attempt]:
+def _at_values(space: InputSpace, sized: list[Attempt]) -> list[Attempt]:
     """No wish can be traced through a learnt layer, so the inputs are pushed ever further in plain ways."""
     floats = [port for port in space.ports("float") if port not in space.sizing]
     attempts = list(images.edge(space).attempts)
@@ -74,7 +120,7 @@ def at_values(space: InputSpace, sized: list[Attempt]) -> list[Attempt]:
     ]
 
 
-def behind_strides(edges: list[EdgeCase], space: InputSpace) -> Iterator[Attempt]:
+def _behind_strides(edges: list[EdgeCase], space: InputSpace) -> Iterator[Attempt]:
     """A limit on an inner tensor's length may need an input that is several times as long."""
     for attempt in (attempt for edge in edges for attempt in edge.attempts if len(attempt.sizes) == 1):
         ((name, size),) = attempt.sizes.items()

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from onnx import TensorProto
+
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow, traits
 from onnxlab.graph.analysis.traits import Trait
@@ -31,16 +33,15 @@ class _Side:
         self.after = _following(model, self.starts, lambda _: False)
 
     @cached_property
+    def before(self) -> set[flow.Value]:
+        return flow.upstream(self.model, ((self.main, name) for name in self.starts))
+
+    @cached_property
     def behind_layers(self) -> set[str]:
         """The tensors that depend on the region by way of a learnt layer outside it."""
         made = self.after.difference(self.starts)
         return _following(
             self.model, (n for n in made if _is_learnt(self.model, self.main.producers[n])), lambda _: False
-        )
-
-    def leads_to_layer(self, name: str) -> bool:
-        return any(
-            not self.behind_layers.isdisjoint(node.outputs) for node in self.main.consumers.get(name, ())
         )
 
     def reads(self, ends: Collection[str], cuts: Collection[str]) -> dict[str, bool]:
@@ -73,27 +74,15 @@ class Boundaries:
             if a in self._a.main.producers and b in self._b.main.producers
         ]
         self.refuted: set[Port] = set()
-        self.uncuttable: set[Port] = (
-            set()
-        )  # They agree, but hold no real numbers that could be varied freely.
+        self.uncuttable: set[Port] = set()  # They agree, but their values cannot be varied freely.
 
-    def around(self, region: Region, in_context: bool) -> Boundary:
-        """The nearest pairs; or, `in_context`, the furthest that no learnt layer lies in front of.
-
-        What lies between two learnt layers may keep a tensor from values, or flatten a difference.
-        """
+    def around(self, region: Region, to_next_layer: bool) -> Boundary:
+        """The nearest pairs. It may also end at the furthest that no learnt layer lies in front of."""
         a, b = _Side(self._a, region.a), _Side(self._b, region.b)
         standing = [port for port in self.pairs if port not in self.refuted]
         later = [port for port in standing if port.a in a.after or port.b in b.after]
-        if in_context:
-            later = [
-                port
-                for port in later
-                if a.leads_to_layer(port.a or "")
-                or b.leads_to_layer(port.b or "")
-                or port.a in a.behind_layers
-                or (port.a not in a.after and self._feeds_layer(port))
-            ]
+        if to_next_layer:
+            later = [port for port in later if self._precedes_layer(port.a or "", a)]
         later += [Port(port.a, port.b) for port in self._outputs]
         first_a = _following(self._a, a.starts, {port.a for port in later}.__contains__)
         first_b = _following(self._b, b.starts, {port.b for port in later}.__contains__)
@@ -101,54 +90,72 @@ class Boundaries:
         cuts = [
             port
             for port in standing
-            if port.a not in a.after and port.b not in b.after and self._may_cut(port)
+            if port.a not in a.after and port.b not in b.after and self._may_cut(port, a)
         ]
-        if in_context:
-            cuts = self._first_after_layers(cuts)
-        return Boundary(self._shared(a, b, ends, cuts), ends)
+        return Boundary(self._free(a, b, ends, cuts), ends)
 
-    def _feeds_layer(self, port: Port) -> bool:
-        return any(_is_learnt(self._a, node) for node in self._a.main.consumers.get(port.a or "", ()))
+    def _precedes_layer(self, name: str, a: _Side) -> bool:
+        """Whether a learnt layer reads it, or it is a residual that rejoins such a layer's result."""
+        consumers = a.main.consumers.get(name, ())
+        is_residual = name not in a.behind_layers and not self._roots[name].issubset(self._a.fed_inputs)
+        return any(
+            _is_learnt(self._a, node) or (is_residual and not a.behind_layers.isdisjoint(node.outputs))
+            for node in consumers
+        )
 
-    def _may_cut(self, port: Port) -> bool:
+    def _may_cut(self, port: Port, a: _Side) -> bool:
+        """A choice that the region has no part in is cut too, as it may be all that hides a difference."""
         element_type = types.element_type(self._a.type_of(port.a or ""))
         is_real = not element_type or "float" in types.dtype_name(element_type)
-        return is_real and port not in self.uncuttable and (self._a.main, port.a) in flow.from_inputs(self._a)
+        is_choice = element_type == TensorProto.BOOL and (a.main, port.a) not in a.before
+        is_fed = (a.main, port.a) in flow.from_inputs(self._a)
+        return (is_real or is_choice) and is_fed and port not in self.uncuttable
 
-    def _first_after_layers(self, cuts: list[Port]) -> list[Port]:
-        learnt = (name for node in self._a.main.nodes if _is_learnt(self._a, node) for name in node.outputs)
-        first = _following(self._a, learnt, {port.a for port in cuts}.__contains__)
-        return [port for port in cuts if port.a in first]
-
-    def _shared(self, a: _Side, b: _Side, ends: list[Port], cuts: list[Port]) -> list[Port]:
-        """A tensor that only one side reads depends on those that the other does, and so is no free input."""
+    def _free(self, a: _Side, b: _Side, ends: list[Port], cuts: list[Port]) -> list[Port]:
+        """The nearest cuts whose values are independent of each other. Both sides must read them."""
         ends_a, ends_b = {port.a or "" for port in ends}, {port.b or "" for port in ends}
         while True:
-            in_a = a.reads(ends_a, {port.a or "" for port in cuts})
+            in_a = a.reads(ends_a, {*(port.a or "" for port in cuts), *self._a.fed_inputs})
             in_b = b.reads(ends_b, {port.b or "" for port in cuts})
             shared = _one_to_one([port for port in cuts if port.a in in_a and port.b in in_b])
-            lone_a = in_a.keys() - {port.a for port in shared}
+            lone_a = in_a.keys() - {port.a for port in shared} - {*self._a.fed_inputs}
             lone_b = in_b.keys() - {port.b for port in shared}
-            # The latest goes first, since computing it may well lead to the others.
-            valued = [
+            related = self._related([name for name, is_valued in in_a.items() if is_valued])
+            bound = [
                 port
                 for port in cuts
-                if (port.a in lone_a and in_a[port.a]) or (port.b in lone_b and in_b[port.b])
+                if port.a in related
+                or (port.a in lone_a and in_a[port.a])
+                or (port.b in lone_b and in_b[port.b])
             ]
-            if not valued:
-                return (
-                    shared
-                    + [Port(name, None) for name in sorted(lone_a)]
-                    + [Port(None, name) for name in sorted(lone_b)]
-                )
-            latest = max(
-                valued,
-                key=lambda port: (
-                    self._a.main.rank[self._a.main.producers[port.a or ""]],
-                    self._b.main.rank[self._b.main.producers[port.b or ""]],
-                ),
-            )
+            if not bound:
+                measured = [
+                    *(Port(name, None) for name in sorted(lone_a)),
+                    *(Port(None, name) for name in sorted(lone_b)),
+                ]
+                return shared + measured
+            latest = max(bound, key=self._rank)  # Computing it may well lead to the others.
             cuts = [port for port in cuts if port != latest]
+
+    def _rank(self, port: Port) -> tuple[int, int]:
+        a, b = self._a.main, self._b.main
+        return a.rank[a.producers[port.a or ""]], b.rank[b.producers[port.b or ""]]
+
+    def _related(self, names: list[str]) -> set[str]:
+        """Those that stem from one tensor with no learnt layer in between, as a row and its mean do."""
+        shares = Counter(root for name in names for root in self._roots[name])
+        return {name for name in names if any(shares[root] > 1 for root in self._roots[name])}
+
+    @cached_property
+    def _roots(self) -> dict[str, frozenset[str]]:
+        """For each of A's tensors, the inputs and results of learnt layers that its values come from."""
+        roots = {name: frozenset([name]) for name in self._a.fed_inputs}
+        for node in self._a.main.order:
+            read = () if traits.has(node.op, Trait.MEASURES) else node.reads
+            sources = frozenset().union(*(roots.get(name, ()) for name in read))
+            is_root = node.bodies or _is_learnt(self._a, node)
+            roots |= {name: frozenset([name]) if is_root else sources for name in node.outputs}
+        return roots
 
 
 def _one_to_one(ports: list[Port]) -> list[Port]:

@@ -1,6 +1,6 @@
 """A changed region of two models as a pair of models of its own, with the inputs that it really had."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,9 +23,7 @@ from onnxlab.verdict.changes import Changes, Region
 from onnxlab.verdict.pair import Pair, Side
 
 _MOST_ROUNDS = 6  # Each one loads both models up to the pairs in doubt.
-_LOOKAHEAD = (
-    12  # pairs that are checked after a refuted one, since a difference is seldom made up for at once
-)
+_LOOKAHEAD = 12  # pairs that are checked after a refuted one, since few differences are made up for at once
 
 
 @dataclass(frozen=True)
@@ -41,22 +39,32 @@ class Excerpt:
 
 
 class Cutter:
-    """Cuts regions out of a pair. `probes` are feeds like `feed`, each with one dimension of another size."""
+    """Cuts regions out of a pair. `probes` are feeds like `feed`, each with one dimension of another size.
+
+    A pair of tensors is refuted if its values differ, unless it is `trusted`.
+    """
 
     def __init__(
-        self, pair: Pair, changes: Changes, feed: Feed, probes: Mapping[str, Feed], worker: Worker
+        self,
+        pair: Pair,
+        changes: Changes,
+        feed: Feed,
+        probes: Mapping[str, Feed],
+        worker: Worker,
+        trusted: Collection[Port],
     ) -> None:
-        self._pair, self._feed, self._probes, self._worker = pair, feed, probes, worker
+        self.pair, self._feed, self._probes, self._worker = pair, feed, probes, worker
+        self._trusted = {*trusted, *(Port(port.a, port.b) for port in pair.outputs)}
         self._boundaries = Boundaries(pair, changes)
-        self._checked = {Port(port.a, port.b) for port in pair.outputs}  # The models agree there.
+        self._checked = {Port(port.a, port.b) for port in pair.outputs}
         self._values: dict[tuple[str, str], Any] = {}  # by the side's letter and the tensor's name
-        self._shapes: dict[tuple[str, str], list[tuple[int, ...]]] = {}  # in each of the probes
+        self._probed: dict[tuple[str, str], list[Any]] = {}  # the same in each of the probes
 
-    def excerpts(self, regions: Sequence[Region], in_context: bool) -> dict[int, Excerpt]:
+    def excerpts(self, regions: Sequence[Region], to_next_layer: bool) -> dict[int, Excerpt]:
         """By region number. One is missing if its values part for long, or if a model cannot be tapped."""
         ahead: list[Port] = []
         for _ in range(_MOST_ROUNDS):
-            found = {region.number: self._boundaries.around(region, in_context) for region in regions}
+            found = {region.number: self._boundaries.around(region, to_next_layer) for region in regions}
             if not (unchecked := [port for each in found.values() for port in self._unchecked(each)]):
                 break
             try:
@@ -71,11 +79,16 @@ class Cutter:
 
     def size_at(self, port: Port, axis: int, feed: Feed) -> int:
         """How long an axis of a cut is when the models get this feed."""
-        side, name = (self._pair.a, port.a) if port.a else (self._pair.b, port.name)
+        side, name = (self.pair.a, port.a) if port.a else (self.pair.b, port.name)
         tapped = tapping.tap(side.model, [name], probe=tapping.shape_of)
         with ModelRunner(self._worker, tapped, side.runtime, lean=True) as runner:
             (shape,) = runner.run(_for(side, feed)).values()
         return int(shape[axis])
+
+    def tapped(self, names: Sequence[str]) -> ModelRunner:
+        """A, up to these tensors."""
+        side = self.pair.a
+        return ModelRunner(self._worker, tapping.tap(side.model, names), side.runtime, lean=True)
 
     def _unchecked(self, boundary: Boundary) -> list[Port]:
         cuts = [port for port in boundary.cuts if self._key(port) not in self._values]
@@ -83,17 +96,17 @@ class Cutter:
 
     def _check(self, ports: list[Port]) -> list[Port]:
         """Record these pairs, and return the next ones that are worth recording with any others."""
-        for side in self._pair.sides:
+        for side in self.pair.sides:
             self._record(side, [name for port in ports if (name := port.a if side.letter == "A" else port.b)])
         self._checked.update(ports)
         refuted = set()
         for port in (port for port in ports if port.a and port.b):
-            a, b = self._values["A", port.a or ""], self._values["B", port.b or ""]
-            if not self._agree(a, b) and port not in {Port(each.a, each.b) for each in self._pair.outputs}:
+            keys = ("A", port.a or ""), ("B", port.b or "")
+            a, b = (self._values[key] for key in keys)
+            probed = (self._probed.get(key, ()) for key in keys)
+            if port not in self._trusted and not (self._agree(a, b) and all(map(self._agree, *probed))):
                 refuted.add(port)
-            elif (
-                not isinstance(a, np.ndarray) or elements.kind(a.dtype) != "float" or not np.isfinite(a).all()
-            ):
+            elif not _is_free(a) or elements.shape(a) != elements.shape(b):
                 self._boundaries.uncuttable.add(port)
         self._boundaries.refuted |= refuted
         pairs = self._boundaries.pairs
@@ -111,13 +124,13 @@ class Cutter:
                 with suppress(RunError):  # Then the model does not take that size alone.
                     probed = list(runner.run(_for(side, probe)).values())
                 for name, value in zip(new, probed, strict=True):
-                    self._shapes.setdefault((side.letter, name), []).append(elements.shape(value) or ())
+                    self._probed.setdefault((side.letter, name), []).append(value)
 
     def _agree(self, a: Any, b: Any) -> bool:
         """The test is lenient, since rounding has had the whole way here to add up."""
         if (gap := metrics.measure(a, b)).problem or gap.equal or not gap.bits:
             return gap.equal
-        rtol = max(self._pair.format_of(port, gap).rtol for port in self._pair.outputs)
+        rtol = max(self.pair.format_of(port, gap).rtol for port in self.pair.outputs)
         x, y = elements.flatten(a)[1], elements.flatten(b)[1]
         return not metrics.failing(x, y, rtol * metrics.typical(x), rtol).size
 
@@ -128,7 +141,7 @@ class Cutter:
         axes: dict[str, tuple[Port, int, Sequence[str]]] = {}
         shapes = {port: self._declared(port, axes) for port in boundary.cuts}
         sides, ends = [], []
-        for side in self._pair.sides:
+        for side in self.pair.sides:
             field = side.letter.lower()
             fed = {
                 name: _tensor_type(self._values[side.letter, name].dtype, shape)
@@ -155,14 +168,13 @@ class Cutter:
             if port not in shapes
         }
         values |= {port.name: self._values[self._key(port)] for port in boundary.cuts}
-        return Excerpt(Pair(a, b, inputs, outputs, self._pair.options, names), values, boundary.cuts, axes)
+        return Excerpt(Pair(a, b, inputs, outputs, self.pair.options, names), values, boundary.cuts, axes)
 
     def _declared(self, port: Port, axes: dict[str, tuple[Port, int, Sequence[str]]]) -> list[int | str]:
         """Axes that grow alike in every probe are one dimension."""
         shape, declared = self._values[self._key(port)].shape, list[int | str]()
-        probed = [
-            each if len(each) == len(shape) else shape for each in self._shapes.get(self._key(port), ())
-        ]
+        probed = [elements.shape(value) or () for value in self._probed.get(self._key(port), ())]
+        probed = [each if len(each) == len(shape) else shape for each in probed]
         for axis, size in enumerate(shape):
             sizes = [size, *(each[axis] for each in probed)]
             drivers = [name for name, other in zip(self._probes, sizes[1:], strict=True) if other != size]
@@ -174,6 +186,15 @@ class Cutter:
                 declared.append(name := f"{size} from {', '.join(drivers)}")
                 axes.setdefault(name, (port, axis, drivers))
         return declared
+
+
+def _is_free(value: Any) -> bool:
+    """Whether other values may be put in its place: it holds real numbers, or a choice that never varied."""
+    if not isinstance(value, np.ndarray):
+        return False
+    if value.dtype == bool:
+        return bool(value.all() or not value.any())
+    return elements.kind(value.dtype) == "float" and bool(np.isfinite(value).all())
 
 
 def _for(side: Side, feed: Feed) -> dict[str, Any]:

@@ -91,14 +91,14 @@ class Shrinker:
             )
 
     def _total(self, example: Counterexample, name: str, failing: int) -> str:
-        """The clause about a sum, if the limit stays put when another length takes over some of it."""
+        """The clause about a sum, if another length can take over some of this one, but not all of it."""
         for other in (each for each in self._space.dims("other") if each != name):
-            given, share = example.varied.feed.sizes[other], failing // 2
-
-            def differs(size: int, other: str = other, more: int = given + share) -> bool:
-                return bool(self._remade(replace(example.attempt, sizes={name: size, other: more})))
-
-            if differs(failing - share) and not differs(failing - share - 1):
+            given, share = example.varied.feed.sizes[other], failing // 4
+            longer, shorter = (
+                replace(example.attempt, sizes={name: failing - less, other: given + 2 * share})
+                for less in (share, 3 * share)
+            )
+            if share and self._remade(longer) and not self._remade(shorter):
                 lengths = f"the total length, {quote(name)} plus {quote(other)},"
                 return literal(f"{lengths} is above {failing + given - 1:,}")
         return ""

@@ -78,6 +78,8 @@ def of_changed_node(model: Model, node: Node) -> Iterator[Aim]:
             [_PAST_EXP, -1.1 * _PAST_EXP] if op != "Log" else [],
             (30, 300),
         )
+    if op in ("Tanh", "Softsign", "Atan"):
+        yield Aim("limits", "levels off", 0, [1.5, -1.5])
     if op in ("Add", "Sub"):
         yield from _offsets(model, node)
     if op == "NonMaxSuppression":
