@@ -24,6 +24,8 @@ class Case:
     names: Mapping[str, str]  # the user's pairing of inputs and outputs
     timeout: float | None
     memory_budget: int
+    step: int | None = None  # if this is one call of a sequence
+    notes: Sequence[str] = ()  # on how that call was chosen
 
     @property
     def outputs_b(self) -> list[str]:

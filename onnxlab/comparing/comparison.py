@@ -11,6 +11,7 @@ from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike
 from onnxlab.inputs.data import Inputs
+from onnxlab.metrics.scores import BUILT_IN
 from onnxlab.runners import Runtime
 from onnxlab.verdict.judging import requirements
 from onnxlab.verdict.judging.criteria import Criteria
@@ -55,6 +56,9 @@ def compare(
     labels: str | None = None,
     require: str | Sequence[str] | None = None,
     client: Any = None,
+    steps: int | bool | None = None,
+    state: Mapping[str, str] | None = None,
+    tokenizer: Any = None,
 ) -> Comparison:
     """Run two models on identical inputs, and judge `b` against the reference `a`.
 
@@ -91,6 +95,10 @@ def compare(
         require: Conditions on a metric's mean over all rows, such as "top1 >= 0.98". They replace the
             element test.
         client: A `dask.distributed.Client` whose workers run the samples.
+        steps: A number of tokens to generate from each sample, at most 100,000. Both sides are fed A's greedy
+            token, and each keeps its own state. True makes the samples the steps of one stream.
+        state: The input that each output feeds, such as {"stateN": "state"}. By default it is found.
+        tokenizer: An object with `encode` and `decode`. It lets `inputs` be strings, and gives the texts.
 
     Raises:
         ModelError: A model cannot be read.
@@ -101,6 +109,7 @@ def compare(
         >>> result = compare("model.onnx", "model.slim.onnx")
         >>> result.verdict, result.reason, result.culprits
         >>> compare("model.onnx", "model.int8.onnx", inputs="data.npz", batch_size=8, require="top1 >= 0.98")
+        >>> compare("lm.onnx", "q4.onnx", inputs=prompts, tokenizer=tokenizer, steps=64, require="kl < 0.05")
     """
     given = {name: value for name, value in locals().items() if name in _DEFAULTS}
     criteria = _criteria(a, b, given)
@@ -124,13 +133,17 @@ def prepare(a: ModelLike, b: ModelLike, **options: Any) -> Target:
 def _criteria(a: Any, b: Any, given: Mapping[str, Any]) -> Criteria:
     required = requirements.parse(given["require"])
     chosen = chosen_metrics(given["metrics"], required, has_labels=given["labels"] is not None)
+    steps = None if given["steps"] is False else given["steps"]
+    if steps is not None and steps is not True:  # Logits mean little by any other measure.
+        chosen |= {name: BUILT_IN[name] for name in ("top1", "kl") if name not in chosen}
     if clashes := [name for name, metric in chosen.items() if callable(metric) and name in tables.SAMPLES]:
         raise OptionError(f"The metric {clashes[0]!r} has the name of a column. Call it something else.")
     feeds_itself = given["inputs"] is None and given["samples"] is None and given["fill"] == "random"
-    settled = {
+    settled: dict[str, Any] = {
         **{name: given[name] or {} for name in ("dims", "ranges", "names")},
         "metrics": chosen,
-        "search": True if feeds_itself and given["search"] is None else given["search"],
+        "search": False if steps else True if feeds_itself and given["search"] is None else given["search"],
+        "steps": steps,
         "outputs": [given["outputs"]] if isinstance(given["outputs"], str) else given["outputs"],
     }
     options = Options(**{field.name: settled.get(field.name, given[field.name]) for field in fields(Options)})

@@ -25,6 +25,7 @@ LAYERS = {
     **dict.fromkeys(("block", "node_a", "node_b", "op_b", "scope", "paired_by"), "string"),
     "span": "int64",
     "optimizer": "string",
+    "step": "Int64",
 }
 IMPACT = {
     **_NAMES,
@@ -38,8 +39,10 @@ IMPACT = {
 _UNKNOWN = Gap(None, None)
 
 
-def layers(rows: Iterable[Layer]) -> pd.DataFrame:
-    return frame((_layer(layer) | _errors(layer.measurement.accumulated) for layer in rows), LAYERS)
+def layers(rows: Iterable[Layer], step: int | None) -> pd.DataFrame:
+    return frame(
+        (_layer(each) | _errors(each.measurement.accumulated) | {"step": step} for each in rows), LAYERS
+    )
 
 
 def impact(rows: Iterable[Impact], output: str) -> pd.DataFrame:

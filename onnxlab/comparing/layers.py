@@ -1,6 +1,8 @@
 """The members of a `Comparison` that look inside the models."""
 
 import os
+from collections.abc import Callable
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,23 +30,23 @@ _UNFINISHED = "Layers need a run that finishes. Raise timeout, or feed smaller i
 class Inquiry:
     """Blame, done on first use. It depends on no tolerance, so rejudged comparisons can share it.
 
-    Where there is no case to look into, `why` is the message that says so.
+    `find` gives the case, which may take runs. Where there is none, `why` is the message that says so.
     """
 
-    def __init__(self, case: Case | None, why: str = _UNFINISHED) -> None:
-        self._case, self._why = case, why
+    def __init__(self, find: Callable[[], Case] | None, why: str = _UNFINISHED) -> None:
+        self._find, self._why = find, why
         self.found: Blame | None = None
         self._impacts: dict[str, list[impact.Impact]] = {}
 
-    @property
+    @cached_property
     def case(self) -> Case:
-        if self._case is None:
+        if self._find is None:
             raise RunError(self._why)
-        return self._case
+        return self._find()
 
     @property
     def notes(self) -> list[str]:
-        return self.found.notes if self.found else []
+        return [*self.case.notes, *self.found.notes] if self.found else []
 
     def blame(self) -> Blame:
         if self.found is None:
@@ -74,12 +76,12 @@ class LayerMembers:
     @property
     def layers(self) -> pd.DataFrame:
         """A row per paired tensor, in graph order. The first use runs both models again."""
-        return layer_tables.layers(self._inquiry.blame().layers)
+        return layer_tables.layers(self._inquiry.blame().layers, self._inquiry.case.step)
 
     @property
     def culprits(self) -> pd.DataFrame:
         """The layers that add error of their own, worst first. Each tensor is in it once."""
-        return layer_tables.layers(self._inquiry.blame().culprits)
+        return layer_tables.layers(self._inquiry.blame().culprits, self._inquiry.case.step)
 
     def impact(self, top: int | None = 10, output: str | None = None) -> pd.DataFrame:
         """Measure every culprit's harm: the error of one output when that layer alone is taken from B.

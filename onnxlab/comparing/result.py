@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import fields, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from onnxlab.blame.case import Case
 from onnxlab.comparing import report, tables
 from onnxlab.comparing.layers import Inquiry, LayerMembers
+from onnxlab.comparing.steps import FreeRuns, StepMembers
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.inputs.data import Inputs
@@ -23,7 +25,8 @@ from onnxlab.verdict.judging.notes import notes
 from onnxlab.verdict.judging.reason import reason
 from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pipeline import feed_again
-from onnxlab.verdict.records import Evidence, Trial
+from onnxlab.verdict.records import Evidence, Sample
+from onnxlab.verdict.steps import tracing
 from onnxlab.views.report import (
     Part,
     Reported,
@@ -31,24 +34,35 @@ from onnxlab.views.report import (
 from onnxlab.wording import plain, quoted
 
 
-class Comparison(LayerMembers, Reported):
+class _Place(NamedTuple):
+    """Where blame starts."""
+
+    sample: int
+    step: int | None = None
+    is_chosen: bool = False  # by the user, and not by the test in force
+
+
+class Comparison(LayerMembers, StepMembers, Reported):
     """Whether two models compute the same. It is true only on a match. Made by `compare`."""
 
-    __slots__ = ("_blamed", "_evidence", "_inquiries", "_judge", "_subject")
+    __slots__ = ("_blamed", "_evidence", "_free_runs", "_inquiries", "_judge", "_subject")
 
     def __init__(
         self,
         evidence: Evidence,
         criteria: Criteria,
         subject: Subject,
-        inquiries: dict[int, Inquiry] | None = None,
+        inquiries: dict[_Place, Inquiry] | None = None,
+        free_runs: FreeRuns | None = None,
+        blamed: _Place | None = None,
     ) -> None:
         self._evidence, self._subject, self._judge = evidence, subject, Judge(evidence, criteria)
-        # Blame depends on the sample and on no tolerance, so rejudged comparisons share it by sample number.
+        # Blame depends on where it looks and on no tolerance, so rejudged comparisons share it.
         self._inquiries = {} if inquiries is None else inquiries
-        self._blamed = self._worst_kept()
+        self._free_runs = free_runs or FreeRuns()
+        self._blamed = blamed or self._worst_kept()
         if self._blamed not in self._inquiries:
-            self._inquiries[self._blamed] = _inquiry(evidence, evidence.trials[self._blamed])
+            self._inquiries[self._blamed] = _inquiry(evidence, self._blamed)
         self._inquiry = self._inquiries[self._blamed]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,6 +71,9 @@ class Comparison(LayerMembers, Reported):
             self._evidence,
             self._judge.criteria,
             self._subject,
+            None,
+            self._free_runs,
+            self._blamed,
         )
 
     def __bool__(self) -> bool:
@@ -139,10 +156,9 @@ class Comparison(LayerMembers, Reported):
     def notes(self) -> list[str]:
         """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
         found = list(notes(self._judge))
-        if self._blamed != self.worst_sample:
-            found.append(
-                f"Blame looks into sample {self._blamed}, since sample {self.worst_sample} was not kept."
-            )
+        if self._blamed.sample != self.worst_sample and not self._blamed.is_chosen:
+            blamed = self._blamed.sample
+            found.append(f"Blame looks into sample {blamed}, since sample {self.worst_sample} was not kept.")
         return [plain(note) for note in (*found, *self._inquiry.notes)]
 
     def feed(self, sample: int | None = None, inputs: Inputs | None = None) -> dict[str, Any]:
@@ -159,16 +175,16 @@ class Comparison(LayerMembers, Reported):
             >>> session.run(None, result.feed())  # shows the difference in plain ONNX Runtime
             >>> compare(a, b, inputs=result.feed(7)).culprits  # blames another sample
         """
-        number, evidence = self.worst_sample if sample is None else sample, self._evidence
-        if number not in range(len(evidence.samples)):
-            raise OptionError(
-                f"There is no sample {number!r}. They count from 0 to {len(evidence.samples) - 1}."
-            )
+        number, evidence = self._sample(sample).number, self._evidence
         if number in evidence.trials:
             feed: Feed | None = evidence.trials[number].feed
         else:
             is_generated = all(fed.why != "given" for fed in evidence.samples[number].fed)
-            feed = feed_again(evidence, number, inputs) if is_generated or inputs is not None else None
+            feed = (
+                feed_again(evidence, number, inputs)
+                if is_generated or inputs is not None or evidence.prompts
+                else None
+            )
         if feed is None:
             raise OptionError(_how_to_get(evidence, number, has_tried=inputs is not None))
         return {port.name: deepcopy(value) for port, value in feed.values().items()}
@@ -192,7 +208,36 @@ class Comparison(LayerMembers, Reported):
         old, limits = self._judge.criteria, dict(tolerances)
         required = requirements.parse(limits.pop("require")) if "require" in limits else old.required
         criteria = Criteria(old.pair, replace(old.tolerances, **limits), required)
-        return Comparison(self._evidence, criteria, self._subject.with_options(**tolerances), self._inquiries)
+        subject = self._subject.with_options(**tolerances)
+        return Comparison(self._evidence, criteria, subject, self._inquiries, self._free_runs)
+
+    def at(self, step: int, sample: int | None = None) -> "Comparison":
+        """The same comparison, with blame starting from one step. It still follows bad state back.
+
+        Args:
+            step: Its number, from 0.
+            sample: The sample that it belongs to. By default it is the one that `reason` names.
+
+        Raises:
+            OptionError: There is no such sample or step.
+
+        Example:
+            >>> result.at(23, sample=1).culprits
+        """
+        chosen = self._sample(sample)
+        if step not in range(len(chosen.steps)):
+            known = f"They count from 0 to {len(chosen.steps) - 1}" if chosen.steps else "Compare with steps="
+            raise OptionError(f"Sample {chosen.number} has no step {step!r}. {known}.")
+        place = _Place(chosen.number, int(step), is_chosen=True)
+        return Comparison(
+            self._evidence, self._judge.criteria, self._subject, self._inquiries, self._free_runs, place
+        )
+
+    def _sample(self, number: int | None) -> Sample:
+        samples, number = self._evidence.samples, self.worst_sample if number is None else number
+        if number not in range(len(samples)):
+            raise OptionError(f"There is no sample {number!r}. They count from 0 to {len(samples) - 1}.")
+        return samples[int(number)]
 
     def _describe(self, full: bool) -> Iterable[Part]:
         return report.parts(self, full, self._has_coverage)
@@ -203,13 +248,13 @@ class Comparison(LayerMembers, Reported):
     def _closing(self) -> Iterable[Part]:
         return [self._subject.reproduction()]
 
-    def _worst_kept(self) -> int:
+    def _worst_kept(self) -> _Place:
         """The worst sample. Under other tolerances than the first, its tensors may be gone."""
-        trials = self._evidence.trials
-        if self.worst_sample in trials:
-            return self.worst_sample
+        trials, worst = self._evidence.trials, self._judge.worst
+        if self.worst_sample in trials or self._evidence.prompts:
+            return _Place(self.worst_sample, worst.step if worst else None)
         kept = (finding for finding in self._judge.findings if finding.sample.number in trials)
-        return max(kept, key=lambda finding: finding.rank).sample.number
+        return _Place(max(kept, key=lambda finding: finding.rank).sample.number)
 
     @property
     def _has_coverage(self) -> bool:
@@ -229,21 +274,30 @@ class Comparison(LayerMembers, Reported):
             return suspects
 
 
-def case_of(evidence: Evidence, trial: Trial) -> Case:
-    """One sample as blame takes it."""
+def case_of(evidence: Evidence, number: int, step: int | None = None, stays: bool = False) -> Case:
+    """One sample as blame takes it. Of a sequence, that is the call to which `step` leads back."""
     pair, seeder = evidence.pair, Seeder(evidence.pair)
+    limits = pair.options.timeout, pair.options.memory_budget
+    if step is not None:
+        call = tracing.trace(evidence, number, step, stays)
+        a = Run(seeder.model(pair.a, number), pair.a.runtime, call.feed.a, call.a, call.function)
+        b = Run(seeder.model(pair.b, number), pair.b.runtime, call.feed.b, call.b)
+        inputs, outputs = pair.interfaces.ports(pair.a.model, pair.b.model, pair.names)
+        state = (port for port in outputs if pair.interfaces.is_state(port) and port.a in call.a and port.b)
+        outputs = list(dict.fromkeys([*pair.outputs, *state]))
+        return Case(number, a, b, inputs, outputs, pair.names, *limits, call.step, (call.note,))
+    trial = evidence.trials[number]
     side_a, side_b = (side.unoptimized if trial.sample.is_unoptimized else side for side in pair.sides)
     a = Run(seeder.model(side_a, trial.draw), side_a.runtime, trial.feed.a, trial.a, side_a.stand_in)
     b = Run(seeder.model(side_b, trial.draw), side_b.runtime, trial.feed.b, trial.b)
-    limits = pair.options.timeout, pair.options.memory_budget
-    return Case(trial.sample.number, a, b, pair.inputs, pair.outputs, pair.names, *limits)
+    return Case(number, a, b, pair.inputs, pair.outputs, pair.names, *limits)
 
 
-def _inquiry(evidence: Evidence, trial: Trial) -> Inquiry:
-    if trial.sample.timed_out:
+def _inquiry(evidence: Evidence, place: _Place) -> Inquiry:
+    if evidence.samples[place.sample].timed_out:
         return Inquiry(None)
     if evidence.pair.has_two_graphs or evidence.pair.a.module is not None:
-        return Inquiry(case_of(evidence, trial))
+        return Inquiry(partial(case_of, evidence, *place))
     return Inquiry(None, "Layers need two graphs, or a torch module as A. One side shows only its outputs.")
 
 

@@ -56,10 +56,12 @@ class Feeds:
         dims: Mapping[str, int],
         ranges: Mapping[str, tuple[float, float]],
         fill: str,
+        optional: Sequence[Port] = (),
     ) -> None:
+        """The `optional` inputs may be given, but are never generated."""
         self._models, self.inputs, self._seed, self._fill = models, inputs, seed, fill
         self.dimensions = Dimensions(*models, inputs, dims)
-        self._by_name = _by_name(models, inputs)
+        self._by_name = _by_name(models, [*optional, *inputs])
         self.specs = {port: self._spec(port) for port in dict.fromkeys([*inputs, *self._by_name.values()])}
         self.ranges = {self._ranged(name): limits for name, limits in ranges.items()}
         for port, limits in self.ranges.items():

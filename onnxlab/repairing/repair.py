@@ -203,6 +203,4 @@ def _is_all_of_a(choice: Choice, every: list[Part], a: Model, mixture: Model) ->
 def _case(target: Target) -> Case:
     """The sample on which the two differ most."""
     worst = Judge(target.evidence, target.criteria).worst
-    return case_of(
-        target.evidence, target.evidence.trials[worst.sample.number] if worst else target.trials[0]
-    )
+    return case_of(target.evidence, worst.sample.number, worst.step) if worst else case_of(target.evidence, 0)

@@ -1,8 +1,10 @@
 """A Python function or a torch module as a runner. It runs in the caller's own process."""
 
+import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -34,6 +36,7 @@ class FunctionRunner:
             n for n in model.main.outputs if n in declared and declared[n].HasField("sequence_type")
         }
         self.surplus = 0  # how many more results the function returned than the model has outputs
+        self._is_held = False
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The model's outputs by name, as far as the function returns them."""
@@ -43,12 +46,58 @@ class FunctionRunner:
             copies = {name: _mapped(value, np.copy) for name, value in arguments.items()}
             return self._outputs(_call(self.function, self.function, copies))
         module: Any = self.function
-        with for_inference(module):
+        with nullcontext() if self._is_held else for_inference(module):
             tensors = {name: _mapped(value, _to_tensor(module)) for name, value in arguments.items()}
             return self._outputs(_call(module, module.forward, tensors))
 
     def close(self) -> None:
         """A function holds nothing of ours."""
+
+    @contextmanager
+    def held(self) -> Iterator["FunctionRunner"]:
+        """A runner for several calls that belong together. A module is put back as it was only after all."""
+        runner = copy.copy(self)
+        runner._is_held = True  # noqa: SLF001
+        with for_inference(self.function) if is_module(self.function) else nullcontext():
+            yield runner
+
+    def takes(self, names: Collection[str]) -> bool:
+        """Whether the function has room for these inputs. A module's `**kwargs` are for its own options."""
+        named, required, rest = self._parameters()
+        if any(self._own_names.get(name, name) in named for name in names):
+            return True
+        takes_any = rest - {_Kind.VAR_KEYWORD} if is_module(self.function) else rest
+        return bool(takes_any) or len(required) >= len(self.signature.inputs)
+
+    def without(self, inputs: Collection[str], outputs: Collection[str]) -> "FunctionRunner":
+        """The same function without these, and without any other input that it has no parameter for."""
+        named, required, rest = self._parameters()
+        kept = {name: self._own_names.get(name, name) for name in self.signature.inputs if name not in inputs}
+        strangers = [name for name, own in kept.items() if own not in named]
+        surplus = [] if rest else strangers[len(set(required) - set(kept.values())) :]
+        runner = copy.copy(self)
+        runner.signature = Signature(
+            {name: self.signature.inputs[name] for name in kept if name not in surplus},
+            [name for name in self.signature.outputs if name not in outputs],
+        )
+        return runner
+
+    def _parameters(self) -> tuple[list[str], list[str], set[Any]]:
+        """Its named parameters, those without a default, and which of `*args` and `**kwargs` it has."""
+        function: Any = self.function
+        try:
+            found = inspect.signature(
+                function.forward if is_module(function) else function
+            ).parameters.values()
+        except (TypeError, ValueError):  # Compiled functions may not describe themselves.
+            return [], [], {_Kind.VAR_POSITIONAL}
+        rest = {each.kind for each in found} & {_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD}
+        named = [each for each in found if each.kind not in rest]
+        return (
+            [each.name for each in named],
+            [each.name for each in named if each.default is _Kind.empty],
+            rest,
+        )
 
     def _outputs(self, result: Any) -> dict[str, Any]:
         """Results pair with outputs by name where they have one, and the rest by position."""

@@ -12,7 +12,7 @@ from onnxlab.graph import Model, as_model
 from onnxlab.graph.storage import scratch, weights
 from onnxlab.runners import engines, serializing
 from onnxlab.runners.pool import borrow
-from onnxlab.runners.process import sessions
+from onnxlab.runners.process import sessions, state
 from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
 from onnxlab.runners.runner import Signature, Timeout
@@ -95,6 +95,14 @@ class ModelRunner:
         self.load()
         feed = {name: value for name, value in self._taken(feed).items() if name not in overrides}
         return self._call(sessions.capture, self._key, feed, self._taken(overrides), group, names)
+
+    def step(
+        self, feed: Mapping[str, Any], group: str, carry: state.Carry, wanted: Sequence[str], last: Any = None
+    ) -> dict[str, Any]:
+        """Run on the state in the tensor store's `group`, and leave the next there. See `state.step`."""
+        self.load()
+        arguments = self._taken(feed), self.signature.outputs, group, carry, wanted, last
+        return dict(zip(wanted, self._call(state.step, self._key, *arguments), strict=True))
 
     def turn(self, feed: Mapping[str, Any]) -> tuple[Hashable, dict[str, Any]]:
         """What `sessions.seconds` needs to run this model in the worker."""

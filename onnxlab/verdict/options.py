@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxlab.errors import OptionError
 from onnxlab.inputs.feeds import FILLS
+from onnxlab.inputs.prompts import check_tokenizer
 from onnxlab.metrics.scores import BUILT_IN, Score
 from onnxlab.runners import Runtime
 from onnxlab.verdict.judging.requirements import Requirement
@@ -22,6 +23,7 @@ Metrics = Mapping[str, Metric] | Sequence[str | Mapping[str, Metric]] | str
 DEFAULT_SAMPLES = 3
 DEFAULT_TIMEOUT = 600.0  # seconds for each load and each run
 DEFAULT_BUDGET = 1 << 30  # bytes of inner tensors held at once
+MOST_STEPS = 100_000  # of one sample, each of which leaves its figures in memory
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ class Options:
     runtime_a: Runtime | None
     runtime_b: Runtime | None
     memory_budget: int
+    steps: int | bool | None  # how many tokens to generate; True for a stream
+    state: Mapping[str, str] | None
+    tokenizer: Any
 
     def __post_init__(self) -> None:
         self._need("seed", _whole(self.seed, 0), "a whole number from 0")
@@ -88,8 +93,25 @@ class Options:
         self._need("outputs", self.outputs is None or len(self.outputs) > 0, "a list of output names")
         self._need("runtime_a", isinstance(self.runtime_a, Runtime | None), "an onnxlab.Runtime")
         self._need("runtime_b", isinstance(self.runtime_b, Runtime | None), "an onnxlab.Runtime")
+        is_steps = self.steps is None or (_whole(self.steps, 1) and self.steps <= MOST_STEPS)
+        self._need("steps", is_steps, f"a number of tokens from 1 to {MOST_STEPS:,}, or True for a stream")
+        entries = [*self.state, *self.state.values()] if isinstance(self.state, Mapping) else [self.state]
+        is_state = self.state is None or (
+            isinstance(self.state, Mapping) and all(isinstance(each, str) for each in entries)
+        )
+        self._need("state", is_state, "a dict from each output's name to that of the input which it feeds")
+        self._need(
+            "labels", not (self.labels and self.generates), "none: A's tokens are the reference for steps"
+        )
+        if self.tokenizer is not None:
+            check_tokenizer(self.tokenizer)
         for option in ("dims", "ranges", "names"):
             self._need(option, isinstance(getattr(self, option), Mapping), "a dict by name")
+
+    @property
+    def generates(self) -> bool:
+        """Whether each sample is a prompt."""
+        return self.steps is not None and self.steps is not True
 
     @property
     def as_deployed(self) -> bool:

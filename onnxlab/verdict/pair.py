@@ -21,6 +21,8 @@ from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.modules import is_module, is_training
 from onnxlab.runners.stored import StoredRunner
 from onnxlab.verdict.options import Options
+from onnxlab.verdict.steps import interfaces
+from onnxlab.verdict.steps.interfaces import Interfaces
 from onnxlab.wording import quoted
 
 Letter = Literal["A", "B"]
@@ -75,10 +77,19 @@ class Pair:
     outputs: list[Port]  # those that the user wants compared
     options: Options
     names: Mapping[str, str]  # the user's pairing of two graphs' inputs and outputs
+    interfaces: Interfaces = interfaces.STATELESS
 
     @property
     def sides(self) -> tuple[Side, Side]:
         return self.a, self.b
+
+    def side(self, letter: Letter) -> Side:
+        return self.a if letter == "A" else self.b
+
+    @property
+    def results(self) -> list[Port]:
+        """The compared outputs that are no state."""
+        return [port for port in self.outputs if not self.interfaces.is_state(port)]
 
     @property
     def has_two_graphs(self) -> bool:
@@ -102,7 +113,15 @@ class Pair:
     @cached_property
     def floats(self) -> dict[Port, frozenset[str]]:
         """The float types that each output went through on either side."""
-        return {port: self.a.floats(port.a) | self.b.floats(port.b) for port in self.outputs}
+        return {
+            port: self.a.floats(port.a) | self.b.floats(port.b) | self.state_floats for port in self.outputs
+        }
+
+    @cached_property
+    def state_floats(self) -> frozenset[str]:
+        """The float types that the state went through, and so all that a later step makes of it."""
+        links = zip(self.sides, self.interfaces, strict=True)
+        return frozenset().union(*(side.floats(link.output) for side, each in links for link in each.links))
 
     def format_of(self, port: Port, gap: Gap | None = None) -> FloatFormat:
         """The coarsest of those, and of the types in which the output arrived."""
@@ -140,7 +159,14 @@ def pair_up(a: Any, b: Any, options: Options) -> Pair:
     side_b = Side("B", model_b, options.runtime_b or default, _stand_in(b, model_b, options.names))
     names = options.names if side_a.is_onnx and side_b.is_onnx else {}
     inputs, outputs = pair_ports(model_a, model_b, names)
-    return Pair(side_a, side_b, inputs, _chosen(outputs, options.outputs), options, names)
+    found = interfaces.find(model_a, model_b, (inputs, outputs), options.steps, options.state)
+    if options.steps:
+        if isinstance(side_a.stand_in, StoredRunner):
+            raise OptionError("Stored outputs have no state of their own. Give a model, or leave out steps.")
+        inputs, outputs = found.ports(model_a, model_b, names)
+        if not options.outputs:  # State is judged by what it does to the others.
+            outputs = [port for port in outputs if not found.is_state(port)] or outputs
+    return Pair(side_a, side_b, inputs, _chosen(outputs, options.outputs), options, names, found)
 
 
 def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxlab import progress
 from onnxlab.errors import OptionError
+from onnxlab.inputs import decoder, prompts
 from onnxlab.inputs.data import Data, Inputs
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.runners.pool import borrow
@@ -26,6 +27,8 @@ from onnxlab.verdict.sampling import Sampler, with_sizes
 from onnxlab.verdict.search import Search, strategies
 from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.verdict.search.strategies import filling
+from onnxlab.verdict.steps.feeds import StepFeeds
+from onnxlab.verdict.steps.recording import Recording
 from onnxlab.verdict.worst_samples import WorstSamples
 from onnxlab.wording import quote, quoted
 
@@ -48,12 +51,15 @@ def gather(
     ):
         # The search and blame both need the alignment, and this process is idle while the worker runs.
         pool.submit(changes.align)
-        sampler = Sampler(data, feeds, options.samples, executor, bool(Seeder(pair).draws))
+        sampler = Sampler(pair, data, feeds, executor, bool(Seeder(pair).draws))
         samples, first, found = [], None, None
+        recorded = Recording[Feed]()
         for trial in sampler.trials():
             first, found = first or trial, found or trial.unoptimized
             samples.append(trial.sample)
             worst.offer(trial._replace(unoptimized=None))
+            if options.generates:
+                recorded.append(trial.feed)
         if first is None:
             raise OptionError("inputs holds no sample. If it is an iterator, it may have been used up.")
         evidence = Evidence(
@@ -67,6 +73,7 @@ def gather(
             notes=[*sampler.notes.values(), *_left_out(data)],
             caveats=list(_fixed_sizes(pair, feeds)),
             repeats=len(samples) if sampler.repeats_rows or is_filled else 1,
+            prompts=recorded,
         )
         judge = Judge(evidence, criteria)
         judge.check_metrics()
@@ -106,6 +113,8 @@ def _searched(judge: Judge, space: InputSpace, executor: Executor) -> Search:
 
 def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed | None:
     """A sample that was not kept, read or generated again; None if that does not give the same sample."""
+    if number < len(evidence.prompts):
+        return evidence.prompts[number]
     feeds, data = _sources(evidence.pair, inputs)
     batch = next(itertools.islice(data, 0 if data.is_single else number, None), None)
     if batch is None:
@@ -120,7 +129,16 @@ def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed |
 
 def _sources(pair: Pair, inputs: Inputs | None) -> tuple[Feeds, Data]:
     options, models = pair.options, (pair.a.model, pair.b.model)
-    feeds = Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+    feeds = (
+        StepFeeds(pair)
+        if options.steps
+        else Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+    )
+    reader = pair.interfaces.a.decoder
+    if options.tokenizer is not None and not reader:
+        reader = decoder.find(pair.a.model, pair.interfaces.a.wiring)
+    if reader:
+        inputs = prompts.as_feeds(inputs, reader, options.tokenizer, options.batch_size)
     return feeds, Data(inputs, pair.a.model, feeds, options.batch_size, options.labels)
 
 
@@ -138,6 +156,8 @@ def _executor(criteria: Criteria, changes: Changes, client: Any, worker: Worker)
 def _is_worth_searching(evidence: Evidence) -> bool:
     """The same graph under the same settings computes the same. A branch that never ran is in doubt."""
     pair, changes = evidence.pair, evidence.changes
+    if pair.options.steps:
+        return False
     if pair.options.search is None:
         return bool(changes.unreached(evidence.visited))
     may_differ = not changes.same_graph or pair.a.runtime != pair.b.runtime

@@ -4,14 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import Gap
+from onnxlab.metrics.choices import Choices
 from onnxlab.metrics.frontier import Frontier
 from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.pair import Letter, Pair
+from onnxlab.verdict.steps.recording import Recording
+from onnxlab.verdict.steps.sequences import Length
 
 Outputs = dict[str, Any]  # of one model, by name; empty if it failed
 
@@ -69,6 +74,13 @@ class Fed(NamedTuple):
     why: str  # where its values came from
 
 
+class Step(NamedTuple):
+    """One step of a sample that is a sequence of calls."""
+
+    readings: dict[Port, Reading]
+    choices: tuple[Choices, ...] = ()  # of a decoder, for each row that has not ended
+
+
 class Sample(NamedTuple):
     """What both models made of one feed. It holds no tensor, so it is cheap to keep and to pickle."""
 
@@ -87,6 +99,14 @@ class Sample(NamedTuple):
     overflow: str = ""  # what happens in real float16, if that spoils B's outputs
     visited: frozenset[Body] = frozenset()  # the changed bodies that ran
     notes: tuple[str, ...] = ()
+    steps: tuple[Step, ...] = ()  # if it has any, `readings` sums them up, and `errors` are of the last
+    tokens: np.ndarray | None = None  # that A generated, in rows
+
+    def first_other_token(self, row: int | None = None) -> tuple[int, Choices] | None:
+        """The first step at which B would choose otherwise, in this row or in any."""
+        choices = ((number, each) for number, step in enumerate(self.steps) for each in step.choices)
+        others = (found for found in choices if found[1].tokens_a[0] != found[1].tokens_b[0])
+        return next((found for found in others if row in (None, found[1].row)), None)
 
     @property
     def shows_nothing(self) -> bool:
@@ -104,7 +124,9 @@ class Trial(NamedTuple):
     spoilt: Outputs | None = None  # B's outputs in real float16, if an overflow spoils them
     labels: Any = None
     draw: int = 0  # picks the seeds of the random operators
-    unoptimized: "Trial | None" = None  # the same feed with the optimizers off, if they differ only then
+    # The same feed with the optimizers off, or one of its calls in real float16, if they differ only then.
+    unoptimized: "Trial | None" = None
+    length: Length | None = None  # of a sequence, which starts from `feed`; `a` and `b` are its worst step's
 
     @property
     def judged(self) -> tuple[Outputs, Outputs]:
@@ -159,6 +181,7 @@ class Evidence:
     search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it
     alone: Mapping[int, Alone] = field(default_factory=dict)  # by region number
     repeats: int = 1  # in how many samples each row occurs
+    prompts: Recording[Feed] = field(default_factory=Recording)  # of all samples, if they are generations
 
     @property
     def visited(self) -> frozenset[Body]:

@@ -15,7 +15,9 @@ from onnxlab.verdict import output_stats
 from onnxlab.verdict.execution.executor import Executor, Task
 from onnxlab.verdict.options import DEFAULT_SAMPLES
 from onnxlab.verdict.output_stats import Context
+from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Trial
+from onnxlab.verdict.steps import streams
 from onnxlab.wording import plain
 
 _MOST_NAMED_SIZES = 6
@@ -25,9 +27,8 @@ _MOST_GENERATED = 1_000_000  # samples, each of which leaves its figures in memo
 class Sampler:
     """Runs the samples in order. Where both models reject generated inputs, it tries other usual ones."""
 
-    def __init__(
-        self, data: Data, feeds: Feeds, wanted: int | None, executor: Executor, is_random: bool
-    ) -> None:
+    def __init__(self, pair: Pair, data: Data, feeds: Feeds, executor: Executor, is_random: bool) -> None:
+        self._pair, wanted = pair, pair.options.samples
         self._is_random = is_random  # whether the models draw random numbers
         self._data, self._feeds, self._wanted, self._executor = data, feeds, wanted, executor
         self._choices = feeds.dimensions.choices()
@@ -40,6 +41,12 @@ class Sampler:
         return self._choices[0]
 
     def trials(self) -> Iterator[Trial]:
+        if self._pair.options.steps is True:
+            stream = streams.record(self._pair, self._data, self._feeds, self.choice)
+            first = stream[0].feed
+            task = Task(0, first, Context(output_stats.rows_of(first, stream[0].labels)), length=stream)
+            yield with_sizes(self._executor.execute(task), self._feeds)
+            return
         batches, total = self._batches()
         pending: deque[tuple[Batch, Task]] = deque()
 
@@ -95,7 +102,9 @@ class Sampler:
         if self._data.is_single and number == 0:
             given = (elements.shape(value) for value in self._as_fed(batch, feed).values.values())
             self.repeats_rows = any(shape and shape[0] == context.rows for shape in given)
-        return Task(number, feed, context, draw=number)
+        if self._pair.options.steps and number == 0:
+            streams.check_wiring(self._pair, feed)
+        return Task(number, feed, context, draw=number, length=self._pair.options.steps)
 
     def _most_telling(self, first: Trial, batch: Batch, task: Task) -> Trial:
         """The first trial that shows something; failing that, one that at least ran."""

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import NamedTuple
 
 from onnxlab.errors import RunError
 from onnxlab.graph import Model
+from onnxlab.graph.ports import Port
 from onnxlab.runners import Timeout
 from onnxlab.runners.pool import borrow
 from onnxlab.verdict import output_stats
@@ -53,7 +54,14 @@ class Target:
                 context = Context(trial.sample.rows, trial.labels, typical)
                 number, is_unoptimized = trial.sample.number, trial.sample.is_unoptimized
                 task = Task(
-                    number, trial.feed, context, trial.draw, "candidate", {"A": trial.a}, is_unoptimized
+                    number,
+                    trial.feed,
+                    context,
+                    trial.draw,
+                    "candidate",
+                    {"A": trial.a},
+                    is_unoptimized,
+                    length=trial.length,
                 )
                 try:
                     yield executor.execute(task).sample
@@ -63,6 +71,7 @@ class Target:
                     yield trial.sample._replace(
                         readings=output_stats.read(self.criteria, trial.a, {}, context),
                         errors={"B": str(error)},
+                        steps=(),
                     )
 
     def is_failed_by(self, sample: Sample) -> bool:
@@ -71,12 +80,7 @@ class Target:
 
     def until_missed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """These samples, up to the one after which the target is missed, whatever the others show."""
-        rows = {
-            port: sum(
-                len(output_stats.by_rows(each.a.get(port.name), each.sample.rows)) for each in self.trials
-            )
-            for port in self.pair.outputs
-        }
+        rows = {port: sum(_rows(each, port) for each in self.trials) for port in self.pair.outputs}
         wrong: dict[object, float] = defaultdict(float)
         for sample in samples:
             yield sample
@@ -125,6 +129,14 @@ class Target:
             yield excess, "max_abs", gap.max_abs
         if limits.min_cosine is not None:
             yield _ratio(1 - gap.cosine, 1 - limits.min_cosine), "cosine", gap.cosine
+
+
+def _rows(trial: Trial, port: Port) -> int:
+    if trial.sample.steps:
+        return trial.sample.rows * (
+            len(trial.length) if isinstance(trial.length, Sized) else trial.length or 1
+        )
+    return len(output_stats.by_rows(trial.a.get(port.name), trial.sample.rows))
 
 
 def _ratio(error: float, limit: float) -> float:

@@ -123,7 +123,7 @@ SIZE_OPERANDS: dict[str, tuple[int, ...]] = {
     "Resize": (2, 3),
     "STFT": (1, 3),
 }
-# The next three go by label, because ONNX and ONNX Runtime order the operands of their namesakes differently.
+# The next four go by label, because ONNX and ONNX Runtime order the operands of their namesakes differently.
 # The operands that say which tokens are padding: as a mask, or as each row's length.
 PADDING_OPERANDS = {
     "com.microsoft.Attention": (3,),
@@ -141,6 +141,8 @@ CACHE_OPERANDS = {
     "com.microsoft.MultiHeadAttention": (6, 7),
     "com.microsoft.GroupQueryAttention": (3, 4),
 }
+# Those that hold a recurrent layer's first state.
+RECURRENT_OPERANDS = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
 # Those that number the tokens.
 POSITION_OPERANDS = {
     "RotaryEmbedding": (3,),

@@ -28,6 +28,9 @@ from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.pair import Letter, Side
 from onnxlab.verdict.records import Outputs, Sample, Trial
 from onnxlab.verdict.referee.referee import Referee
+from onnxlab.verdict.steps import sequences, tracing
+from onnxlab.verdict.steps.sequences import Generation, Length, Stream
+from onnxlab.verdict.steps.stepping import Stepper
 from onnxlab.wording import count, quote
 
 # An `ordinary` sample is also run in real float16, and so is a `candidate` for B on one. On an `edge`, a
@@ -52,6 +55,7 @@ class Task(NamedTuple):
     known: Mapping[Letter, Outputs] = {}  # the outputs of a side that need not run again
     is_unoptimized: bool = False  # whether to run it with the optimizers off
     is_thorough: bool = False  # whether to run it both ways, even if that is not cheap
+    length: Length | None = None  # of the sequence that starts from the feed; None for a single call
 
     @property
     def is_usual(self) -> bool:
@@ -90,6 +94,7 @@ class LocalExecutor:
         self._unvisited = set(bodies)
         self._seeder = seeding.Seeder(self._pair)
         self._referee = Referee(self._pair, changes, worker, bool(self._seeder.draws))
+        self._stepper = Stepper(criteria, worker, self._referee, bool(self._seeder.draws))
         self._runners: dict[tuple[Letter, str], ModelRunner] = {}
         self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
         self._burst_size = 1
@@ -105,6 +110,8 @@ class LocalExecutor:
     def execute_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
         """Quick samples go in bursts, since a trip to the worker costs a tenth of a small model's run."""
         waiting = iter(tasks)
+        if self._pair.options.steps:
+            yield from map(self.execute, waiting)
         while burst := list(itertools.islice(waiting, self._burst_size)):
             start = time.monotonic()
             yield from map(self._both_ways, self._run_together(burst) or map(self._run_both, burst))
@@ -112,7 +119,57 @@ class LocalExecutor:
             self._burst_size = min(2 * self._burst_size, _LONGEST_BURST) if is_quick else 1
 
     def execute(self, task: Task) -> Trial:
-        return self._both_ways(self._run_both(task))
+        if task.length is None:
+            return self._both_ways(self._run_both(task))
+        lives, trial = self._worker.lives, self._in_steps(task, task.length)
+        # The worker may have been killed from outside, and the state went with it.
+        has_crashed = lives != self._worker.lives and not trial.sample.timed_out
+        return self._in_steps(task, task.length) if has_crashed else trial
+
+    def _in_steps(self, task: Task, length: Length) -> Trial:
+        self._reseed(task)
+        sequence = sequences.of(self._pair, task.feed, length, task.context.rows)
+        label = f"Running both models, sample {task.number}" if task.is_usual else "Searching: steps"
+        steps, readings, worst, errors = self._stepper.run(
+            sequence, lambda side: self._loaded(side, task), label
+        )
+        sample = Sample(
+            task.number,
+            readings,
+            {letter: str(error).rstrip(".") for letter, error in errors.items()},
+            any(isinstance(error, Timeout) for error in errors.values()),
+            any(isinstance(error, OutOfMemory) for error in errors.values()),
+            fed=tuple(output_stats.fed(task.feed)),
+            rows=sequence.rows,
+            steps=steps,
+            tokens=sequence.tokens.copy() if isinstance(sequence, Generation) else None,
+        )
+        trial = Trial(sample, task.feed, worst.a, worst.b, draw=task.draw, length=length)
+        return trial if errors or task.purpose != "ordinary" else self._looked_into(task, trial, sequence)
+
+    def _looked_into(self, task: Task, trial: Trial, sequence: Generation | Stream) -> Trial:
+        """The first two calls show which bodies run with and without state, and what float16 would do."""
+        may_overflow = self._may_overflow and task.number < DEFAULT_SAMPLES
+        if not (may_overflow or self._unvisited):
+            return trial
+        runners = {side.letter: runner for side in self._pair.sides if (runner := self._loaded(side, task))}
+        for feed in tracing.first_calls(sequence, self._worker, runners, min(len(trial.sample.steps), 2)):
+            call = task._replace(feed=feed, length=None, context=Context(sequence.rows))
+            visited = trial.sample.visited | self._visited(call, ())
+            trial = trial._replace(sample=trial.sample._replace(visited=visited))
+            if may_overflow and not trial.unoptimized and self._pair.has_two_graphs:
+                ran = self._run_both(call)
+                with suppress(RunError):
+                    if not ran.errors and self._in_float16(call, ran.a, ran.b)[1]:
+                        trial = trial._replace(unoptimized=self._read(ran))
+        return trial
+
+    def _loaded(self, side: Side, task: Task) -> ModelRunner | None:
+        if not side.is_onnx:
+            return None
+        runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
+        retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
+        return runner
 
     def _both_ways(self, ran: _Ran) -> Trial:
         """An optimizer can hide a difference as well as make one, so what agrees also runs without them."""
@@ -213,7 +270,7 @@ class LocalExecutor:
             readings,
             (a, spoilt or b),
             lambda: self._seeder.model(self._pair.a, task.draw),
-            task.feed.a,
+            lambda runner, _: runner.run(task.feed.a),
             task.is_usual,
             self._worth_measuring(task, sample),
         )

@@ -41,6 +41,7 @@ class Finding(NamedTuple):
     fraction: float = math.nan  # of the elements that fail the element test
     figure: float = math.inf  # ranks findings of one status: the larger, the worse by the test in force
     is_averaged: bool = False  # whether only the mean over all samples counts, and not this status
+    step: int | None = None  # of a sequence: the first that goes wrong, or else the worst
 
     @property
     def rank(self) -> tuple[int, float, float]:
@@ -107,7 +108,28 @@ class Criteria:
 
     def findings(self, sample: Sample, outputs: tuple[Outputs, Outputs] | None = None) -> list[Finding]:
         """A finding for each output. With the tensors at hand, failing elements can be counted anew."""
+        if sample.steps:
+            return [self._over_steps(sample, port) for port in sample.readings]
         return [self._find(sample, port, reading, outputs) for port, reading in sample.readings.items()]
+
+    def _over_steps(self, sample: Sample, port: Port) -> Finding:
+        """It has the figures of the worst step, and says what is wrong at the first that fails."""
+        sound, last = sample._replace(errors={}) if sample.errors else sample, len(sample.steps) - 1
+        found = [
+            self._find(sample if number == last else sound, port, step.readings[port], None)._replace(
+                step=number
+            )
+            for number, step in enumerate(sample.steps)
+        ]
+        worst, whole = max(found, key=lambda each: each.rank), sample.readings[port]
+        first = next(
+            each for each in found if (each.status, each.is_averaged) == (worst.status, worst.is_averaged)
+        )
+        first = worst if worst.status == "match" else first
+        if worst.is_averaged:
+            return self._find(sample, port, whole, None)._replace(step=first.step)
+        reading = worst.reading._replace(tallies=whole.tallies, flips=whole.flips, rows=whole.rows)
+        return first._replace(reading=reading, fraction=worst.fraction, figure=worst.figure)
 
     def _find(
         self, sample: Sample, port: Port, reading: Reading, outputs: tuple[Outputs, Outputs] | None
@@ -131,6 +153,10 @@ class Criteria:
         means = [(each, tally.mean) for each, tally in required if tally.rows]
         status = "match" if all(each.holds(mean) for each, mean in means) else "mismatch"
         shortfall = max((each.shortfall(mean) for each, mean in means), default=-math.inf)
+        if (
+            sample.is_added and sample.overflow and status != "match"
+        ):  # It is in no mean, and must not be lost.
+            return Finding(sample, port, reading, status, "misses the requirement", fraction, shortfall)
         return Finding(sample, port, reading, status, "", fraction, shortfall, is_averaged=True)
 
     def _test(

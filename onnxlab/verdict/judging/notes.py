@@ -6,8 +6,9 @@ from onnxlab.graph.ops import types
 from onnxlab.inputs.ports import input_type
 from onnxlab.verdict.execution import seeding
 from onnxlab.verdict.judging.judge import Judge
+from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Evidence
-from onnxlab.wording import quote, quoted
+from onnxlab.wording import count, quote, quoted
 
 
 def notes(judge: Judge) -> Iterator[str]:
@@ -29,10 +30,25 @@ def notes(judge: Judge) -> Iterator[str]:
         yield f"With the optimizers off, {checked} of the samples were compared too."
 
 
+def _state(pair: Pair) -> Iterator[str]:
+    for side, interface in zip(pair.sides, pair.interfaces, strict=True):
+        if side.is_onnx and not interface.links:
+            yield f"{side.letter} has no state, so it read the whole sequence at each step."
+    if links := pair.interfaces.a.links or pair.interfaces.b.links:
+        more = f", and {count(len(links) - 1, 'more output')} likewise" if len(links) > 1 else ""
+        judged = "State is judged by its effect, unless outputs names it." * (pair.results == pair.outputs)
+        first = f"The output {quote(links[0].output)} was fed back to {quote(links[0].input)}"
+        yield f"{first}{more}. {judged}".strip()
+
+
 def _interface(evidence: Evidence) -> Iterator[str]:
     pair = evidence.pair
     a, b = pair.a.model, pair.b.model
+    if pair.options.steps:
+        yield from _state(pair)
     for port in pair.inputs:
+        if pair.options.steps and pair.interfaces.is_driven(port):
+            continue
         if port.a is None or port.b is None:
             yield f"Only {'A' if port.b is None else 'B'} is fed the input {quote(port.name)}."
         elif (in_a := types.type_name(input_type(a, port.a))) != (
@@ -45,6 +61,8 @@ def _interface(evidence: Evidence) -> Iterator[str]:
             yield f"The output {quote(port.name)} is {gap.dtype_a} in A and {gap.dtype_b} in B."
     for side, model in (("a", a), ("b", b)):
         compared = {getattr(port, side) for port in pair.outputs if None not in (port.a, port.b)}
+        if pair.options.steps:
+            compared |= {*pair.interfaces.a.wiring, *pair.interfaces.b.wiring}
         if skipped := [name for name in model.main.outputs if name not in compared]:
             yield f"These outputs of {side.upper()} were not compared: {quoted(skipped)}."
     fed = {fed.name for sample in evidence.samples for fed in sample.fed} | set(b.fed_inputs)

@@ -12,7 +12,7 @@ _MOST_NAMED = 3
 
 def reason(judge: Judge) -> str:
     warnings = _about_a_match(judge) if judge.verdict == "match" else ()
-    text = plain("; ".join([_lead(judge), *_about_the_test(judge), *warnings]))
+    text = plain("; ".join([_lead(judge), *_about_steps(judge), *_about_the_test(judge), *warnings]))
     return f"{text[0].upper()}{text[1:]}." if not text.startswith(_metric_names(judge)) else f"{text}."
 
 
@@ -73,7 +73,8 @@ def _located(finding: Finding) -> str:
     sample = finding.sample
     if None in (finding.port.a, finding.port.b):
         return f"output {quote(finding.port.name)} {finding.detail}"
-    text = f"{describe(finding)} (sample {sample.number}{', ' * bool(sample.sizes)}{sample.sizes})"
+    step = "" if finding.step is None else f"first at step {finding.step}"
+    text = f"{describe(finding)} ({', '.join(filter(None, (f'sample {sample.number}', step, sample.sizes)))})"
     if sample.overflow:
         return f"on float16 hardware {sample.overflow}, which the CPU hides, and then {text}"
     if sample.is_unoptimized:
@@ -97,6 +98,27 @@ def _remedy(judge: Judge, finding: Finding) -> str:
         return "; try other inputs"
     sizes = "sizes with dims={...}, " if sample.errors and sample.sizes else ""
     return f"; set {sizes}value ranges with ranges={{...}}, or pass real inputs={{...}}"
+
+
+def _about_steps(judge: Judge) -> Iterator[str]:
+    samples = judge.evidence.samples
+    if not judge.evidence.pair.options.steps or any(sample.errors for sample in samples):
+        return
+    lengths = {len(sample.steps) for sample in samples if sample.steps}
+    if judge.verdict == "match":
+        length = "up to " * (len(lengths) > 1) + count(max(lengths), "step")
+        yield f"each side ran on its own state for {length}"
+    prompts = [
+        sample.first_other_token(row)
+        for sample in samples
+        if sample.tokens is not None
+        for row in range(sample.rows)
+    ]
+    if steps := [found[0] for found in prompts if found]:
+        which = f"for {len(steps):,} of {len(prompts):,} prompts, the earliest " if len(prompts) > 1 else ""
+        yield f"B chooses another token {which}at step {min(steps)}"
+    elif prompts:
+        yield "B chooses the same tokens"
 
 
 def _about_the_test(judge: Judge) -> Iterator[str]:

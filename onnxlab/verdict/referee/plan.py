@@ -115,12 +115,17 @@ class Plan:
         for name, in_b in self._counterparts.items():
             if name in a.main.producers and any((b.main, each) in self._after_change_b for each in in_b):
                 changed.append((a.main, name))
-        return flow.downstream(a, changed)
+        after = flow.downstream(a, changed)
+        # What a change does to the state comes back in the next call.
+        links = self._pair.interfaces.a.links
+        if any((a.main, link.output) in after for link in links):
+            after |= flow.downstream(a, ((a.main, link.input) for link in links))
+        return after
 
     @cached_property
     def _formats(self) -> dict[str, FloatFormat]:
         """For each tensor of A's main graph that comes after a change, the coarser of the two sides."""
-        unseen = {name for side in self._pair.sides for name in side.module_floats}
+        unseen = {name for side in self._pair.sides for name in side.module_floats} | self._pair.state_floats
         found = {}
         for scope, name in self._after_change:
             if scope is self._a.main:

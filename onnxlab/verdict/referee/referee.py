@@ -29,6 +29,8 @@ _MOST_RUNS = 32
 _FEWEST_RUNS = 3
 _HOPELESS = 100  # times its budget; more runs widen a spread about threefold
 
+Rerun = Callable[[ModelRunner, int], Outputs]  # gives a perturbed A's outputs, in the run with that number
+
 
 class Referee:
     """Rules on the samples of one comparison. What it has measured on one spares it runs on the next."""
@@ -45,7 +47,7 @@ class Referee:
         readings: Mapping[Port, Reading],
         outputs: tuple[Outputs, Outputs],
         model: Callable[[], Model],
-        feed: Mapping[str, Any],
+        run: Rerun,
         is_ordinary: bool,
         wanted: Container[Port],
     ) -> dict[Port, Reading]:
@@ -60,7 +62,7 @@ class Referee:
         }
         measured = {port: spread for port, spread in open_.items() if port in wanted}
         if measured:
-            self._measure(measured, model(), feed, is_ordinary)
+            self._measure(measured, model(), run, is_ordinary)
         ruled = dict(readings)
         for port, spread in spreads.items():
             may_jump = port in measured and port not in self._plan.smooth
@@ -99,13 +101,11 @@ class Referee:
             return bool(ties.deciders(self._pair.a.model)) and port in self._plan.choosing
         return port in (self._plan.moving if gap.bits else self._plan.choosing)
 
-    def _measure(
-        self, spreads: dict[Port, Spread], model: Model, feed: Mapping[str, Any], is_ordinary: bool
-    ) -> None:
+    def _measure(self, spreads: dict[Port, Spread], model: Model, run: Rerun, is_ordinary: bool) -> None:
         """If a perturbed A cannot run, nothing is excused, which is the safe side to err on."""
         open_, most = dict(spreads), _MOST_RUNS // 4 if self._has_seen_fault else _MOST_RUNS
         with suppress(RunError):
-            for count, outputs in zip(range(1, most + 1), self._runs(model, feed), strict=False):
+            for count, outputs in zip(range(1, most + 1), self._runs(model, run), strict=False):
                 for port, spread in open_.items():
                     spread.add(outputs.get(port.a or ""))
                 open_ = {port: spread for port, spread in open_.items() if self._is_open(port, spread, count)}
@@ -125,13 +125,13 @@ class Referee:
             or spread.excess(may_jump) < _HOPELESS
         )
 
-    def _runs(self, model: Model, feed: Mapping[str, Any]) -> Iterator[Outputs]:
+    def _runs(self, model: Model, run: Rerun) -> Iterator[Outputs]:
         """A model's own random operators would draw other numbers in a second run, so it is loaded anew."""
         for seed in range(_MOST_RUNS):
             if self._runner is None or self._has_random_nodes:
                 self.close()
                 self._runner = self._perturbed(without_calls(model), seed)
-            yield self._runner.run(feed)
+            yield run(self._runner, seed)
 
     def _perturbed(self, model: Model, seed: int) -> ModelRunner:
         side = self._pair.a if self._pair.a.is_onnx else self._pair.b

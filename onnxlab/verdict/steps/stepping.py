@@ -1,0 +1,163 @@
+"""Run both sides through one sequence, and read each step as a single call is read."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxlab import progress
+from onnxlab.errors import RunError
+from onnxlab.graph.ports import Port
+from onnxlab.metrics import choices
+from onnxlab.metrics.tally import Tally
+from onnxlab.runners import Crash, ModelRunner, Timeout
+from onnxlab.runners.process.worker import Worker
+from onnxlab.verdict import output_stats
+from onnxlab.verdict.judging.criteria import Criteria
+from onnxlab.verdict.output_stats import Context
+from onnxlab.verdict.pair import Letter, Side
+from onnxlab.verdict.records import Outputs, Reading, Step
+from onnxlab.verdict.referee.referee import Referee
+from onnxlab.verdict.steps.driver import Driver, ModelDriver, driving
+from onnxlab.verdict.steps.sequences import Generation, Stream
+
+Runners = Callable[[Side], ModelRunner | None]  # each side's loaded model; None for a function
+
+
+class Made(NamedTuple):
+    """What both sides made at one step."""
+
+    a: Outputs
+    b: Outputs
+    rows: int  # that have not ended
+    errors: dict[Letter, RunError]
+
+
+class Stepped(NamedTuple):
+    """A sequence that has been run. `worst` is the step at which the outputs differ most."""
+
+    steps: tuple[Step, ...]
+    readings: dict[Port, Reading]  # of all steps together
+    worst: Made
+    errors: dict[Letter, RunError]
+
+
+def lockstep(
+    sequence: Generation | Stream,
+    outputs: Sequence[Port],
+    worker: Worker,
+    runners: Runners,
+    leader: Letter = "A",
+) -> Iterator[Made]:
+    """Both sides are fed the `leader`'s tokens. The sequence ends at the first step at which one fails."""
+    with ExitStack() as stack:
+        drivers = {
+            side.letter: stack.enter_context(driving(sequence, side, worker, runners(side)))
+            for side in sequence.pair.sides
+        }
+        wanted = {letter: _wanted(sequence, letter, outputs) for letter in drivers}
+        for step in itertools.takewhile(sequence.has, itertools.count()):
+            made: dict[Letter, Outputs] = {"A": {}, "B": {}}
+            errors: dict[Letter, RunError] = {}
+            for letter, driver in drivers.items():
+                try:
+                    made[letter] = driver.step(wanted[letter])
+                except RunError as error:
+                    errors[letter] = error
+                    if isinstance(error, Crash | Timeout):  # The other side's state is gone too.
+                        break
+            yield Made(*sequence.judged(step, made["A"], made["B"]), errors)
+            if errors or not all(name in made[leader] for name in wanted[leader]):
+                return
+            sequence.choose(step, leader, made[leader])
+
+
+def _wanted(sequence: Generation | Stream, letter: Letter, outputs: Sequence[Port]) -> list[str]:
+    names = [name for port in outputs if (name := port.a if letter == "A" else port.b)]
+    logits = [sequence.decoder(letter).logits] if isinstance(sequence, Generation) else []
+    return list(dict.fromkeys([*logits, *names]))
+
+
+def choices_at(sequence: Generation | Stream, step: int, made: Made) -> tuple[choices.Choices, ...]:
+    if not isinstance(sequence, Generation):
+        return ()
+    a, b = made.a.get(sequence.decoder("A").logits), made.b.get(sequence.decoder("B").logits)
+    if a is None or b is None or a.shape != b.shape or not a.size:
+        return ()
+    return tuple(map(choices.of_row, np.flatnonzero(sequence.active(step)).tolist(), a, b))
+
+
+class Stepper:
+    """Reads the sequences of one comparison. State is judged by what it does to the other outputs."""
+
+    def __init__(self, criteria: Criteria, worker: Worker, referee: Referee, has_random_nodes: bool) -> None:
+        self._criteria, self._worker, self._referee = criteria, worker, referee
+        self._has_random_nodes = has_random_nodes
+        pair = criteria.pair
+        self._outputs = pair.outputs if pair.options.steps else pair.results
+
+    def run(self, sequence: Generation | Stream, runners: Runners, label: str) -> Stepped:
+        steps, worst, badness = list[Step](), Made({}, {}, 0, {}), -1.0
+        with _Shadows(sequence, self._worker, self._outputs) as shadows:
+            for number, made in enumerate(lockstep(sequence, self._outputs, self._worker, runners)):
+                progress.report(label, number + 1, sequence.count)
+                shadows.step = number
+                readings = self._read(made, Context(made.rows, sequence.labels(number)), shadows)
+                steps.append(Step(readings, choices_at(sequence, number, made)))
+                if (here := max((each.gap.badness for each in readings.values()), default=0)) > badness:
+                    worst, badness = made, here
+        together = {
+            port: _together([step.readings[port] for step in steps], sequence.rows) for port in readings
+        }
+        return Stepped(tuple(steps), together, worst, made.errors)
+
+    def _read(self, made: Made, context: Context, shadows: "_Shadows") -> dict[Port, Reading]:
+        every = output_stats.read(self._criteria, made.a, made.b, context)
+        readings = {port: every[port] for port in self._outputs}
+        # A model's own random numbers could not be drawn again along the way.
+        refereed = {port for port, each in readings.items() if self._criteria.is_refereed(port, each)}
+        wanted = () if self._has_random_nodes else refereed
+        model = self._criteria.pair.a.model
+        return self._referee.rule(readings, (made.a, made.b), lambda: model, shadows.run, True, wanted)
+
+
+class _Shadows(ExitStack):
+    """The referee's perturbed runs of A. Each has its own state, in which rounding adds up as it does in B's.
+
+    A run catches up only when it is asked for, so none takes a step twice.
+    """
+
+    def __init__(self, sequence: Generation | Stream, worker: Worker, outputs: Sequence[Port]) -> None:
+        super().__init__()
+        self._sequence, self._worker = sequence, worker
+        self._wanted = [port.a for port in outputs if port.a]
+        self._drivers: dict[int, Driver] = {}
+        self.step = 0
+
+    def run(self, runner: ModelRunner, number: int) -> Outputs:
+        if number not in self._drivers:
+            self._drivers[number] = self.enter_context(ModelDriver(self._sequence, "A", self._worker, runner))
+        driver, outputs = self._drivers[number], {}
+        while driver.steps_taken <= self.step:
+            outputs = driver.step(self._wanted)
+        return self._sequence.judged(self.step, outputs, {})[0]
+
+
+def _together(readings: Sequence[Reading], rows: int) -> Reading:
+    """The worst step's reading, with the metrics of all. The steps of one row are not independent."""
+    worst = max(readings, key=lambda each: each.gap.badness)
+    tallies = []
+    for each_step in itertools.zip_longest(*(reading.tallies for reading in readings)):
+        suited = [tally for tally in each_step if tally]
+        tallies.append(Tally.joined(suited)._replace(independent=rows) if suited else None)
+    starts = itertools.accumulate((reading.rows for reading in readings), initial=0)
+    flips = (
+        flip._replace(row=start + flip.row)
+        for start, reading in zip(starts, readings, strict=False)
+        for flip in reading.flips
+    )
+    return worst._replace(
+        tallies=tuple(tallies), flips=tuple(flips), rows=sum(each.rows for each in readings)
+    )
