@@ -7,21 +7,23 @@ import os
 import pickle
 import sys
 import tempfile
-import tomllib
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
-import onnx
+import onnxruntime
 import search_trials
-from harness import ROOT, Row, in_turns, peer_python, run_script
-from support import parse, real_models
+from harness import Row, in_turns, peer_python, run_script
+from support import real_models, real_pairs
+from support.cases import CASES, models, right_verdicts
 
-from onnxlab import RunError, compare, examples
+from onnxlab import RunError, compare
 from onnxlab.graph import as_model
 from onnxlab.runners.pool import WarmSessions
 from onnxlab.runners.serializing import prepare
+from onnxlab.verdict.execution.executor import LocalExecutor
 
 FAULTS_PER_MODEL = 48
 SEEDS = 5
@@ -119,35 +121,61 @@ def false_alarms(log):
             warnings = {edge for each in results for edge in each.edges.query("status == 'warning'").edge}
             warned += bool(warnings)
             log(f"{name}: warnings {sorted(warnings)} {[each.reason for each in results if not each]}")
-    measured = f"{alarms} mismatches; {warned} pairs with a warning"
-    yield Row(f"{pairs} correct pairs, {SEEDS} seeds each", measured, "no mismatch", not alarms)
+    measured = f"{alarms} not a match; {warned} pairs with a warning"
+    yield Row(f"{pairs} correct pairs, {SEEDS} seeds each", measured, "none", not alarms)
 
 
 def edge_cases(log):
-    cases = tomllib.loads((ROOT / "tests/verdict/edges.toml").read_text())
-    right, plain, by_peer = Counter(), 0, 0
-    for name, case in cases.items():
-        a, b = as_model(parse(case["a"])), as_model(parse(case["b"]))
-        right[name] = sum(compare(a, b, seed=seed).verdict == case["verdict"] for seed in range(EDGE_SEEDS))
-        plain += compare(a, b, search=False).verdict == case["verdict"]
-        by_peer += polygraphy_catches(a, [b]) == [case["verdict"] == "mismatch"]
-    always = sum(count == EDGE_SEEDS for count in right.values())
+    always = plain = by_peer = 0
+    for name in CASES:
+        (a, b), right = map(as_model, models(name)), right_verdicts(name)
+        wrong = [seed for seed in range(EDGE_SEEDS) if compare(a, b, seed=seed).verdict not in right]
+        always += not wrong
+        plain += compare(a, b, search=False).verdict in right
+        by_peer += polygraphy_catches(a, [b]) == ["mismatch" in right]
+        if wrong:
+            log(f"{name}: wrong on the seeds {wrong}")
     measured = f"{always} right on every seed; {plain} without the search; Polygraphy {by_peer}"
-    yield Row(f"{len(cases)} edge cases, {EDGE_SEEDS} seeds each", measured, "all", always == len(cases))
+    yield Row(f"{len(CASES)} edge cases, {EDGE_SEEDS} seeds each", measured, "all", always == len(CASES))
+
+
+def samples_of(a, b):
+    """The feeds that a default comparison runs through plain sessions: its ordinary ones and the search's."""
+    feeds, size = [], as_model(a).size
+
+    def recording(executor, task, execute=LocalExecutor.execute):
+        if executor._pair.a.model.size == size:  # It is no excerpt.
+            feeds.append(task.feed)
+        return execute(executor, task)
+
+    with patch.object(LocalExecutor, "execute", recording):
+        result = compare(a, b)
+    ordinary = [result.feed(number) for number in result.samples["sample"].unique()]
+    return ordinary + [feed.a for feed in feeds]
+
+
+def bare_runs(pair, feeds):
+    for model in pair:
+        session = onnxruntime.InferenceSession(model)
+        for feed in feeds:
+            with suppress(Exception):  # The search also tries inputs that a model rejects.
+                session.run(None, feed)
 
 
 def cost(log):
-    """The yardstick is a model against itself, which takes the same loads and runs, and nothing else."""
-    model = real_models.minilm()
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(examples.scrambled(onnx.load(model)), renamed := Path(folder, "renamed.onnx"))
-        for work, other, limit in (
-            ("onnxslim form", real_models.minilm("slim"), 2),
-            ("renamed copy", renamed, 1.1),
-        ):
-            plain, seconds = in_turns(7, partial(compare, model, model), partial(compare, model, other))
-            measured = f"{seconds:.2f} s, {seconds / plain:.2f}× the loads and three samples alone"
-            yield Row(f"MiniLM against its {work}", measured, f"{limit}×", seconds <= limit * plain)
+    onnxruntime.set_default_logger_severity(4)
+    pairs = {
+        "MiniLM against its onnxslim form": (real_models.minilm(), real_models.minilm("slim")),
+        "ResNet-50 against its blocked layout": (real_pairs.resnet("export"), real_pairs.resnet("blocked")),
+        "DistilBERT from both exporters": (real_pairs.distilbert(), real_pairs.distilbert("dynamo")),
+    }
+    for work, pair in pairs.items():
+        feeds = samples_of(*pair)
+        bare, seconds = in_turns(3, partial(bare_runs, pair, feeds), partial(compare, *pair))
+        measured = (
+            f"{seconds / bare:.2f}× the loads and bare runs of its {len(feeds)} samples ({seconds:.2f} s)"
+        )
+        yield Row(work, measured, "1.5×", seconds <= 1.5 * bare)
 
 
 PARTS = (edge_cases, false_alarms, planted_faults, cost)

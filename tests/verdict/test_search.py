@@ -1,6 +1,4 @@
 import pickle
-import tomllib
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,14 +6,10 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 from support import parse
+from support.cases import CASES, models, right_verdicts
 
 from onnxlab import OptionError, Runtime, compare, examples
 
-CASES = {
-    name: case
-    for file in ("edges.toml", "more_edges.toml", "verdicts.toml", "regions.toml")
-    for name, case in tomllib.loads(Path(__file__).with_name(file).read_text()).items()
-}
 # On that runtime the other verdict is the true one.
 OTHERWISE_ON_1_23 = {
     "layer_norm_spelt_out": "gives NaN for a nearly constant row of a LayerNormalization",
@@ -23,10 +17,6 @@ OTHERWISE_ON_1_23 = {
 }
 RELU = "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
 RESPELT_RELU = "g (float[N,4] x) => (float[N,4] y) { i = Identity(x) y = Relu(i) }"
-
-
-def models(name):
-    return parse(CASES[name]["a"]), parse(CASES[name]["b"])
 
 
 def plain_run(model, feed):
@@ -49,8 +39,7 @@ def test_case(name):
         pytest.skip(f"ONNX Runtime 1.23 {OTHERWISE_ON_1_23[name]}")
     case = CASES[name]
     result = compare(*models(name), seed=len(name))
-    allowed = ("mismatch", "inconclusive") if case["verdict"] == "not match" else (case["verdict"],)
-    assert result.verdict in allowed, result.reason
+    assert result.verdict in right_verdicts(name), result.reason
     statuses = result.edges.set_index("edge").status
     if "edge" in case:
         assert statuses[case["edge"]] == "differs" and "differs on an input where" in result.reason

@@ -205,24 +205,31 @@ class Ranges:
 
     def _normalized(self, node: Node) -> Range:
         """Of n numbers with a variance of 1, none is further than √n from their mean."""
-        scale = self._model.constant(node.inputs[1], node.scope)
+        scale = math.prod(
+            size for size in self._model.shape_of(node.inputs[1], node.scope) or () if isinstance(size, int)
+        )
         shape = self._model.shape_of(node.inputs[0], node.scope) or (None,)
         sizes = shape[node.attributes["axis"] :]
         is_static = all(isinstance(size, int) for size in sizes)
-        if scale is None or not (is_static or (node.attributes["axis"] == -1 and math.prod(scale.dims) > 1)):
+        if not (is_static or (node.attributes["axis"] == -1 and scale > 1)):
             return Range()
-        reach = math.sqrt(
-            max(math.prod(scale.dims), math.prod(size for size in sizes if isinstance(size, int)))
-        )
+        reach = math.sqrt(max(scale, math.prod(size for size in sizes if isinstance(size, int))))
         scaled = _binary(np.multiply, Range(-reach, reach), self.of(node.inputs[1], node.scope))
         return _binary(np.add, scaled, self.of(node.inputs[2], node.scope) if node.input(2) else _ZERO)
 
     def _weighted(self, node: Node) -> Range:
         x, attributes = self.of(node.inputs[0], node.scope), node.attributes
         stored = self._model.constant(node.inputs[1], node.scope)
-        if stored is None or weights.unread(stored) or x == Range():
+        if x == Range() or (stored is not None and weights.unread(stored)):
             return Range()
-        matrix = constants.value(self._model, node.inputs[1], node.scope).astype(np.float32, copy=False)
+        matrix = (
+            constants.small_value(self._model, node.inputs[1], node.scope)
+            if stored is None
+            else weights.to_array(stored)
+        )
+        if matrix is None:
+            return Range()
+        matrix = matrix.astype(np.float32, copy=False)
         if node.op == "Conv":
             x, terms = _union([x, _ZERO]), tuple(range(1, matrix.ndim))  # Its padding is zero.
         else:

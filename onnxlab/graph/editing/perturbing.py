@@ -1,7 +1,7 @@
 """Monte Carlo arithmetic: a model whose operators round a little differently in every run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -20,6 +20,7 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 _WHOLE = {"Round", "Floor", "Ceil", "Sign", "Hardmax"}
 _KEEPS_WHOLE = {"Add", "Sub", "Mul", "Sum", "ReduceSum", "CumSum"}
 _RESIZING = ("Resize", "Upsample")
+_WITHOUT_RANDOM = 22  # From this opset on, Dropout is the only random operator that ONNX Runtime has.
 
 
 class Noise(NamedTuple):
@@ -76,25 +77,25 @@ class _Noiser:
         wide = TensorProto.DOUBLE if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
         nodes: list[NodeProto] = []
 
-        def then(op: str, *operands: str, **attributes: float) -> str:
-            nodes.append(helper.make_node(op, operands, [self.name(source)], **attributes))  # type: ignore[arg-type]
+        def then(op: str, *operands: str, **attributes: Any) -> str:
+            nodes.append(helper.make_node(op, operands, [self.name(source)], **attributes))
             return nodes[-1].output[0]
 
-        def uniform(like: str, size: float) -> str:
-            return then(
-                "RandomUniformLike",
-                like,
-                dtype=wide,
-                low=-size,
-                high=size,
-                seed=float(self._random.integers(1 << 24)),
-            )
+        def draw(like: str, size: float) -> str:
+            """Random numbers from −size to size."""
+            seed = int(self._random.integers(1 << 24))
+            if self._model.opsets.get("", 0) < _WITHOUT_RANDOM:
+                return then("RandomUniformLike", like, dtype=wide, low=-size, high=size, seed=float(seed))
+            half = then("Constant", value=helper.make_tensor("", wide, [], [size]))
+            training = then("Constant", value=helper.make_tensor("", TensorProto.BOOL, [], [True]))
+            kept = then("Dropout", then("Expand", half, then("Shape", like)), "", training, seed=seed)
+            return then("Sub", kept, half)
 
         value = source if element_type == wide else then("Cast", source, to=wide)
         # A factor leaves a mask's infinities as they are. No attribute could hold one as close to 1 as this.
-        value = then("Mul", value, then("Exp", uniform(value, noise.relative)))
+        value = then("Mul", value, then("Exp", draw(value, noise.relative)))
         if noise.absolute:
-            value = then("Add", value, uniform(value, noise.absolute))
+            value = then("Add", value, draw(value, noise.absolute))
         if element_type != wide:
             then("Cast", value, to=element_type)
         nodes[-1].output[0] = target
