@@ -25,7 +25,7 @@ from onnxlab import progress
 from onnxlab.errors import ModelError
 from onnxlab.graph import Model
 from onnxlab.graph.storage import data_folders
-from onnxlab.inputs import files as array_files
+from onnxlab.inputs import preprocessing
 from onnxlab.runners import Runtime
 from onnxlab.views import naming
 from onnxlab.views.report import (
@@ -75,6 +75,20 @@ def sources(given: Mapping[str, Any]) -> list[Identity]:
     ]
 
 
+def distinct_names(models: Sequence[Any]) -> list[str]:
+    """A name for each model, or for a `Runtime` that stands for one."""
+    names: list[str] = []
+    for place, source in enumerate(sources({str(place): each for place, each in enumerate(models)})):
+        name = repr(models[place]) if isinstance(models[place], Runtime) else source.name
+        names.append(f"{name} ({place + 1})" if name in names else name)
+    return names
+
+
+def spell_model(model: Any) -> str:
+    """Python code for a model or a `Runtime`, or a placeholder."""
+    return spell(model, "runtime") if isinstance(model, Runtime) else sources({"variant": model})[0].code
+
+
 def files_read(*given: Any) -> frozenset[str]:
     """The real paths of the files behind some models and data, none of which a result may replace."""
     found: set[str] = set()
@@ -84,7 +98,7 @@ def files_read(*given: Any) -> frozenset[str]:
         elif isinstance(each, str | os.PathLike):
             path = Path(os.path.expanduser(each))
             with suppress(OSError):  # Reading the data says what is wrong with it.
-                inside = [*data_folders.files(path), *array_files.listed(path)] if path.is_dir() else [path]
+                inside = [*data_folders.files(path), *preprocessing.listed(path)] if path.is_dir() else [path]
                 found.update(map(os.path.realpath, inside))
     return frozenset(found)
 

@@ -24,14 +24,17 @@ _MOST_PIXELS, _LONGEST_SIDE, _MOST_BYTES = 4_000_000, 16_000, 140_000
 class _NotebookFigure(Figure):
     """A figure that a notebook shows without pyplot."""
 
+    has_photo = False
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         """IPython uses this only while `%matplotlib inline` is off."""
         return png(self), {"width": round(self.get_figwidth() * DPI)}
 
 
-def new_figure(width: float, height: float) -> Figure:
+def new_figure(width: float, height: float, has_photo: bool = False) -> Figure:
     """An empty figure of that many inches, which shows itself in a notebook."""
     figure = _NotebookFigure((width, height), DPI, facecolor=PAPER)
+    figure.has_photo = has_photo
     figure.set_layout_engine("none")  # whatever the user's rcParams say
     return figure
 
@@ -40,8 +43,11 @@ def png(figure: Figure) -> bytes:
     """The figure as a small PNG. It is sharper than the screen unless that would bloat a notebook."""
     width, height = map(float, figure.get_size_inches())
     dpi = min(DPI * _SHARPNESS, (_MOST_PIXELS / width / height) ** 0.5, _LONGEST_SIDE / max(width, height))
-    while len(data := _encoded(figure, dpi)) > _MOST_BYTES:
-        dpi *= 0.9 * _MOST_BYTES / len(data)
+    has_photo = getattr(figure, "has_photo", False)
+    while len(data := _encoded(figure, dpi, has_photo)) > _MOST_BYTES:
+        dpi *= 0.9 * (_MOST_BYTES / len(data)) ** (
+            0.5 if has_photo else 1
+        )
     return data
 
 
@@ -54,11 +60,12 @@ def drawable(text: object) -> str:
     return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in text)
 
 
-def _encoded(figure: Figure, dpi: float) -> bytes:
+def _encoded(figure: Figure, dpi: float, has_photo: bool) -> bytes:
     full, small = BytesIO(), BytesIO()
     figure.savefig(full, format="png", dpi=dpi, facecolor=PAPER, pil_kwargs={"compress_level": 0})
     image = paletted(Image.open(full).convert("RGBA"))
-    _clear_paper(image)
+    if not has_photo:  # A photo's own white and black must stay.
+        _clear_paper(image)
     image.save(small, "png", dpi=(dpi, dpi))
     return small.getvalue()
 

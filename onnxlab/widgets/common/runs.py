@@ -54,6 +54,10 @@ class Runs:
             self._replay, options["inputs"] = tee(self._replay)
         return options
 
+    def adopt(self, a: Any, b: Any, comparison: Comparison) -> None:
+        """Take a comparison that was made elsewhere with the given options, as if it had run here."""
+        self._results = [*self._results, Result(a, b, {}, comparison.subject, comparison, None, object())]
+
     def known(self, a: Any, b: Any) -> Result | None:
         return next((each for each in self._results if each.a is a and each.b is b), None)
 
