@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from onnxlab.comparing import Comparison, bisect_optimizers, compare
+    from onnxlab.comparing import Comparison, Variants, bisect_optimizers, compare, compare_all
     from onnxlab.diffing import Diff, diff
     from onnxlab.graph import Graph
     from onnxlab.patterns import Matches, Pattern, Rewrite, rewrite
@@ -38,8 +38,10 @@ __all__ = [
     "RewriteError",
     "RunError",
     "Runtime",
+    "Variants",
     "bisect_optimizers",
     "compare",
+    "compare_all",
     "diff",
     "explore",
     "profile",
@@ -50,7 +52,7 @@ __all__ = [
 _MODULES = ("compat", "examples", "rules", "testing")
 _HOMES = {
     "graph": ("Graph",),
-    "comparing": ("Comparison", "bisect_optimizers", "compare"),
+    "comparing": ("Comparison", "Variants", "bisect_optimizers", "compare", "compare_all"),
     "patterns": ("Matches", "Pattern", "Rewrite", "rewrite"),
     "profiling": ("Profile", "profile"),
     "repairing": ("Repair", "repair"),

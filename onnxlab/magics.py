@@ -12,12 +12,13 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 
-from onnxlab.cli.flags import Parser, compare_options
-from onnxlab.errors import OnnxLabError, OptionError
+from onnxlab.cli.flags import Parser, compare_options, refuse_for_variants
+from onnxlab.errors import ModelError, OnnxLabError, OptionError
 from onnxlab.views import naming
 from onnxlab.widgets import PatternLab, explore
 from onnxlab.widgets.common.panel import Panel, running_cell
 from onnxlab.widgets.common.variables import Variable
+from onnxlab.widgets.variants import VariantsView
 from onnxlab.wording import plain
 
 _MODEL = "a path, or $variable for a variable that holds any kind of model"
@@ -46,25 +47,30 @@ class OnnxMagics(Magics):
         """Diff and compare two ONNX models: `%onnxdiff A B`. See `%onnxdiff --help`."""
         parser = Parser(
             "%onnxdiff",
-            "Diff and compare two ONNX models.",
-            "--inputs also takes a $variable. x = %onnxdiff A B gives x.diff and x.comparison.",
+            "Diff and compare two ONNX models, or judge several variants against the first.",
+            "--inputs, --preprocess and --postprocess also take a $variable. x = %onnxdiff A B gives x.diff "
+            "and x.comparison, and x = %onnxdiff A B C gives x.variants.",
         )
         parser.add_argument(
-            "models", nargs="*", metavar="A B", help=f"the reference, then the other: {_MODEL}"
+            "models", nargs="*", metavar="A B", help=f"the reference, then the others: {_MODEL}"
         )
         with _one_line():
             arguments = _Arguments(line, self._variables(local_ns))
             flags = parser.parse_intermixed_args(arguments.words)
             if flags.help:
                 return print(parser.format_help())
-            if len(flags.models) != 2:
-                parser.error(
-                    f"Give two models, not {len(flags.models)}, with quotes around a path with spaces"
-                )
-            options = compare_options(flags)
+            if len(flags.models) < 2:
+                parser.error(f"Give two models or more, not {len(flags.models)}")
+            options = compare_options(flags, arguments.value)
             if flags.inputs:
                 options["inputs"] = arguments.value(flags.inputs)
-            a, b = map(arguments.value, flags.models)
+            a, b, *more = map(arguments.value, flags.models)
+            if more:
+                refuse_for_variants(flags)
+                try:
+                    return self._shown(VariantsView(a, [b, *more], **options))
+                except ModelError as error:
+                    raise ModelError(f"{error} Put quotes around a path with spaces.") from error
             return self._shown(explore(a, b, run=not flags.no_run, layers=flags.layers, **options))
 
     @cell_magic

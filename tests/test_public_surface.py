@@ -33,7 +33,7 @@ def members(owner):
 
 
 def names():
-    results = "Comparison", "Diff", "Matches", "Profile", "Repair", "Rewrite"  # Nobody constructs these.
+    results = "Comparison", "Diff", "Matches", "Profile", "Repair", "Rewrite", "Variants"  # made by calls
     for suffix in MODULES:
         module = import_module(f"onnxlab{suffix}")
         for name in module.__all__:

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from onnxlab.cli import git
-from onnxlab.cli.flags import Parser, compare_options
+from onnxlab.cli.flags import Parser, compare_options, refuse_for_variants
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.files import report_path, spare, typed_path
 from onnxlab.wording import plain, quote
@@ -47,7 +47,10 @@ def _status(arguments: Sequence[str], change: git.Change | None) -> int:
         if flags.help:
             parser.print_help()
             return MATCH
-        return _run(*_models(parser, flags), flags) if change is None else _run_for_git(change, flags)
+        if change is not None:
+            return _run_for_git(change, flags)
+        a, *others = _models(parser, flags)
+        return _run(a, others[0], flags) if len(others) == 1 else _run_variants(a, others, flags)
     except OnnxLabError as error:
         if flags.json:
             print(json.dumps({"error": str(error)}))
@@ -66,10 +69,12 @@ def _parser() -> Parser:
         "onnxdiff",
         "Show what changed between two ONNX models, and whether they still compute the same.",
         "Exit status: 0 on a match, 1 on a mismatch, 2 for trouble or an inconclusive run. "
-        "With --no-run, 0 means the same graph.",
+        "With --no-run, 0 means the same graph. With several variants, 0 means that all match.",
     )
-    parser.usage = "onnxdiff A B [options]"
-    parser.add_argument("models", nargs="*", metavar="A B", help="the reference model, then the other")
+    parser.usage = "onnxdiff A B [B2 ...] [options]"
+    parser.add_argument(
+        "models", nargs="*", metavar="A B", help="the reference model, then one or more others"
+    )
     form = parser.add_mutually_exclusive_group().add_argument
     form("--json", action="store_true", help="print JSON instead of tables")
     form("--markdown", action="store_true", help="print Markdown, for a pull request's comment")
@@ -89,12 +94,20 @@ def _parser() -> Parser:
     return parser
 
 
-def _models(parser: Parser, flags: argparse.Namespace) -> tuple[str, str]:
+def _models(parser: Parser, flags: argparse.Namespace) -> list[str]:
     models = iter(flags.models)
     a, b = flags.onnx_a or next(models, None), flags.onnx_b or next(models, None)
-    if a is None or b is None or list(models):
-        parser.error("give exactly two models")
-    return a, b
+    if a is None or b is None:
+        parser.error("give two models or more")
+    return [a, b, *models]
+
+
+def _run_variants(a: str, others: Sequence[str], flags: argparse.Namespace) -> int:
+    from onnxlab.cli import variants
+
+    refuse_for_variants(flags)
+    verdicts = variants.run(a, others, _options(flags), flags, _printer(flags))
+    return MATCH if verdicts == {"match"} else MISMATCH if verdicts <= {"match", "mismatch"} else TROUBLE
 
 
 def _run_for_git(change: git.Change, flags: argparse.Namespace) -> int:

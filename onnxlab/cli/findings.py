@@ -101,6 +101,7 @@ class Findings:
             }
         fields["changed_blocks"] = result.outline.changed_blocks
         fields |= {name: getattr(comparison, name, None) for name in ("tolerances", "edges", "scores")}
+        fields["boxes"] = getattr(comparison, "boxes", None)
         fields["repair"] = fields["profile"] = None
         if (mended := self.repair) is not None:
             fields["repair"] = {"passes": bool(mended), "saved": self._saved and str(self._saved)}
@@ -109,7 +110,7 @@ class Findings:
             fields["profile"] = {
                 name: getattr(self._profile, name) for name in ("reason", "summary", "regions")
             }
-        return json.dumps(_jsonable(fields), indent=2)
+        return json.dumps(jsonable(fields), indent=2)
 
     def write_html(self, path: str) -> None:
         if self.comparison is None:
@@ -138,14 +139,14 @@ def _about_withheld(*models: Model) -> str:
     )
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """Strict JSON has no NaN or infinity: the first becomes null, the second the text "inf"."""
     if isinstance(value, pd.DataFrame):
-        return _jsonable(value.to_dict("records"))
+        return jsonable(value.to_dict("records"))
     if isinstance(value, dict):
-        return {key: _jsonable(item) for key, item in value.items()}
+        return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
+        return [jsonable(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return None if value is pd.NA else value

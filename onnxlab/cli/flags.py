@@ -1,14 +1,16 @@
 """The flags that the `onnxdiff` command and the `%onnxdiff` magic share."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from onnxlab.cli import functions
 from onnxlab.errors import OptionError
 from onnxlab.runners.settings import LEVELS, Runtime
 
 _PASSED_ON = (
     *("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine"),
-    *("search", "batch_size", "labels", "require"),
+    *("search", "batch_size", "labels", "require", "metrics", "class_axis", "threshold"),
 )
 
 
@@ -31,19 +33,48 @@ class Parser(argparse.ArgumentParser):
         add("--search", type=int, metavar="N", help="at most N further samples in the search; 0 is no search")
         add("--batch-size", type=int, metavar="N", help="cut the given inputs into samples of N rows")
         add("--labels", metavar="KEY", help="the entry of the inputs that holds the right classes")
-        add("--require", action="append", metavar="TEST", help='judge by a metric, such as "top1 >= 0.98"')
+        add(
+            "--require",
+            type=_requirement,
+            action="append",
+            metavar="TEST",
+            help='judge by a metric, such as "top1 >= 0.98" or "logits: kl < 0.1"',
+        )
+        add("--metric", dest="metrics", action="append", metavar="NAME", help="also measure this metric")
+        add("--class-axis", type=int, metavar="N", help="the axis of the classes, if the graph does not tell")
+        add("--threshold", type=float, metavar="X", help="the least score of a yes or a box (default 0.5)")
+        add("--preprocess", metavar="FILE.py[:NAME]", help="makes a feed from each file of --inputs")
+        add("--postprocess", metavar="FILE.py[:NAME]", help="maps the outputs to those that are judged")
         add("--optimization", choices=LEVELS, help="ONNX Runtime's optimization level for B")
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See {self.prog} --help.")
 
 
-def compare_options(flags: argparse.Namespace) -> dict[str, Any]:
-    """The options of `compare` that were given as flags."""
+def compare_options(flags: argparse.Namespace, value: Callable[[str], Any] = str) -> dict[str, Any]:
+    """The options of `compare` that were given as flags. `value` finds the object that a word stands for."""
     options = {name: getattr(flags, name) for name in _PASSED_ON}
+    for name in ("preprocess", "postprocess"):
+        if word := getattr(flags, name):
+            options[name] = functions.load(given, name) if isinstance(given := value(word), str) else given
     options["dims"] = dict(flags.dim) if flags.dim else None
     options["runtime_b"] = Runtime(optimization=flags.optimization) if flags.optimization else None
     return {name: value for name, value in options.items() if value is not None}
+
+
+def refuse_for_variants(flags: argparse.Namespace) -> None:
+    """These flags look into one pair. The magic has only some of them."""
+    given = {"no_run": not getattr(flags, "ort", True)}
+    for name in ("no_run", "layers", "repair", "profile"):
+        if getattr(flags, name, None) or given.get(name):
+            raise OptionError(
+                f"--{name.replace('_', '-')} is for two models. Leave it out, or give one variant."
+            )
+
+
+def _requirement(text: str) -> str | dict[str, str]:
+    output, _, condition = text.rpartition(":")
+    return {output.strip(): condition.strip()} if output else text
 
 
 def _dimension(text: str) -> tuple[str, int]:

@@ -1,6 +1,6 @@
 """`compare`: from the user's arguments to a `Comparison`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike
 from onnxlab.inputs.data import Inputs
-from onnxlab.metrics.scores import BUILT_IN
+from onnxlab.metrics.scores import BUILT_IN, DEFAULT_THRESHOLD
 from onnxlab.runners import Runtime
 from onnxlab.verdict.judging import requirements
 from onnxlab.verdict.judging.criteria import Criteria
@@ -24,8 +24,9 @@ from onnxlab.verdict.options import (
     Tolerances,
     chosen_metrics,
 )
-from onnxlab.verdict.pair import pair_up
+from onnxlab.verdict.pair import is_reference, pair_up
 from onnxlab.verdict.pipeline import gather
+from onnxlab.verdict.records import Evidence
 from onnxlab.verdict.target import Target
 from onnxlab.wording import suggest
 
@@ -54,11 +55,15 @@ def compare(
     search: bool | int | None = None,
     batch_size: int | None = None,
     labels: str | None = None,
-    require: str | Sequence[str] | None = None,
+    require: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
     client: Any = None,
     steps: int | bool | None = None,
     state: Mapping[str, str] | None = None,
     tokenizer: Any = None,
+    class_axis: int | Mapping[str, int] | None = None,
+    threshold: float = DEFAULT_THRESHOLD,
+    preprocess: Callable[[Any], Any] | None = None,
+    postprocess: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
 ) -> Comparison:
     """Run two models on identical inputs, and judge `b` against the reference `a`.
 
@@ -74,12 +79,12 @@ def compare(
         dims: Sizes for dynamic dimensions, by name.
         ranges: For an input, the (low, high) to generate it within. High is excluded.
         fill: "random", "zeros" or "ones".
-        outputs: The outputs to compare, by A's names. By default all are.
+        outputs: The outputs to compare, by A's names or by globs. By default all are.
         names: B's name for each input or output that A calls something else.
-        metrics: Names of built-in metrics (top1, top5, kl, cosine, psnr, accuracy_a and accuracy_b),
-            or a dict by name of functions that take two arrays and return a number.
+        metrics: Names of built-in metrics (top1, top5, kl, iou, decisions, boxes, cosine, psnr, accuracy_a
+            and accuracy_b), or a dict by name of functions that take two arrays and return a number.
         atol: An element passes when |a − b| ≤ atol + rtol·|a|. Each tolerance is a number, or a dict by
-            output name.
+            output name or glob.
         rtol: See `atol`. If neither is given, each element may differ by what rounding explains.
         max_rel_l2: A bound on ‖a − b‖ / ‖a‖, in place of the element test.
         min_cosine: A further condition on each output.
@@ -92,13 +97,18 @@ def compare(
             that. By default it is on unless `inputs`, `samples` or `fill` is given.
         batch_size: Cut the arrays in `inputs` along their first axis into samples of this many rows.
         labels: The entry of `inputs` that holds each row's right class.
-        require: Conditions on a metric's mean over all rows, such as "top1 >= 0.98". They replace the
-            element test.
+        require: Conditions on a metric's mean over all rows, such as "top1 >= 0.98", or a dict of them
+            by output name or glob. They replace the element test of the outputs that they are about.
         client: A `dask.distributed.Client` whose workers run the samples.
         steps: A number of tokens to generate from each sample, at most 100,000. Both sides are fed A's greedy
             token, and each keeps its own state. True makes the samples the steps of one stream.
         state: The input that each output feeds, such as {"stateN": "state"}. By default it is found.
         tokenizer: An object with `encode` and `decode`. It lets `inputs` be strings, and gives the texts.
+        class_axis: The axis along which an output holds its classes, or a dict by output. By default the
+            graph tells.
+        threshold: Above it, a score is a yes for `decisions`, and a detection for `boxes`.
+        preprocess: Makes a feed from each item of `inputs`. For a folder, an item is a file's `Path`.
+        postprocess: Maps a model's dict of outputs to the dict that is judged.
 
     Raises:
         ModelError: A model cannot be read.
@@ -112,11 +122,8 @@ def compare(
         >>> compare("lm.onnx", "q4.onnx", inputs=prompts, tokenizer=tokenizer, steps=64, require="kl < 0.05")
     """
     given = {name: value for name, value in locals().items() if name in _DEFAULTS}
-    criteria = _criteria(a, b, given)
-    pair = criteria.pair
-    evidence = gather(criteria, Path(a) if pair.is_stored and inputs is None else inputs, client)  # type: ignore[arg-type]
-    shown_a, shown_b = pair.a.model if pair.a.is_onnx else a, pair.b.model if pair.b.is_onnx else b
-    return Comparison(evidence, criteria, Subject.of(shown_a, shown_b, given, defaults=_DEFAULTS))
+    criteria = criteria_of(a, b, given)
+    return comparison_of(a, b, given, gather(criteria, inputs_of(a, inputs), client), criteria)
 
 
 _DEFAULTS: Mapping[str, Any] = compare.__kwdefaults__ or {}
@@ -124,13 +131,30 @@ _DEFAULTS: Mapping[str, Any] = compare.__kwdefaults__ or {}
 
 def prepare(a: ModelLike, b: ModelLike, **options: Any) -> Target:
     """Compare once, as `compare` would, and keep every sample for trying other candidates on."""
-    for name in options.keys() - _DEFAULTS.keys():
-        raise OptionError(f"{name!r} is no option of compare.{suggest(name, _DEFAULTS)}")
-    criteria = _criteria(a, b, given := {**_DEFAULTS, **options})
+    criteria = criteria_of(a, b, given := with_defaults(options))
     return Target(gather(criteria, given["inputs"], given["client"], keeps_all=True), criteria)
 
 
-def _criteria(a: Any, b: Any, given: Mapping[str, Any]) -> Criteria:
+def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    for name in options.keys() - _DEFAULTS.keys():
+        raise OptionError(f"{name!r} is no option of compare.{suggest(name, _DEFAULTS)}")
+    return {**_DEFAULTS, **options}
+
+
+def inputs_of(a: Any, inputs: Inputs | None) -> Inputs | None:
+    """A folder of stored outputs also holds their inputs."""
+    return Path(a) if inputs is None and is_reference(a) and not callable(a) else inputs
+
+
+def comparison_of(
+    a: Any, b: Any, given: Mapping[str, Any], evidence: Evidence, criteria: Criteria
+) -> Comparison:
+    pair = criteria.pair
+    shown_a, shown_b = pair.a.model if pair.a.is_onnx else a, pair.b.model if pair.b.is_onnx else b
+    return Comparison(evidence, criteria, Subject.of(shown_a, shown_b, given, defaults=_DEFAULTS))
+
+
+def criteria_of(a: Any, b: Any, given: Mapping[str, Any]) -> Criteria:
     required = requirements.parse(given["require"])
     chosen = chosen_metrics(given["metrics"], required, has_labels=given["labels"] is not None)
     steps = None if given["steps"] is False else given["steps"]

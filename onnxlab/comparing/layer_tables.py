@@ -1,13 +1,14 @@
 """The tables that blame fills."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
 from onnxlab.blame.impact import Impact
 from onnxlab.blame.layer import Layer
 from onnxlab.metrics import Gap
+from onnxlab.verdict.judging.goals import Goal
 from onnxlab.views.tables import frame
 
 _NAMES = {"name_a": "string", "name_b": "string"}
@@ -45,16 +46,21 @@ def layers(rows: Iterable[Layer], step: int | None) -> pd.DataFrame:
     )
 
 
-def impact(rows: Iterable[Impact], output: str) -> pd.DataFrame:
+def impact(rows: Iterable[Impact], output: str, goals: Sequence[Goal] = ()) -> pd.DataFrame:
     """Worst first. A layer that breaks the rest of the model, or the output's shape, has infinite impact."""
     broken = _UNKNOWN._replace(max_abs=math.inf, rel_l2=math.inf)
     records = (
         _layer(row.layer)
         | _errors(row.gap if row.gap and not row.gap.problem else broken)
         | {"output": output, "detail": row.detail}
+        | dict(row.figures)
         for row in rows
     )
-    return frame(records, IMPACT).sort_values("rel_l2", ascending=False, kind="stable", ignore_index=True)
+    table = frame(records, IMPACT | {goal.metric: "float64" for goal in goals})
+    table = table.sort_values("rel_l2", ascending=False, kind="stable")
+    for goal in reversed(goals):  # A layer after which a metric cannot even be measured is the worst.
+        table = table.sort_values(goal.metric, ascending=goal.wants_high, kind="stable", na_position="first")
+    return table.reset_index(drop=True)
 
 
 def _errors(gap: Gap | None) -> dict[str, object]:

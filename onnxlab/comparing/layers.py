@@ -16,6 +16,7 @@ from onnxlab.blame.investigation import Blame, investigate
 from onnxlab.blame.optimizers.attribution import with_optimizers
 from onnxlab.blame.torch_modules import modules
 from onnxlab.comparing import layer_tables
+from onnxlab.comparing.impact_metrics import ImpactMetrics
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.metrics import elements
@@ -36,7 +37,7 @@ class Inquiry:
     def __init__(self, find: Callable[[], Case] | None, why: str = _UNFINISHED) -> None:
         self._find, self._why = find, why
         self.found: Blame | None = None
-        self._impacts: dict[str, list[impact.Impact]] = {}
+        self._impacts: dict[object, list[impact.Impact]] = {}
 
     @cached_property
     def case(self) -> Case:
@@ -55,10 +56,12 @@ class Inquiry:
             self.found = with_optimizers(layers, case, propose)
         return self.found
 
-    def impacts(self, output: str) -> list[impact.Impact]:
-        if output not in self._impacts:
-            self._impacts[output] = impact.measure(self.blame().culprits, output)
-        return self._impacts[output]
+    def impacts(self, output: str, metrics: ImpactMetrics) -> list[impact.Impact]:
+        key = output, *metrics.outputs, *(goal.metric for goal in metrics.goals)
+        if key not in self._impacts:
+            scoring = impact.Scoring(metrics.outputs, metrics.figures) if metrics.goals else None
+            self._impacts[key] = impact.measure(self.blame().culprits, output, scoring)
+        return self._impacts[key]
 
 
 class LayerMembers:
@@ -86,9 +89,12 @@ class LayerMembers:
     def impact(self, top: int | None = 10, output: str | None = None) -> pd.DataFrame:
         """Measure every culprit's harm: the error of one output when that layer alone is taken from B.
 
+        They are ranked by the required metrics, each of which adds a column, or else by `rel_l2`.
+
         Args:
             top: How many of the most harmful culprits to return; None for all.
-            output: The output to rank them on, by either model's name. By default, the first that differs.
+            output: The output to rank them on, by either model's name. By default it is the one that a
+                requirement is about, or else the first that differs.
 
         Raises:
             OptionError: `top` is no count, or `output` is not one of the outputs that were compared.
@@ -99,8 +105,9 @@ class LayerMembers:
         if top is not None and not (isinstance(top, Integral) and top >= 0):
             raise OptionError(f"top is {top!r}. Give the number of culprits to return, or None for all.")
         self._need_two_graphs("impact")
-        name = _ranked_output(self._inquiry.case, output)
-        return layer_tables.impact(self._inquiry.impacts(name), name)[:top]
+        metrics = self._impact_metrics(output)
+        name = _ranked_output(self._inquiry.case, metrics.output if output is None else output)
+        return layer_tables.impact(self._inquiry.impacts(name, metrics), name, metrics.goals)[:top]
 
     def tensors(self, name: str) -> tuple[Any, Any]:
         """A layer's value in A and in B. B's is dequantized and put in A's layout, where it has another form.
@@ -159,6 +166,9 @@ class LayerMembers:
         if "string" in (elements.kind(a.dtype), elements.kind(b.dtype)):
             raise OptionError(f"{name!r} holds strings, which have no distribution. Use tensors({name!r}).")
         return plots.distributions(a, b, name)
+
+    def _impact_metrics(self, output: str | None) -> ImpactMetrics:
+        raise NotImplementedError
 
     def _need_two_graphs(self, call: str) -> None:
         if self._inquiry.case.a.function:

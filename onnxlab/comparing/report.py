@@ -86,10 +86,14 @@ def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:
     )
 
 
-def scores(result: "Comparison", rows: int = 10) -> Iterator[Section]:
-    """The metrics, and the rows on which the models choose different classes."""
+def scores(result: "Comparison", rows: int = 10) -> Iterator[Part]:
+    """The metrics, and the rows on which the models choose different classes or find other boxes."""
     flipped = result.flipped.dropna(axis=1, how="all")
     yield Section.of_table("Scores", Table(result.scores, 50))
+    if result.can_draw:
+        yield Picture(result.draw, "What both models made of the worst image")
+    changed = (boxes := result.boxes)[boxes.lost + boxes.new > 0]
+    yield Section.of_table(f"{count(len(changed), 'image')} with other boxes", Table(changed, rows))
     yield Section.of_table(f"{count(len(flipped), 'row')} flipped", Table(flipped, rows), folded=True)
 
 

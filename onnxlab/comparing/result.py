@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
 from onnxlab.blame.case import Case
-from onnxlab.comparing import report, tables
+from onnxlab.comparing import drawing, report, tables
+from onnxlab.comparing.impact_metrics import ImpactMetrics
 from onnxlab.comparing.layers import Inquiry, LayerMembers
 from onnxlab.comparing.steps import FreeRuns, StepMembers
 from onnxlab.comparing.subject import Subject
@@ -27,11 +28,15 @@ from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pipeline import feed_again
 from onnxlab.verdict.records import Evidence, Sample
 from onnxlab.verdict.steps import tracing
+from onnxlab.verdict.worst_samples import wrong_answers
 from onnxlab.views.report import (
     Part,
     Reported,
 )
 from onnxlab.wording import plain, quoted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class _Place(NamedTuple):
@@ -153,6 +158,11 @@ class Comparison(LayerMembers, StepMembers, Reported):
         return tables.flipped(self._judge.findings)
 
     @property
+    def boxes(self) -> pd.DataFrame:
+        """A row per image, if `boxes` is a metric: how many boxes B has `kept` and `lost`, and has `new`."""
+        return tables.boxes(self._judge.findings)
+
+    @property
     def notes(self) -> list[str]:
         """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
         found = list(notes(self._judge))
@@ -189,6 +199,40 @@ class Comparison(LayerMembers, StepMembers, Reported):
             raise OptionError(_how_to_get(evidence, number, has_tried=inputs is not None))
         return {port.name: deepcopy(value) for port, value in feed.values().items()}
 
+    @property
+    def can_draw(self) -> bool:
+        """Whether a metric has found boxes or masks, which `draw` shows."""
+        return any(drawing.can_draw(trial.sample) for trial in self._evidence.trials.values())
+
+    def draw(self, sample: int | None = None) -> "Figure":
+        """Both models' boxes on a sample's worst image; or both masks, and where they part.
+
+        Args:
+            sample: Its number. By default it is the one on which the models part most.
+
+        Raises:
+            OptionError: No metric has found boxes or masks, or that sample was not kept.
+
+        Example:
+            >>> compare(a, b, inputs="photos", preprocess=load, require="boxes >= 0.9").draw()
+        """
+        trials = {
+            number: each for number, each in self._evidence.trials.items() if drawing.can_draw(each.sample)
+        }
+        if not trials:
+            raise OptionError(
+                "There are no boxes or masks to draw. Compare with the metric 'boxes' or 'iou'."
+            )
+        if sample is None:
+            sample = max(
+                trials, key=lambda each: (wrong_answers(trials[each].sample), each == self.worst_sample)
+            )
+        if sample not in trials:
+            raise OptionError(
+                f"Only the worst samples are kept ({', '.join(map(str, sorted(trials)))}). Draw one of those."
+            )
+        return drawing.draw(self._judge.criteria, trials[sample])
+
     def rejudge(self, **tolerances: Any) -> "Comparison":
         """The same runs under other tolerances. No model is run.
 
@@ -208,6 +252,8 @@ class Comparison(LayerMembers, StepMembers, Reported):
         old, limits = self._judge.criteria, dict(tolerances)
         required = requirements.parse(limits.pop("require")) if "require" in limits else old.required
         criteria = Criteria(old.pair, replace(old.tolerances, **limits), required)
+        if criteria.pair.options.postprocess or any(each.output for each in required):
+            Judge(self._evidence, criteria).check_metrics()
         subject = self._subject.with_options(**tolerances)
         return Comparison(self._evidence, criteria, subject, self._inquiries, self._free_runs)
 
@@ -239,6 +285,9 @@ class Comparison(LayerMembers, StepMembers, Reported):
             raise OptionError(f"There is no sample {number!r}. They count from 0 to {len(samples) - 1}.")
         return samples[int(number)]
 
+    def _impact_metrics(self, output: str | None) -> ImpactMetrics:
+        return ImpactMetrics(self._judge, self._inquiry.case.sample, output)
+
     def _describe(self, full: bool) -> Iterable[Part]:
         return report.parts(self, full, self._has_coverage)
 
@@ -265,6 +314,8 @@ class Comparison(LayerMembers, StepMembers, Reported):
     def _differing_regions(self) -> set[int]:
         changes, visited = self._evidence.changes, self._evidence.visited
         failing = [finding.port for finding in self._judge.outputs if finding.status == "mismatch"]
+        if failing and self._evidence.pair.options.postprocess:
+            failing = self._evidence.pair.outputs
         suspects = {region.number for region in changes.leading_to(failing) if region.has_run(visited)}
         if len(suspects) < 2:
             return suspects

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import pandas as pd
 
+from onnxlab.graph.ports import Port
 from onnxlab.metrics.scores import Score
 from onnxlab.verdict.judging.criteria import Finding
 from onnxlab.verdict.judging.judge import Judge
@@ -39,6 +40,7 @@ SCORES = {
 }
 FLIPPED = {"sample": "int64", "row": "int64", "output": "string"}
 FLIPPED |= dict.fromkeys(("class_a", "class_b", "label"), "object")
+BOXES = dict.fromkeys(("sample", "row", "kept", "lost", "new"), "int64")
 
 
 def tolerances(judge: Judge) -> pd.DataFrame:
@@ -54,9 +56,9 @@ def samples(findings: Sequence[Finding], metrics: Collection[str]) -> pd.DataFra
     def row(finding: Finding) -> dict[str, object]:
         tallies = zip(metrics, finding.reading.tallies, strict=False)
         means = {name: tally.mean for name, tally in tallies if tally and name not in SAMPLES}
-        return _finding(finding) | means
+        return _finding(finding) | {"file": ", ".join(dict.fromkeys(finding.sample.files)) or None} | means
 
-    return frame(map(row, findings), SAMPLES | dict.fromkeys(metrics, "float64"))
+    return frame(map(row, findings), SAMPLES | dict.fromkeys(metrics, "float64") | _file_column(findings))
 
 
 def inputs(evidence: Evidence) -> pd.DataFrame:
@@ -88,10 +90,13 @@ def scores(judge: Judge) -> pd.DataFrame:
     wants_high = {each.metric: each.wants_high for each in judge.criteria.required}
     wants_high |= {name: each.higher_is_better for name, each in metrics.items() if isinstance(each, Score)}
     rows = []
+    beside_boxes = {name for each in judge.findings for name in each.reading.answers.together[1:]}
     for port, tallies in judge.tallies.items():
         for name, tally in zip(metrics, tallies, strict=True):
-            if tally and tally.rows:
+            if tally and tally.rows and not (name == "boxes" and port.name in beside_boxes):
                 worst = tally.least if wants_high.get(name) else tally.greatest
+                if name == "boxes" and port in (by_image := _least_f1(judge.findings)):
+                    worst = by_image[port]
                 rows.append((port.name, name, tally.mean, *judge.interval(port, name), worst, tally.rows))
     return frame(rows, SCORES)
 
@@ -101,10 +106,41 @@ def flipped(findings: Sequence[Finding]) -> pd.DataFrame:
     for each in findings:
         where = {"sample": each.sample.number, "output": each.port.name}
         rows += [
-            where | flip._replace(row=earlier[each.port] + flip.row)._asdict() for flip in each.reading.flips
+            where | flip._asdict() | {"row": earlier[each.port] + flip.row, "file": _file(each, flip.row)}
+            for flip in each.reading.flips
         ]
         earlier[each.port] += max(each.sample.rows, each.reading.rows)
-    return frame(rows, FLIPPED).infer_objects()
+    return frame(rows, FLIPPED | _file_column(findings)).infer_objects()
+
+
+def boxes(findings: Sequence[Finding]) -> pd.DataFrame:
+    rows: list[dict[str, object]] = []
+    for each in findings:
+        if each.port.name in each.reading.answers.together[:1]:
+            for row, counts in enumerate(each.reading.answers.boxes):
+                where = {"sample": each.sample.number, "row": len(rows), "file": _file(each, row)}
+                rows.append(where | counts._asdict())
+    return frame(rows, BOXES | _file_column(findings))
+
+
+def _least_f1(findings: Sequence[Finding]) -> dict[Port, float]:
+    """For each output with boxes, the F1 score of its worst image."""
+    least: dict[Port, float] = {}
+    for each in findings:
+        for counts in filter(any, each.reading.answers.boxes):
+            least[each.port] = min(least.get(each.port, 1), counts.f1)
+    return least
+
+
+def _file_column(findings: Sequence[Finding]) -> dict[str, str]:
+    return {"file": "string"} if any(each.sample.files for each in findings) else {}
+
+
+def _file(finding: Finding, row: int) -> str | None:
+    """The file behind a row of an output, which may have several rows for each of the input's."""
+    files = finding.sample.files
+    rows = len(finding.reading.answers.boxes) or finding.reading.rows
+    return files[row * len(files) // rows] if files else None
 
 
 def _finding(finding: Finding) -> dict[str, object]:

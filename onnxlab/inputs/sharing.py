@@ -31,6 +31,10 @@ class SharedInputs:
         self._queues[reader := Reader(self)] = deque()
         return reader
 
+    @property
+    def is_begun(self) -> bool:
+        return self._source is not None
+
     def leave(self, reader: "Reader") -> None:
         self._queues.pop(reader, None)
 
@@ -67,3 +71,9 @@ class Reader:
 
     def __init__(self, shared: SharedInputs) -> None:
         self.shared = shared
+
+    def converted(self, convert: Callable[[Any], Any]) -> "Reader":
+        """Put the inputs into another form, such as tokens, unless another reader has begun on them."""
+        if not self.shared.is_begun:
+            self.shared.inputs = convert(self.shared.inputs)
+        return self

@@ -6,7 +6,7 @@ left out, and so is a row that holds nothing else.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,16 +16,22 @@ from onnxlab.metrics import elements
 from onnxlab.metrics.masks import masked
 
 IGNORED_LABEL = -100  # torch's ignore index
+DEFAULT_THRESHOLD = 0.5
+_MOST_VOTES = 10  # of a sample. A constant answer can only do well with a common class.
 _BEST_PSNR = 150.0  # decibels, beyond float32. An infinite figure for one row would hide all the others.
 _TINY = 1e-30  # stands for a probability of zero
 
 
 class Rows(NamedTuple):
-    """One output of both models, with the rows of the batch along the first axis."""
+    """One output of both models, with the batch's rows along the first axis, and classes along the last."""
 
     a: np.ndarray
     b: np.ndarray
     labels: np.ndarray | None
+    threshold: float = DEFAULT_THRESHOLD
+
+
+Votes = tuple[tuple[Any, float], ...]  # the commonest answers, each with the total that it would earn
 
 
 class Score(NamedTuple):
@@ -36,6 +42,9 @@ class Score(NamedTuple):
     is_share: bool = False  # of predictions
     needs_labels: bool = False
     bounds: tuple[float, float] = (0.0, 1.0)
+    about: Literal["values", "classes", "score", "boxes"] = "values"  # what an output must hold
+    votes: Callable[[Rows], Votes] | None = None
+    guesses: int = 1  # how many classes an answer names
 
 
 def classes(output: np.ndarray) -> np.ndarray | None:
@@ -206,12 +215,77 @@ def _accuracy(output: np.ndarray, labels: np.ndarray | None) -> np.ndarray | Non
     return _row_means(chosen == labels, labels.astype(object) != IGNORED_LABEL)
 
 
+def _iou(rows: Rows) -> np.ndarray | None:
+    """The mean over the classes that either side chooses somewhere in the row."""
+    if (chosen := classes_of_both(rows)) is None:
+        return None
+    figures = []
+    for in_a, in_b in zip(*chosen, strict=True):
+        codes = np.unique(np.stack([in_a, in_b]), return_inverse=True)[1].reshape(2, -1)
+        either = np.bincount(codes.ravel())
+        both = np.bincount(codes[0][codes[0] == codes[1]], minlength=len(either))
+        figures.append((both / (either - both)).mean())
+    return np.array(figures)
+
+
+def _decisions(rows: Rows) -> np.ndarray | None:
+    if elements.kind(rows.a.dtype) != "float":
+        return None
+    a, b = rows.a.astype(np.float64), rows.b.astype(np.float64)
+    agree = ((a > rows.threshold) == (b > rows.threshold)) & (np.isnan(a) == np.isnan(b))
+    return _row_means(agree, ~(np.isnan(a) & np.isnan(b)))
+
+
+def _votes(answers: np.ndarray, weights: np.ndarray) -> Votes:
+    """Both have a row for each row of the batch."""
+    distinct, codes = np.unique(answers, return_inverse=True)
+    totals = np.bincount(codes.ravel(), np.broadcast_to(weights, answers.shape).ravel())
+    commonest = np.argsort(-totals)[:_MOST_VOTES]
+    return tuple(zip(distinct[commonest].tolist(), totals[commonest].tolist(), strict=True))
+
+
+def _shares(counts: np.ndarray) -> np.ndarray:
+    """The weight of each position in its row's mean."""
+    return counts / counts.sum(axis=1, keepdims=True).clip(1)
+
+
+def _class_votes(rows: Rows) -> Votes:
+    if (chosen := classes(rows.a)) is None:
+        return ()
+    return _votes(chosen, _shares(chosen != -1 if _holds_scores(rows.a) else np.ones(chosen.shape)))
+
+
+def _iou_votes(rows: Rows) -> Votes:
+    if (chosen := classes(rows.a)) is None:
+        return ()
+    return _votes(chosen, 1 / np.array([[len(np.unique(row)) * len(row)] for row in chosen]))
+
+
+def _label_votes(rows: Rows) -> Votes:
+    labels = np.reshape(rows.labels, (len(rows.a), -1))  # type: ignore[arg-type]
+    return _votes(labels, _shares(labels.astype(object) != IGNORED_LABEL))
+
+
+def _side_votes(rows: Rows) -> Votes:
+    scores = _by_row(rows.a).astype(np.float64)
+    return _votes(scores > rows.threshold, _shares(~np.isnan(scores)))
+
+
+def _of_classes(measure: Callable[[Rows], np.ndarray | None], **traits: Any) -> Score:
+    return Score(measure, about="classes", **{"is_share": True, **traits})
+
+
 BUILT_IN = {
-    "top1": Score(_top1, is_share=True),
-    "top5": Score(_top5, is_share=True),
-    "kl": Score(_kl, higher_is_better=False, bounds=(0.0, math.inf)),
+    "top1": _of_classes(_top1, votes=_class_votes),
+    "top5": _of_classes(_top5, votes=_class_votes, guesses=5),
+    "kl": _of_classes(_kl, is_share=False, higher_is_better=False, bounds=(0.0, math.inf)),
     "cosine": Score(_cosine, bounds=(-1.0, 1.0)),
     "psnr": Score(_psnr, bounds=(-_BEST_PSNR, _BEST_PSNR)),
-    "accuracy_a": Score(lambda rows: _accuracy(rows.a, rows.labels), is_share=True, needs_labels=True),
-    "accuracy_b": Score(lambda rows: _accuracy(rows.b, rows.labels), is_share=True, needs_labels=True),
+    "accuracy_a": _of_classes(lambda rows: _accuracy(rows.a, rows.labels), needs_labels=True),
+    "accuracy_b": _of_classes(
+        lambda rows: _accuracy(rows.b, rows.labels), needs_labels=True, votes=_label_votes
+    ),
+    "iou": _of_classes(_iou, votes=_iou_votes),
+    "decisions": Score(_decisions, is_share=True, about="score", votes=_side_votes),
+    "boxes": Score(lambda _: None, is_share=True, about="boxes"),  # It reads several outputs together.
 }

@@ -27,7 +27,18 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # The options of `compare` that say what is fed, and so apply to a profile too.
-FEEDING = ("inputs", "seed", "dims", "ranges", "fill", "names", "batch_size", "labels", "timeout")
+FEEDING = (
+    "inputs",
+    "seed",
+    "dims",
+    "ranges",
+    "fill",
+    "names",
+    "batch_size",
+    "labels",
+    "timeout",
+    "preprocess",
+)
 _SHOWN = 10  # rows
 _NOISE = 0.02  # Two loads of one model differ by about this much, whatever the interval says.
 

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from onnxlab.errors import OptionError
+from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import FILLS
 from onnxlab.inputs.prompts import check_tokenizer
-from onnxlab.metrics.scores import BUILT_IN, Score
+from onnxlab.metrics.scores import BUILT_IN, DEFAULT_THRESHOLD, Score
 from onnxlab.runners import Runtime
 from onnxlab.verdict.judging.requirements import Requirement
 from onnxlab.wording import quoted, suggest
@@ -35,25 +37,20 @@ class Tolerances:
     max_rel_l2: Tolerance = None
     min_cosine: Tolerance = None
 
-    def check(self, outputs: Collection[str]) -> "Tolerances":
+    def check(self, outputs: Sequence[Port] | None) -> "Tolerances":
+        """`outputs` is None while their names are not known."""
         for option in (field.name for field in fields(self)):
             given = getattr(self, option)
             low, high = (-1, 1) if option == "min_cosine" else (0, math.inf)
             for name, limit in given.items() if isinstance(given, Mapping) else [(None, given)]:
-                if name is not None and name not in outputs:
-                    raise OptionError(
-                        f"{option} names {name!r}, which is no output. Use {quoted([*outputs])}."
-                    )
+                if name is not None and outputs is not None:
+                    called(outputs, name, option)
                 if limit is not None and not (isinstance(limit, Real) and low <= float(limit) <= high):
                     raise OptionError(f"{option} is {limit!r}. Give a number from {low} to {high}.")
         return self
 
-    def of(self, option: str, names: Sequence[str | None]) -> float | None:
-        """One tolerance for an output, which a dict may call by either side's name."""
-        given = getattr(self, option)
-        if isinstance(given, Mapping):
-            return next((given[name] for name in names if name in given), None)
-        return given
+    def of(self, option: str, port: Port) -> float | None:
+        return look_up(getattr(self, option), port)
 
 
 @dataclass(frozen=True)
@@ -78,6 +75,10 @@ class Options:
     steps: int | bool | None  # how many tokens to generate; True for a stream
     state: Mapping[str, str] | None
     tokenizer: Any
+    class_axis: int | Mapping[str, int] | None = None
+    threshold: float = DEFAULT_THRESHOLD
+    preprocess: Callable[[Any], Any] | None = None
+    postprocess: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         self._need("seed", _whole(self.seed, 0), "a whole number from 0")
@@ -105,6 +106,14 @@ class Options:
         )
         if self.tokenizer is not None:
             check_tokenizer(self.tokenizer)
+        axes = self.class_axis.values() if isinstance(self.class_axis, Mapping) else [self.class_axis]
+        are_axes = all(each is None or (_whole(each, -32) and each != 0) for each in axes)
+        self._need("class_axis", are_axes, "an axis after the rows', such as 1 or -1, or a dict by output")
+        self._need(
+            "threshold", isinstance(self.threshold, Real) and math.isfinite(self.threshold), "a number"
+        )
+        for option in ("preprocess", "postprocess"):
+            self._need(option, (given := getattr(self, option)) is None or callable(given), "a function")
         for option in ("dims", "ranges", "names"):
             self._need(option, isinstance(getattr(self, option), Mapping), "a dict by name")
 
@@ -122,6 +131,32 @@ class Options:
         if not holds:
             shown = repr(getattr(self, option))[:200]
             raise OptionError(f"{option} is {shown}. Give {wanted}.")
+
+
+def is_called(port: Port, name: str) -> bool:
+    """Whether a name or a glob means this output, by either side's name for it."""
+    return name in (port.a, port.b) or any(each and fnmatchcase(each, str(name)) for each in (port.a, port.b))
+
+
+def called(ports: Sequence[Port], name: str, option: str, remedy: str = "") -> list[Port]:
+    """The outputs that an option means. A name of A's wins over one of B's, and both over a glob."""
+    for found in (
+        [port for port in ports if port.a == name],
+        [port for port in ports if port.b == name],
+        [port for port in ports if is_called(port, name)],
+    ):
+        if found:
+            return found
+    known = quoted([port.name for port in ports])
+    raise OptionError(f"{option} names {name!r}, which is no output. Use {known}{remedy}.")
+
+
+def look_up(given: Any, port: Port) -> Any:
+    """An option's value for one output. In a dict, its own name wins over a glob, and the first glob wins."""
+    if not isinstance(given, Mapping):
+        return given
+    names = (name for name in (port.a, port.b, *given) if name and name in given and is_called(port, name))
+    return next((given[name] for name in names), None)
 
 
 def chosen_metrics(

@@ -20,7 +20,7 @@ from onnxlab.runners import Runner, Runtime
 from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.modules import is_module, is_training
 from onnxlab.runners.stored import StoredRunner
-from onnxlab.verdict.options import Options
+from onnxlab.verdict.options import Options, called
 from onnxlab.verdict.steps import interfaces
 from onnxlab.verdict.steps.interfaces import Interfaces
 from onnxlab.wording import quoted
@@ -101,8 +101,9 @@ class Pair:
         return isinstance(self.a.stand_in, StoredRunner)
 
     @property
-    def output_names(self) -> list[str]:
-        return list(dict.fromkeys([*self.a.model.main.outputs, *self.b.model.main.outputs]))
+    def all_outputs(self) -> list[Port]:
+        """With those that the user left out."""
+        return pair_ports(self.a.model, self.b.model, self.names)[1]
 
     @cached_property
     def is_one_model(self) -> bool:
@@ -126,7 +127,8 @@ class Pair:
     def format_of(self, port: Port, gap: Gap | None = None) -> FloatFormat:
         """The coarsest of those, and of the types in which the output arrived."""
         arrived = (gap.dtype_a, gap.dtype_b) if gap and gap.bits else ()
-        return coarsest(self.floats[port].union(arrived) or ["float32"])
+        floats = self.floats.values() if self.options.postprocess else [self.floats[port]]
+        return coarsest(frozenset(arrived).union(*floats) or ["float32"])
 
     def is_cheap(self, elements: int) -> bool:
         """Whether a run on that many takes next to no time. Sizes tell, so that one seed gives one result."""
@@ -164,9 +166,11 @@ def pair_up(a: Any, b: Any, options: Options) -> Pair:
         if isinstance(side_a.stand_in, StoredRunner):
             raise OptionError("Stored outputs have no state of their own. Give a model, or leave out steps.")
         inputs, outputs = found.ports(model_a, model_b, names)
-        if not options.outputs:  # State is judged by what it does to the others.
+        if options.postprocess or not options.outputs:  # State is judged by what it does to the others.
             outputs = [port for port in outputs if not found.is_state(port)] or outputs
-    return Pair(side_a, side_b, inputs, _chosen(outputs, options.outputs), options, names, found)
+    if options.postprocess is None:  # Otherwise `outputs` chooses among what that function makes.
+        outputs = chosen_outputs(outputs, options.outputs)
+    return Pair(side_a, side_b, inputs, outputs, options, names, found)
 
 
 def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner | None:
@@ -186,12 +190,6 @@ def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner
     return FunctionRunner(source, model, own_names)
 
 
-def _chosen(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
-    by_name = {port.b: port for port in ports} | {port.a: port for port in ports}
-    for name in wanted or ():
-        if name not in by_name:
-            raise OptionError(
-                f"outputs names {name!r}, which is no output. Use {quoted([port.name for port in ports])}; "
-                "`layers` compares inner tensors."
-            )
-    return list(dict.fromkeys(by_name[name] for name in wanted)) if wanted else ports
+def chosen_outputs(ports: list[Port], wanted: Sequence[str] | None) -> list[Port]:
+    found = (called(ports, name, "outputs", "; `layers` compares inner tensors") for name in wanted or ())
+    return list(dict.fromkeys(port for each in found for port in each)) or ports

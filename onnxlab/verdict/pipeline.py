@@ -1,10 +1,11 @@
 """The course of a comparison: the ordinary samples, and then the search for a counterexample."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onnxlab import progress
@@ -12,6 +13,7 @@ from onnxlab.errors import OptionError
 from onnxlab.inputs import decoder, prompts
 from onnxlab.inputs.data import Data, Inputs
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
+from onnxlab.inputs.sharing import Reader
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
@@ -19,6 +21,7 @@ from onnxlab.verdict.alone import test_regions
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.execution.executor import Executor, LocalExecutor
 from onnxlab.verdict.execution.seeding import Seeder
+from onnxlab.verdict.execution.shared_runs import SharedRuns
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.pair import Pair
@@ -39,6 +42,23 @@ def gather(
     criteria: Criteria, inputs: Inputs | None, client: Any = None, keeps_all: bool = False
 ) -> Evidence:
     """Run all that a verdict needs. With `keeps_all`, the evidence holds the tensors of every sample."""
+    course = gathering(criteria, inputs, client, keeps_all)
+    with closing(course):
+        while True:
+            try:
+                next(course)
+            except StopIteration as end:
+                return end.value
+
+
+def gathering(
+    criteria: Criteria,
+    inputs: Inputs | Reader | None,
+    client: Any = None,
+    keeps_all: bool = False,
+    shared: SharedRuns | None = None,
+) -> Generator[None, None, Evidence]:
+    """As `gather`, but it pauses before each ordinary sample, so that comparisons can keep in step."""
     pair, options = criteria.pair, criteria.pair.options
     feeds, data = _sources(pair, inputs)
     is_filled = data.is_single and options.fill != "random"  # Then all rows are alike.
@@ -46,20 +66,22 @@ def gather(
     with (
         progress.shown(),
         ThreadPoolExecutor(1) as pool,
-        borrow(options.timeout) as worker,
-        _executor(criteria, changes, client, worker) as executor,
+        nullcontext(shared.worker) if shared else borrow(options.timeout) as worker,
+        _executor(criteria, changes, client, worker, shared) as executor,
     ):
         # The search and blame both need the alignment, and this process is idle while the worker runs.
         pool.submit(changes.align)
         sampler = Sampler(pair, data, feeds, executor, bool(Seeder(pair).draws))
         samples, first, found = [], None, None
         recorded = Recording[Feed]()
+        yield
         for trial in sampler.trials():
             first, found = first or trial, found or trial.unoptimized
             samples.append(trial.sample)
             worst.offer(trial._replace(unoptimized=None))
             if options.generates:
                 recorded.append(trial.feed)
+            yield
         if first is None:
             raise OptionError("inputs holds no sample. If it is an iterator, it may have been used up.")
         evidence = Evidence(
@@ -127,7 +149,7 @@ def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed |
     return None
 
 
-def _sources(pair: Pair, inputs: Inputs | None) -> tuple[Feeds, Data]:
+def _sources(pair: Pair, inputs: Inputs | Reader | None) -> tuple[Feeds, Data]:
     options, models = pair.options, (pair.a.model, pair.b.model)
     feeds = (
         StepFeeds(pair)
@@ -137,18 +159,30 @@ def _sources(pair: Pair, inputs: Inputs | None) -> tuple[Feeds, Data]:
     reader = pair.interfaces.a.decoder
     if options.tokenizer is not None and not reader:
         reader = decoder.find(pair.a.model, pair.interfaces.a.wiring)
-    if reader:
-        inputs = prompts.as_feeds(inputs, reader, options.tokenizer, options.batch_size)
-    return feeds, Data(inputs, pair.a.model, feeds, options.batch_size, options.labels)
+    if reader and options.preprocess is None:
+        tokenized = partial(
+            prompts.as_feeds, decoder=reader, tokenizer=options.tokenizer, batch_size=options.batch_size
+        )
+        inputs = inputs.converted(tokenized) if isinstance(inputs, Reader) else tokenized(inputs)
+    return feeds, Data(inputs, pair.a.model, feeds, options.batch_size, options.labels, options.preprocess)
 
 
 @contextmanager
-def _executor(criteria: Criteria, changes: Changes, client: Any, worker: Worker) -> Iterator[Executor]:
+def _executor(
+    criteria: Criteria, changes: Changes, client: Any, worker: Worker, shared: SharedRuns | None
+) -> Iterator[Executor]:
     if client is not None:
         from onnxlab.verdict.execution.cluster import on_cluster  # Dask is optional.
 
-        with on_cluster(client, criteria, changes.bodies) as executor:
+        with on_cluster(client, criteria, changes.bodies, shared.name if shared else None) as executor:
             yield executor
+    elif shared:
+        member = shared.join()
+        with closing(LocalExecutor(criteria, changes, changes.bodies, worker, member)) as executor:
+            try:
+                yield executor
+            finally:
+                member.leave()
     else:
         yield LocalExecutor(criteria, changes, changes.bodies, worker)
 
@@ -165,6 +199,8 @@ def _is_worth_searching(evidence: Evidence) -> bool:
 
 
 def _left_out(data: Data) -> Iterator[str]:
+    if data.note:
+        yield data.note
     if data.left_out:
         yield f"No model takes these entries of inputs, so they were left out: {quoted(list(data.left_out))}."
 

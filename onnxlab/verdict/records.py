@@ -1,5 +1,6 @@
 """What running two models showed, kept so that any tolerance can judge it later."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -11,7 +12,9 @@ from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import Gap
 from onnxlab.metrics.choices import Choices
+from onnxlab.metrics.detection import Counts
 from onnxlab.metrics.frontier import Frontier
+from onnxlab.metrics.scores import Votes
 from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.pair import Letter, Pair
@@ -19,6 +22,15 @@ from onnxlab.verdict.steps.recording import Recording
 from onnxlab.verdict.steps.sequences import Length
 
 Outputs = dict[str, Any]  # of one model, by name; empty if it failed
+
+
+class Context(NamedTuple):
+    """What reading a sample needs to know besides the outputs."""
+
+    rows: int = 1  # of the batch
+    labels: np.ndarray | None = None
+    least_typical: Mapping[Port, float] = {}  # An edge may shrink an output to mere rounding.
+    lengths: tuple[int, ...] = ()  # the first axis of each input
 
 
 class Count(NamedTuple):
@@ -48,6 +60,34 @@ class Flip(NamedTuple):
     label: Any
 
 
+class Answers(NamedTuple):
+    """What the metrics about classes, scores and boxes found in one output of one sample."""
+
+    unclear: tuple[str, ...] = ()  # the metrics that were measured on it, though it may not be their subject
+    votes: Mapping[str, Votes] = {}  # by metric
+    classes: int = 0  # how many it has scores for
+    task: str = ""  # "detector" or "segmenter", if the outputs look like one's
+    wrong: float = 0.0  # the share of the boxes or predictions on which the models part
+    together: tuple[str, ...] = ()  # the outputs that hold the detections, with the boxes first
+    boxes: tuple[Counts, ...] = ()  # for each image
+
+    @classmethod
+    def joined(cls, steps: Sequence["Answers"]) -> "Answers":
+        """Of all the steps of one sample."""
+        votes: dict[str, Counter[Any]] = {}
+        for metric, found in (entry for each in steps for entry in each.votes.items()):
+            votes.setdefault(metric, Counter()).update(dict(found))
+        return cls(
+            tuple(dict.fromkeys(metric for each in steps for metric in each.unclear)),
+            {metric: tuple(totals.items()) for metric, totals in votes.items()},
+            max(each.classes for each in steps),
+            "detector" if any(each.task == "detector" for each in steps) else "",
+            sum(each.wrong for each in steps) / len(steps),
+            max(each.together for each in steps),
+            tuple(counts for each in steps for counts in each.boxes),
+        )
+
+
 class Reading(NamedTuple):
     """One output in one sample."""
 
@@ -62,6 +102,7 @@ class Reading(NamedTuple):
     flips: tuple[Flip, ...] = ()
     rows: int = 0  # of the output, if there are metrics
     rounding: Rounding | None = None  # of values that differ
+    answers: Answers = Answers()
 
 
 class Fed(NamedTuple):
@@ -99,6 +140,8 @@ class Sample(NamedTuple):
     overflow: str = ""  # what happens in real float16, if that spoils B's outputs
     visited: frozenset[Body] = frozenset()  # the changed bodies that ran
     notes: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # the name of each row's file, or of the one behind all rows
+    seconds: Mapping[Letter, Sequence[float]] = {}  # of the runs since the last sample, among variants
     steps: tuple[Step, ...] = ()  # if it has any, `readings` sums them up, and `errors` are of the last
     tokens: np.ndarray | None = None  # that A generated, in rows
 
@@ -127,10 +170,11 @@ class Trial(NamedTuple):
     # The same feed with the optimizers off, or one of its calls in real float16, if they differ only then.
     unoptimized: "Trial | None" = None
     length: Length | None = None  # of a sequence, which starts from `feed`; `a` and `b` are its worst step's
+    processed: tuple[Outputs, Outputs] | None = None  # what `postprocess` made of both sides
 
     @property
     def judged(self) -> tuple[Outputs, Outputs]:
-        return self.a, self.spoilt or self.b
+        return self.processed or (self.a, self.spoilt or self.b)
 
 
 class EdgeCaseResult(NamedTuple):

@@ -14,11 +14,10 @@ from onnxlab.metrics import elements
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.execution.executor import Executor, Task
 from onnxlab.verdict.options import DEFAULT_SAMPLES
-from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.pair import Pair
-from onnxlab.verdict.records import Trial
+from onnxlab.verdict.records import Context, Trial
 from onnxlab.verdict.steps import streams
-from onnxlab.wording import plain
+from onnxlab.wording import plain, quote
 
 _MOST_NAMED_SIZES = 6
 _MOST_GENERATED = 1_000_000  # samples, each of which leaves its figures in memory
@@ -61,7 +60,9 @@ class Sampler:
         # The first sample runs alone, since it settles how the others are generated.
         for part in (itertools.islice(numbered, 1), numbered):
             for trial in self._executor.execute_all(tasks(part)):
-                trial = self._most_telling(trial, *pending.popleft())
+                batch, task = pending.popleft()
+                trial = self._most_telling(trial, batch, task)
+                trial = trial._replace(sample=trial.sample._replace(files=batch.files))
                 yield with_sizes(trial, self._feeds)
                 if trial.sample.timed_out:
                     return
@@ -90,7 +91,12 @@ class Sampler:
         return batch._replace(values=values)
 
     def _task(self, number: int, batch: Batch) -> Task:
-        feed = self._feeds.make(number, self.choice, batch.values)
+        try:
+            feed = self._feeds.make(number, self.choice, batch.values)
+        except OptionError as error:
+            if not batch.files:
+                raise
+            raise OptionError(f"{error} That is what preprocess made of {quote(batch.files[0])}.") from error
         context = Context(
             output_stats.rows_of(feed, batch.labels), batch.labels, lengths=output_stats.lengths_of(feed)
         )

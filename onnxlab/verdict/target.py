@@ -1,7 +1,7 @@
 """A comparison's samples and tolerances as a fixed target, to hold many candidates for B against."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.execution.executor import LocalExecutor, Task
 from onnxlab.verdict.judging.criteria import Criteria, Finding
 from onnxlab.verdict.judging.judge import Judge, is_share
-from onnxlab.verdict.output_stats import Context
-from onnxlab.verdict.records import Evidence, Sample, Trial
+from onnxlab.verdict.records import Context, Evidence, Sample, Trial
+from onnxlab.verdict.tasks.scoring import by_rows
 
 
 class Assessment(NamedTuple):
@@ -50,7 +50,7 @@ class Target:
         with borrow(self.pair.options.timeout) as worker:
             executor = LocalExecutor(self.criteria, Changes(self.pair), (), worker)
             for trial in trials:
-                typical = tuple(each.typical for each in trial.sample.readings.values())
+                typical = {port: each.typical for port, each in trial.sample.readings.items()}
                 context = Context(trial.sample.rows, trial.labels, typical)
                 number, is_unoptimized = trial.sample.number, trial.sample.is_unoptimized
                 task = Task(
@@ -69,7 +69,7 @@ class Target:
                     raise
                 except RunError as error:  # A candidate that does not even load has simply failed.
                     yield trial.sample._replace(
-                        readings=output_stats.read(self.criteria, trial.a, {}, context),
+                        readings=output_stats.read(self.criteria, trial.judged[0], {}, context),
                         errors={"B": str(error)},
                         steps=(),
                     )
@@ -80,16 +80,19 @@ class Target:
 
     def until_missed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """These samples, up to the one after which the target is missed, whatever the others show."""
-        rows = {port: sum(_rows(each, port) for each in self.trials) for port in self.pair.outputs}
+        rows = Counter[Port]()
+        for each in self.trials:
+            rows.update({port: _rows(each, port) for port in each.sample.readings})
         wrong: dict[object, float] = defaultdict(float)
         for sample in samples:
             yield sample
             for finding in self.criteria.findings(sample):
                 if finding.status != "match" and not finding.is_averaged:
                     return
-                for requirement, tally in self.criteria.requirements(finding.reading.tallies):
-                    # A share is at most 1 in each of the rows to come.
-                    if is_share(self.pair.options.metrics[requirement.metric]) and requirement.holds(1):
+                for requirement, tally in self.criteria.requirements(finding.port, finding.reading):
+                    # A share is at most 1 in each of the rows to come. How many boxes will come is not known.
+                    metric = self.pair.options.metrics[requirement.metric]
+                    if is_share(metric) and requirement.metric != "boxes" and requirement.holds(1):
                         key = finding.port, requirement
                         wrong[key] += tally.rows - tally.total
                         if not requirement.holds((rows[finding.port] - wrong[key]) / rows[finding.port]):
@@ -99,7 +102,7 @@ class Target:
         """How far some samples are from the tolerances, or from what is required."""
         judge = Judge(replace(self.evidence, samples=samples, outputs={}), self.criteria)
         figures = [figure for finding in judge.findings for figure in self._figures(finding)]
-        for each in judge.conditions:
+        for each in (each for each in judge.conditions if each.tally.rows):
             mean = each.tally.mean
             figures.append((1 + each.requirement.shortfall(mean), each.requirement.metric, mean))
         figures = [
@@ -109,16 +112,19 @@ class Target:
         errors = [
             max((each.gap.badness for each in sample.readings.values()), default=0) for sample in samples
         ]
-        return Assessment(judge.verdict == "match", name, figure, excess, sum(errors) / len(errors))
+        return Assessment(judge.passes, name, figure, excess, sum(errors) / len(errors))
 
     def _figures(self, finding: Finding) -> Iterable[tuple[float, str, float]]:
         """Each test that applies: how far its limit is exceeded, and the name and value of its figure."""
         gap, limits = finding.reading.gap, self.criteria.limits(finding.port, finding.reading)
+        is_covered = self.criteria.is_covered(finding.port, finding.reading)
+        if gap.problem and is_covered:
+            return
         if gap.problem or gap.unmatched:
             yield math.inf, "max_abs" if limits.max_rel_l2 is None else "rel_l2", math.inf
         elif limits.max_rel_l2 is not None:
             yield _ratio(gap.rel_l2, limits.max_rel_l2), "rel_l2", gap.rel_l2
-        elif not self.criteria.requirements(finding.reading.tallies):
+        elif not is_covered:
             frontier, ruling = finding.reading.frontier, finding.reading.rounding
             if not frontier:
                 excess = 1 + finding.fraction if finding.fraction else 0.0
@@ -136,7 +142,7 @@ def _rows(trial: Trial, port: Port) -> int:
         return trial.sample.rows * (
             len(trial.length) if isinstance(trial.length, Sized) else trial.length or 1
         )
-    return len(output_stats.by_rows(trial.a.get(port.name), trial.sample.rows))
+    return len(by_rows(trial.judged[0].get(port.name), trial.sample.rows))
 
 
 def _ratio(error: float, limit: float) -> float:

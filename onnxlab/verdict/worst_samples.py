@@ -3,7 +3,7 @@
 from typing import Any
 
 from onnxlab.verdict.judging.criteria import Criteria
-from onnxlab.verdict.records import Outputs, Trial
+from onnxlab.verdict.records import Outputs, Sample, Trial
 
 MOST_TRIALS = 10
 _FEWEST_TRIALS = 3
@@ -33,7 +33,7 @@ class WorstSamples:
         return self._spare | {number: trial.judged for number, trial in self.trials.items()}
 
     def offer(self, trial: Trial) -> None:
-        sample, output_bytes = trial.sample, _size(trial.judged)
+        sample, output_bytes = trial.sample, size_of(trial.judged)
         if any(reading.frontier for reading in sample.readings.values()):
             self._spare_bytes += output_bytes + _OVERHEAD_BYTES
             if self._spare_bytes <= _SPARE_BYTES:
@@ -46,13 +46,14 @@ class WorstSamples:
             "max_abs": max((gap.max_abs for gap in gaps), default=0),
             "rel_l2": max((gap.rel_l2 for gap in gaps), default=0),
             "cosine": max((1 - gap.cosine for gap in gaps), default=0),
+            "answers": wrong_answers(sample),
         }
         for test, figure in ranks.items():
             if test not in self._champions or figure > self._champions[test][0]:
                 self._champions[test] = figure, trial
         # A flipped prediction is what the user will want to look into.
         has_flips = any(reading.flips for reading in sample.readings.values())
-        self._worst.append(((has_flips, rank), output_bytes + _size(trial.feed.a), trial))
+        self._worst.append(((has_flips, rank), output_bytes + size_of(trial.feed.a), trial))
         if not self._keeps_all:
             self._worst.sort(key=lambda entry: entry[0], reverse=True)
             del self._worst[MOST_TRIALS:]
@@ -62,12 +63,17 @@ class WorstSamples:
                 self._worst.pop()
 
 
+def wrong_answers(sample: Sample) -> float:
+    """The share of the boxes or predictions on which the models part, in the sample's worst output."""
+    return max((reading.answers.wrong for reading in sample.readings.values()), default=0)
+
+
 def _rank(criteria: Criteria, trial: Trial) -> tuple[int, float, float]:
     findings = (each for each in criteria.findings(trial.sample) if None not in (each.port.a, each.port.b))
     return max((finding.rank for finding in findings), default=(0, 0.0, 0.0))
 
 
-def _size(value: Any) -> int:
+def size_of(value: Any) -> int:
     if isinstance(value, dict):
         value = list(value.values())
-    return sum(map(_size, value)) if isinstance(value, list | tuple) else getattr(value, "nbytes", 8)
+    return sum(map(size_of, value)) if isinstance(value, list | tuple) else getattr(value, "nbytes", 8)

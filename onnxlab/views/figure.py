@@ -45,9 +45,7 @@ def png(figure: Figure) -> bytes:
     dpi = min(DPI * _SHARPNESS, (_MOST_PIXELS / width / height) ** 0.5, _LONGEST_SIDE / max(width, height))
     has_photo = getattr(figure, "has_photo", False)
     while len(data := _encoded(figure, dpi, has_photo)) > _MOST_BYTES:
-        dpi *= 0.9 * (_MOST_BYTES / len(data)) ** (
-            0.5 if has_photo else 1
-        )
+        dpi *= 0.9 * (_MOST_BYTES / len(data)) ** (0.5 if has_photo else 1)
     return data
 
 

@@ -61,7 +61,7 @@ def test_exit_status(arguments, status):
     ("arguments", "cause"),
     [
         ("a", "two models"),
-        ("a a a", "two models"),
+        ("a a a --layers", "two models"),
         ("a nowhere", "no such file"),
         ("a a --dim N", "NAME=N"),
         ("a a --dim M=2", "'M'"),

@@ -11,6 +11,7 @@ SAME = parse("g (float[N,C] x) => (float[N,C] y) { y = Identity(x) }")
 BIASED = parse("g (float[N,3] x) => (float[N,3] y) <float[3] k = {0.5, 0, 0}> { y = Add(x, k) }")
 FLIPPING = [3, 50, 51, 120, 121, 122, 180, 199]
 LOGITS = np.tile(np.float32([0, 1, -1]), (200, 1))
+LOGITS[140:170] = 0, -1, 1  # so that a constant answer would not do
 LOGITS[FLIPPING, 0] = 0.75
 DATA = {"x": LOGITS, "label": np.arange(200) % 2}
 
@@ -47,7 +48,7 @@ def test_means_weigh_rows_and_agree_with_their_formulas(batch_size):
         "cosine": ((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).mean(),
         "psnr": 10 * np.log10(1 / (0.25 / 3)),
         "bias": 0.5,
-        "accuracy_a": 0.5,
+        "accuracy_a": 0.425,
         "accuracy_b": (b.argmax(1) == DATA["label"]).mean(),
     }
     assert scores["mean"].to_dict() == pytest.approx(expected) and set(scores.rows) == {200}

@@ -21,8 +21,7 @@ from onnxlab.verdict.execution.executor import LocalExecutor, Task
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.options import Tolerances
-from onnxlab.verdict.output_stats import Context
-from onnxlab.verdict.records import Evidence, Trial
+from onnxlab.verdict.records import Context, Evidence, Trial
 from onnxlab.verdict.search import Search, strategies
 from onnxlab.verdict.search.input_space import InputSpace
 

@@ -22,6 +22,7 @@ from onnxlab.inputs.feeds import Feed
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.execution.executor import Executor, LocalExecutor, Task
+from onnxlab.verdict.execution.shared_runs import SharedRuns
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.pair import Side
 from onnxlab.verdict.records import Trial
@@ -39,19 +40,35 @@ _POLL_SECONDS = 0.2
 _NO_FEED = Feed({}, {}, {}, {})
 
 
+class _Process:
+    """The process that runs the models on one Dask worker. The comparisons of a group share one."""
+
+    def __init__(self) -> None:
+        self.lock, self.runs = threading.Lock(), SharedRuns(Worker())
+
+
 class _Models(distributed.WorkerPlugin):
     """One comparison's models on one worker. They are loaded for the first sample, and run one at a time."""
 
-    def __init__(self, criteria: Criteria, bodies: Collection[Body]) -> None:
-        self._packed, self._bodies = _pack(criteria), bodies
+    def __init__(self, criteria: Criteria, bodies: Collection[Body], group: str | None) -> None:
+        self._packed, self._bodies, self.group = _pack(criteria), bodies, group
+        self.process: _Process | None = None
 
     def setup(self, worker: Any) -> None:
-        self._lock, self._process, self._threads = threading.Lock(), Worker(), worker.state.nthreads
-        self._closed = False
+        others = (each for each in worker.plugins.values() if isinstance(each, _Models) and self.group)
+        common = next((each.process for each in others if each.group == self.group and each.process), None)
+        self.process = common or _Process()
+        self._lock, self._runs, self._threads = self.process.lock, self.process.runs, worker.state.nthreads
+        self._member, self._closed = self._runs.join(), False
 
     def teardown(self, worker: Any) -> None:
-        self._closed = True
-        self._process.stop()
+        self._closed, self.process = True, None
+        self._member.leave()
+        self._stop_if_last()
+
+    def _stop_if_last(self) -> None:
+        if not self._runs.members:
+            self._runs.worker.stop()
 
     def execute(self, tasks: list[Task]) -> list[Trial]:
         with self._lock:
@@ -60,7 +77,7 @@ class _Models(distributed.WorkerPlugin):
                 return [trial._replace(feed=_NO_FEED) for trial in trials]  # The caller has the feeds.
             finally:
                 if self._closed:  # A run that was cut short has started the process again.
-                    self._process.stop()
+                    self._stop_if_last()
 
     @cached_property
     def _executor(self) -> LocalExecutor:
@@ -74,10 +91,10 @@ class _Models(distributed.WorkerPlugin):
             ) from error
         self._packed = b""
         pair = replace(criteria.pair, a=self._fitted(criteria.pair.a), b=self._fitted(criteria.pair.b))
-        self._process.timeout = pair.options.timeout
-        return LocalExecutor(
-            Criteria(pair, criteria.tolerances, criteria.required), Changes(pair), self._bodies, self._process
-        )
+        self._runs.worker.timeout = pair.options.timeout
+        criteria = Criteria(pair, criteria.tolerances, criteria.required)
+        member = self._member if self.group else None
+        return LocalExecutor(criteria, Changes(pair), self._bodies, self._runs.worker, member)
 
     def _fitted(self, side: Side) -> Side:
         """ONNX Runtime would take every core of a machine that several workers share."""
@@ -85,14 +102,16 @@ class _Models(distributed.WorkerPlugin):
 
 
 def _pack(criteria: Criteria) -> bytes:
+    pair = criteria.pair
+    pair = replace(pair, options=replace(pair.options, preprocess=None))  # The data is read by the caller.
     try:
-        return dumps(criteria)
+        return dumps(Criteria(pair, criteria.tolerances, criteria.required))
     except Exception as error:  # Pickling runs the user's own code.
-        pair = criteria.pair
         own: dict[str, object] = {
             f"The metric {name!r}": metric for name, metric in pair.options.metrics.items()
         }
         own |= {f"The function or module given as {side.letter}": side.stand_in for side in pair.sides}
+        own["postprocess"] = pair.options.postprocess
         for what, value in own.items():
             if not _can_pickle(value):
                 raise OptionError(
@@ -127,8 +146,10 @@ class _Parcel:
 class ClusterExecutor:
     """An `Executor` that keeps a few parcels of samples in flight for each worker."""
 
-    def __init__(self, client: Any, name: str, timeout: float | None) -> None:
-        self._client, self._name, self._timeout = client, name, timeout
+    def __init__(self, client: Any, name: str, timeout: float | None, is_in_group: bool = False) -> None:
+        self._client, self._name, self._timeout, self._is_in_group = client, name, timeout, is_in_group
+        self._parcels = 0
+        self._places: dict[object, str] = {}  # the worker of each parcel that is tied to one
         self.in_flight: deque[tuple[Any, list[Task]]] = deque()
 
     def execute(self, task: Task) -> Trial:
@@ -144,10 +165,19 @@ class ClusterExecutor:
             yield from self._result(*self.in_flight.popleft())
 
     def _submit(self, tasks: list[Task]) -> Any:
-        return self._client.submit(_execute, self._name, _Parcel(tasks), pure=False)
+        """The comparisons of a group send the same parcel to the same worker, where A then runs once."""
+        workers = sorted(self._client.nthreads()) if self._is_in_group else []
+        place = [workers[self._parcels % len(workers)]] if workers else None
+        self._parcels += 1
+        future = self._client.submit(_execute, self._name, _Parcel(tasks), pure=False, workers=place)
+        if place:
+            self._places[future.key] = place[0]
+        return future
 
     def _result(self, future: Any, tasks: list[Task]) -> list[Trial]:
-        self._wait(future)
+        while not self._wait(future, self._places.pop(future.key, None)):
+            future.cancel()
+            future = self._submit(tasks)
         try:
             trials = future.result()
         except distributed.KilledWorker as error:
@@ -157,16 +187,22 @@ class ClusterExecutor:
             ) from error
         return [trial._replace(feed=task.feed) for trial, task in zip(trials, tasks, strict=True)]
 
-    def _wait(self, future: Any) -> None:
-        """The workers keep to the timeout themselves. It is also how long a cluster may take to get one."""
+    def _wait(self, future: Any, place: str | None) -> bool:
+        """False if the worker that it is tied to has gone.
+
+        The workers keep to the timeout themselves. It is also how long a cluster may take to get one.
+        """
         had_workers = time.monotonic()
         while True:
             progress.tick()
             with suppress(TimeoutError):
                 distributed.wait(future, timeout=_POLL_SECONDS)
             if future.done():
-                return
-            if self._client.nthreads():
+                return True
+            workers = self._client.nthreads()
+            if place and place not in workers:
+                return False
+            if workers:
                 had_workers = time.monotonic()
             elif self._timeout is not None and time.monotonic() - had_workers > self._timeout:
                 raise RunError(
@@ -178,7 +214,9 @@ class ClusterExecutor:
 
 
 @contextmanager
-def on_cluster(client: Any, criteria: Criteria, bodies: Collection[Body]) -> Iterator[Executor]:
+def on_cluster(
+    client: Any, criteria: Criteria, bodies: Collection[Body], group: str | None = None
+) -> Iterator[Executor]:
     """An executor whose models stay on the workers for as long as this block lasts."""
     if not isinstance(client, distributed.Client):
         raise OptionError(f"client is a {type(client).__name__}. Give a dask.distributed.Client.")
@@ -189,8 +227,8 @@ def on_cluster(client: Any, criteria: Criteria, bodies: Collection[Body]) -> Ite
     if criteria.pair.is_stored:
         raise OptionError("Stored outputs are read here, not on a cluster. Leave out client.")
     progress.report("Sending the models to the workers")
-    models, name = _Models(criteria, bodies), f"onnxlab-{uuid.uuid4().hex}"
-    executor = ClusterExecutor(client, name, criteria.pair.options.timeout)
+    models, name = _Models(criteria, bodies, group), f"onnxlab-{uuid.uuid4().hex}"
+    executor = ClusterExecutor(client, name, criteria.pair.options.timeout, group is not None)
     try:
         client.register_plugin(models, name=name)
         yield executor

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
@@ -22,15 +22,16 @@ from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.execution import branch_coverage, float16, seeding
+from onnxlab.verdict.execution.shared_runs import Member
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.options import DEFAULT_SAMPLES
-from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.pair import Letter, Side
-from onnxlab.verdict.records import Outputs, Sample, Trial
+from onnxlab.verdict.records import Context, Outputs, Sample, Trial
 from onnxlab.verdict.referee.referee import Referee
 from onnxlab.verdict.steps import sequences, tracing
 from onnxlab.verdict.steps.sequences import Generation, Length, Stream
 from onnxlab.verdict.steps.stepping import Stepper
+from onnxlab.verdict.tasks import postprocess
 from onnxlab.wording import count, quote
 
 # An `ordinary` sample is also run in real float16, and so is a `candidate` for B on one. On an `edge`, a
@@ -42,6 +43,7 @@ _LONGEST_BURST = 16  # samples
 _QUICK_SECONDS = 0.5  # A burst that takes longer would hold back the progress, and much memory.
 _Maker = Callable[[Model], Model | ModelProto]
 _NO_BODIES: frozenset[Body] = frozenset()  # shared, since each new one would add to every sample's record
+_NO_SECONDS: Mapping[Letter, Sequence[float]] = {}
 
 
 class Task(NamedTuple):
@@ -85,11 +87,20 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    """Keeps the models loaded in one worker. It also watches whether the given `bodies` ever run."""
+    """Keeps the models loaded in one worker. It also watches whether the given `bodies` ever run.
+
+    As the `member` of a group of comparisons, it shares A's runs with them.
+    """
 
     def __init__(
-        self, criteria: Criteria, changes: Changes, bodies: Collection[Body], worker: Worker
+        self,
+        criteria: Criteria,
+        changes: Changes,
+        bodies: Collection[Body],
+        worker: Worker,
+        member: Member | None = None,
     ) -> None:
+        self._member = member
         self._criteria, self._pair, self._worker = criteria, criteria.pair, worker
         self._unvisited = set(bodies)
         self._seeder = seeding.Seeder(self._pair)
@@ -130,9 +141,10 @@ class LocalExecutor:
         self._reseed(task)
         sequence = sequences.of(self._pair, task.feed, length, task.context.rows)
         label = f"Running both models, sample {task.number}" if task.is_usual else "Searching: steps"
-        steps, readings, worst, errors = self._stepper.run(
-            sequence, lambda side: self._loaded(side, task), label
-        )
+        with self._member.sharing_steps() if self._member else nullcontext():
+            steps, readings, worst, errors = self._stepper.run(
+                sequence, lambda side: self._loaded(side, task), label
+            )
         sample = Sample(
             task.number,
             readings,
@@ -142,6 +154,7 @@ class LocalExecutor:
             fed=tuple(output_stats.fed(task.feed)),
             rows=sequence.rows,
             steps=steps,
+            seconds=self._member.take_seconds() if self._member else _NO_SECONDS,
             tokens=sequence.tokens.copy() if isinstance(sequence, Generation) else None,
         )
         trial = Trial(sample, task.feed, worst.a, worst.b, draw=task.draw, length=length)
@@ -252,7 +265,12 @@ class LocalExecutor:
                 spoilt, overflow = self._in_float16(task, a, b)
             except RunError as error:
                 notes.append(f"B could not be run in real float16, so an overflow may be hidden: {error}")
-        readings = output_stats.read(self._criteria, a, spoilt or b, task.context)
+        errors = dict(errors)
+        judged = postprocess.of_both(
+            self._pair, a, spoilt or b, errors, f"sample {task.number}" if task.is_usual else ""
+        )
+        readings = output_stats.read(self._criteria, *judged, task.context)
+        seconds = self._member.take_seconds() if self._member else _NO_SECONDS
         sample = Sample(
             task.number,
             readings,
@@ -265,17 +283,19 @@ class LocalExecutor:
             overflow=overflow,
             visited=self._visited(task, errors),
             notes=tuple(notes),
+            seconds=seconds,
         )
         ruled = self._referee.rule(
             readings,
-            (a, spoilt or b),
+            judged,
             lambda: self._seeder.model(self._pair.a, task.draw),
             lambda runner, _: runner.run(task.feed.a),
             task.is_usual,
             self._worth_measuring(task, sample),
         )
         sample = sample._replace(readings=ruled)
-        return Trial(sample, task.feed, a, b, spoilt, task.context.labels, task.draw)
+        processed = judged if self._pair.options.postprocess else None
+        return Trial(sample, task.feed, a, b, spoilt, task.context.labels, task.draw, processed=processed)
 
     def _run(self, side: Side, task: Task, errors: dict[Letter, RunError]) -> Outputs:
         """The outputs; or none, and an entry in `errors`. A model that cannot be loaded raises."""
@@ -284,6 +304,8 @@ class LocalExecutor:
             try:
                 # NumPy's warnings about the search's NaNs and overflows would only puzzle the user.
                 with np.errstate(all=None if task.is_usual else "ignore"):
+                    if self._member and not self._pair.is_stored:
+                        return self._member.call(side.letter, side.stand_in, feed)
                     return side.stand_in.run(feed)
             except Exception as error:  # the user's own code
                 if task.is_usual:
@@ -315,7 +337,15 @@ class LocalExecutor:
     def _runner(self, side: Side, form: str, draw: int, make: _Maker, runtime: Runtime) -> ModelRunner:
         if (key := (side.letter, form)) not in self._runners:
             model = make(self._seeder.model(side, draw))
-            self._runners[key] = ModelRunner(self._worker, model, runtime, reusable=not self._seeder.draws)
+            if self._member:
+                shared_as = form if side.letter == "A" and not self._seeder.draws else None
+                is_timed = form == (self._pair.a if side.letter == "A" else self._pair.b).runtime.optimization
+                runner = self._member.runner(
+                    side.letter, model, runtime, shared_as and (form, repr(runtime)), is_timed
+                )
+            else:
+                runner = ModelRunner(self._worker, model, runtime, reusable=not self._seeder.draws)
+            self._runners[key] = runner
         return self._runners[key]
 
     def _reseed(self, task: Task) -> None:
@@ -358,8 +388,9 @@ class LocalExecutor:
         """The outputs for which the referee may run A again."""
         if task.purpose == "glance" and self._seeder.draws:
             return ()  # It could not draw the same numbers.
-        if task.purpose == "ordinary" and task.number < DEFAULT_SAMPLES:
-            return sample.readings  # `rejudge` may yet restore the default test.
+        # `rejudge` may yet restore the default test. For each of many variants, that would cost too much.
+        if task.purpose == "ordinary" and task.number < DEFAULT_SAMPLES and not self._member:
+            return sample.readings
         refereed = {port for port, each in sample.readings.items() if self._criteria.is_refereed(port, each)}
         if task.is_usual or len(refereed) == len(sample.readings):
             return refereed

@@ -1,7 +1,7 @@
 """The test in force, applied to one output of one sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnxlab import metrics
@@ -11,7 +11,7 @@ from onnxlab.graph.ports import Port
 from onnxlab.metrics import Gap, elements
 from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.judging.requirements import Requirement
-from onnxlab.verdict.options import Tolerances
+from onnxlab.verdict.options import Tolerances, called, is_called
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Outputs, Reading, Sample
 
@@ -53,29 +53,43 @@ class Criteria:
     """The user's tolerances and requirements, and the defaults that the models' precision sets."""
 
     def __init__(self, pair: Pair, tolerances: Tolerances, required: Sequence[Requirement] = ()) -> None:
-        self.pair, self.tolerances, self.required = pair, tolerances.check(pair.output_names), required
+        self.pair, self.tolerances, self.required = pair, tolerances, required
+        self.check_names(None if pair.options.postprocess else pair.all_outputs)
         self._metrics = list(pair.options.metrics)
         if unknown := [each.metric for each in required if each.metric not in self._metrics]:
             raise OptionError(f"The metric {unknown[0]!r} was not measured. Call compare again with require.")
         self._scales: dict[Port, float] = {}
-        self._given = {
-            port: [tolerances.of(option, (port.a, port.b)) for option in Limits._fields]
-            for port in pair.outputs
-        }
+        self._limits: dict[Port, list[float | None]] = {}
+
+    def check_names(self, outputs: Sequence[Port] | None) -> None:
+        """Only a run tells what `postprocess` calls its outputs, so until then they are None."""
+        self.tolerances.check(outputs)
+        axes = self.pair.options.class_axis
+        named = [("class_axis", name) for name in (axes if isinstance(axes, Mapping) else ())]
+        for option, name in (*named, *(("require", each.output) for each in self.required)):
+            if name is not None and outputs is not None:
+                called(outputs, name, option)
 
     def has_element_tolerance(self, port: Port) -> bool:
-        atol, rtol, *_ = self._given[port]
+        atol, rtol, *_ = self._given(port)
         return atol is not None or rtol is not None
 
     def is_refereed(self, port: Port, reading: Reading) -> bool:
         """Whether the user has left it to the referee how close this output must be."""
-        is_replaced = self._given[port][2] is not None or self.requirements(reading.tallies)
+        is_replaced = self._given(port)[2] is not None or self.is_covered(port, reading)
         return not (is_replaced or self.has_element_tolerance(port))
+
+    def is_covered(self, port: Port, reading: Reading) -> bool:
+        """Whether a requirement is clearly about this output of B, and so takes the place of its own test."""
+        return any(
+            each.metric != "accuracy_a" and (each.output or each.metric not in reading.answers.unclear)
+            for each, _ in self.requirements(port, reading)
+        )
 
     def limits(self, port: Port, reading: Reading) -> Limits:
         if not reading.gap.bits:
             return Limits(0.0, 0.0, None, None)
-        atol, rtol, max_rel_l2, min_cosine = self._given[port]
+        atol, rtol, max_rel_l2, min_cosine = self._given(port)
         if atol is None and rtol is not None:
             atol = rtol * reading.typical
         if rtol is None:
@@ -99,12 +113,23 @@ class Criteria:
             or gap.max_abs > _BEYOND_ADMITTED * admitted
         )
 
-    def requirements(self, tallies: Sequence[Tally | None]) -> list[tuple[Requirement, Tally]]:
-        """The requirements whose metrics suit an output, each with its figures."""
+    def requirements(self, port: Port, reading: Reading) -> list[tuple[Requirement, Tally]]:
+        """The requirements that apply to an output, each with its figures."""
         if not self.required:
             return []
-        by_metric = dict(zip(self._metrics, tallies, strict=False))
-        return [(each, tally) for each in self.required if (tally := by_metric.get(each.metric))]
+        by_metric = dict(zip(self._metrics, reading.tallies, strict=False))
+        # The outputs of a detector are judged together, whichever of them a requirement names.
+        partners = [Port(name, name) for name in reading.answers.together]
+        return [
+            (each, tally)
+            for each in self.required
+            if (tally := by_metric.get(each.metric))
+            and (
+                each.output is None
+                or is_called(port, each.output)
+                or (each.metric == "boxes" and any(is_called(other, each.output) for other in partners))
+            )
+        ]
 
     def findings(self, sample: Sample, outputs: tuple[Outputs, Outputs] | None = None) -> list[Finding]:
         """A finding for each output. With the tensors at hand, failing elements can be counted anew."""
@@ -128,7 +153,9 @@ class Criteria:
         first = worst if worst.status == "match" else first
         if worst.is_averaged:
             return self._find(sample, port, whole, None)._replace(step=first.step)
-        reading = worst.reading._replace(tallies=whole.tallies, flips=whole.flips, rows=whole.rows)
+        reading = worst.reading._replace(
+            tallies=whole.tallies, flips=whole.flips, rows=whole.rows, answers=whole.answers
+        )
         return first._replace(reading=reading, fraction=worst.fraction, figure=worst.figure)
 
     def _find(
@@ -139,6 +166,9 @@ class Criteria:
             return Finding(sample, port, reading, "inconclusive", UNMEASURED)
         if ruling and reading.gap.problem and not ruling.failing:
             return Finding(sample, port, reading, "match", figure=0)
+        required, is_covered = self.requirements(port, reading), self.is_covered(port, reading)
+        if is_covered and reading.gap.problem:  # Lists of detections may have any length.
+            return _averaged(Finding(sample, port, reading, "match"), required)
         if failure := _not_comparable(sample, port, reading):
             return Finding(sample, port, reading, *failure)
         limits = self.limits(port, reading)
@@ -146,18 +176,14 @@ class Criteria:
             fraction = reading.rounding.failing / reading.size
         else:
             fraction = _failing_fraction(port, reading, limits, outputs)
-        required = self.requirements(reading.tallies)
-        fault, figure = self._test(port, reading, limits, fraction, by_element=not required)
-        if fault or not required:
-            return Finding(sample, port, reading, "mismatch" if fault else "match", fault, fraction, figure)
-        means = [(each, tally.mean) for each, tally in required if tally.rows]
-        status = "match" if all(each.holds(mean) for each, mean in means) else "mismatch"
-        shortfall = max((each.shortfall(mean) for each, mean in means), default=-math.inf)
-        if (
-            sample.is_added and sample.overflow and status != "match"
-        ):  # It is in no mean, and must not be lost.
-            return Finding(sample, port, reading, status, "misses the requirement", fraction, shortfall)
-        return Finding(sample, port, reading, status, "", fraction, shortfall, is_averaged=True)
+        fault, figure = self._test(port, reading, limits, fraction, by_element=not is_covered)
+        finding = Finding(sample, port, reading, "mismatch" if fault else "match", fault, fraction, figure)
+        return finding if fault or not required else _averaged(finding, required)
+
+    def _given(self, port: Port) -> list[float | None]:
+        if port not in self._limits:
+            self._limits[port] = [self.tolerances.of(option, port) for option in Limits._fields]
+        return self._limits[port]
 
     def _test(
         self, port: Port, reading: Reading, limits: Limits, fraction: float, by_element: bool
@@ -188,6 +214,16 @@ class Criteria:
         if limits.max_rel_l2 is None:
             return "", gap.max_abs / scale
         return "", 1 - gap.cosine if limits.max_rel_l2 == math.inf and limits.min_cosine else gap.rel_l2
+
+
+def _averaged(finding: Finding, required: Sequence[tuple[Requirement, Tally]]) -> Finding:
+    means = [(each, tally.mean) for each, tally in required if tally.rows]
+    status = "match" if all(each.holds(mean) for each, mean in means) else "mismatch"
+    shortfall = max((each.shortfall(mean) for each, mean in means), default=-math.inf)
+    finding = finding._replace(status=status, figure=shortfall)
+    if finding.sample.is_added and finding.sample.overflow and status != "match":
+        return finding._replace(detail="misses the requirement")  # It is in no mean, and must not be lost.
+    return finding._replace(is_averaged=True)
 
 
 def _failing_fraction(

@@ -1,48 +1,24 @@
 """Add the findings of all samples up to a status for each output, and those to the verdict."""
 
+import math
 from functools import cached_property
-from typing import NamedTuple
 
 from onnxlab.errors import OptionError
 from onnxlab.graph.ports import Port
 from onnxlab.metrics.scores import IGNORED_LABEL, Score
 from onnxlab.metrics.tally import Tally, interval
-from onnxlab.verdict.judging.criteria import SEVERITY, Criteria, Finding, percent
-from onnxlab.verdict.judging.requirements import Requirement
+from onnxlab.verdict.judging.conditions import Condition
+from onnxlab.verdict.judging.criteria import SEVERITY, Criteria, Finding
 from onnxlab.verdict.records import Evidence
 from onnxlab.wording import quote
 
-
-class Condition(NamedTuple):
-    """A requirement on one output, with the figures of all rows."""
-
-    port: Port
-    requirement: Requirement
-    tally: Tally
-    is_share: bool
-
-    @property
-    def holds(self) -> bool:
-        return self.requirement.holds(self.tally.mean)
-
-    def __str__(self) -> str:
-        requirement, tally = self.requirement, self.tally
-        if not self.is_share:
-            wanted = f"{requirement.relation} {requirement.limit:g} required"
-            return f"{requirement.metric} averages {tally.mean:.6g} over {tally.rows:,} rows ({wanted})"
-        relation = "" if requirement.relation == ">=" else f"{requirement.relation} "
-        figures = f"({100 * tally.mean:.4g}%; {relation}{100 * requirement.limit:.4g}% required)"
-        claim = _CLAIMS[requirement.metric]
-        if tally.is_binary:  # Each row holds one prediction, which is right or wrong.
-            return f"{round(tally.total):,} of {tally.rows:,} predictions {claim} {figures}"
-        return f"{percent(tally.mean)} of the predictions in {tally.rows:,} rows {claim} {figures}"
-
-
-_CLAIMS = {
-    "top1": "agree",
-    "top5": "of A are among B's first five",
-    "accuracy_a": "of A are right",
-    "accuracy_b": "of B are right",
+_NEEDS = {
+    "classes": "Metrics about classes need two or more scores along the class axis, or the class itself, and "
+    "labels of that kind. For a single score use 'decisions', or give your own function in metrics={...}.",
+    "score": "It needs an output of floats.",
+    "boxes": "It knows DETR's logits and boxes, YOLO's [images, 4 + classes, anchors], and boxes with scores "
+    "and labels. For others, give a postprocess that returns 'boxes' (as corners), 'scores' and 'labels'.",
+    "values": "Give a function of your own in metrics={...}.",
 }
 
 
@@ -65,6 +41,12 @@ class Judge:
         if self.verdict == "match" and (self.doubts or not self.compared_anything):
             self.verdict = "inconclusive"
             self.outputs = [finding._replace(status="inconclusive") for finding in self.outputs]
+        self.passes = self.verdict == "match"  # whether or not the requirements are real tests
+        if self.passes and (weak := {each.port for each in self.weak}):
+            self.verdict = "inconclusive"
+            self.outputs = [
+                each._replace(status="inconclusive") if each.port in weak else each for each in self.outputs
+            ]
 
     @property
     def compared_anything(self) -> bool:
@@ -99,32 +81,58 @@ class Judge:
 
     @cached_property
     def conditions(self) -> list[Condition]:
-        metrics = self.criteria.pair.options.metrics
+        """Each requirement on each output that it applies to."""
+        found = []
+        for port, findings in self._by_port.items() if self.criteria.required else ():
+            readings = [each.reading for each in findings if not each.sample.is_added]
+            applying = (one for each in readings for one, _ in self.criteria.requirements(port, each))
+            tallies = dict(zip(self.criteria.pair.options.metrics, self.tallies[port], strict=True))
+            for requirement in dict.fromkeys(applying):
+                metric = self.criteria.pair.options.metrics[requirement.metric]
+                score = metric if isinstance(metric, Score) else None
+                tally, answers = tallies[requirement.metric] or Tally(), [each.answers for each in readings]
+                condition = Condition(port, requirement, tally, score, answers)
+                found += [condition] if tally.rows or condition.is_about_boxes else []
+        return found
+
+    @cached_property
+    def weak(self) -> list[Condition]:
+        """The conditions that replace an output's own test, though a broken B would meet them too."""
+        by_port: dict[Port, list[Condition]] = {}
+        for each in self.conditions:
+            if each.requirement.metric != "accuracy_a":
+                by_port.setdefault(each.port, []).append(each)
         return [
-            Condition(port, requirement, tally, is_share(metrics[requirement.metric]))
-            for port, tallies in (self.tallies.items() if self.criteria.required else ())
-            for requirement, tally in self.criteria.requirements(tallies)
-            if tally.rows
+            conditions[0]
+            for port, conditions in by_port.items()
+            if all(each.weakness for each in conditions)
+            and self.criteria.tolerances.of("max_rel_l2", port) in (None, math.inf)
+            and any(self.criteria.is_covered(port, each.reading) for each in self._by_port[port])
         ]
 
     def check_metrics(self) -> None:
         """A metric that suits no output would be passed over in silence."""
-        if self.compared_anything and not any(each.reading.gap.problem for each in self.outputs):
-            for place, (name, metric) in enumerate(self.criteria.pair.options.metrics.items()):
-                suited = [tally for tallies in self.tallies.values() if (tally := tallies[place])]
-                if not suited:
-                    shapes = (
-                        f"{quote(each.port.name)} is {each.reading.gap.shape_a}" for each in self.outputs
-                    )
-                    raise OptionError(
-                        f"The metric {name!r} suits no output ({', '.join(shapes)[:300]}). Metrics about "
-                        "classes need two or more scores along the last axis, or the class itself, and "
-                        "labels of that kind. Give a function of your own in metrics={...}."
-                    )
-                if isinstance(metric, Score) and metric.needs_labels and not Tally.joined(suited).rows:
-                    raise OptionError(
-                        f"Every label is {IGNORED_LABEL}, so {name!r} has no row. Give the right classes."
-                    )
+        if self.criteria.pair.options.postprocess and not all(each.errors for each in self.evidence.samples):
+            self.criteria.check_names(None if self.criteria.pair.options.outputs else list(self._by_port))
+        if not self.compared_anything or any(each.reading.gap.problem for each in self.outputs):
+            return
+        for place, (name, metric) in enumerate(self.criteria.pair.options.metrics.items()):
+            suited = [tally for tallies in self.tallies.values() if (tally := tallies[place])]
+            if not suited:
+                raise self._unsuited(f"The metric {name!r} suits no output", metric)
+            if isinstance(metric, Score) and metric.needs_labels and not Tally.joined(suited).rows:
+                raise OptionError(
+                    f"Every label is {IGNORED_LABEL}, so {name!r} has no row. Give the right classes."
+                )
+        applied = (one for each in self.findings for one, _ in self.criteria.requirements(*each[1:3]))
+        for each in set(self.criteria.required).difference(applied):
+            metric = self.criteria.pair.options.metrics[each.metric]
+            raise self._unsuited(f"The metric {each.metric!r} was not measured on {each.output!r}", metric)
+
+    def _unsuited(self, what: str, metric: object) -> OptionError:
+        shapes = ", ".join(f"{quote(each.port.name)} is {each.reading.gap.shape_a}" for each in self.outputs)
+        about = metric.about if isinstance(metric, Score) else "values"
+        return OptionError(f"{what} ({shapes[:300]}). {_NEEDS[about]}")
 
     def _summed(self, findings: list[Finding]) -> Finding:
         """An output's worst finding, with the status that all of its samples together earn."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from onnxlab.verdict.judging.criteria import UNMEASURED, Finding
 from onnxlab.verdict.judging.judge import Judge
+from onnxlab.verdict.records import Sample
 from onnxlab.wording import count, plain, quote, quoted
 
 _MOST_NAMED = 3
@@ -12,7 +13,8 @@ _MOST_NAMED = 3
 
 def reason(judge: Judge) -> str:
     warnings = _about_a_match(judge) if judge.verdict == "match" else ()
-    text = plain("; ".join([_lead(judge), *_about_steps(judge), *_about_the_test(judge), *warnings]))
+    about = (*_about_requirements(judge), *_about_steps(judge), *_about_the_test(judge))
+    text = plain("; ".join([_lead(judge), *about, *warnings]))
     return f"{text[0].upper()}{text[1:]}." if not text.startswith(_metric_names(judge)) else f"{text}."
 
 
@@ -35,6 +37,10 @@ def _lead(judge: Judge) -> str:
         return "no element was compared, because every output is empty; feed other inputs, or set dims"
     if judge.doubts and judge.verdict == "inconclusive":
         return _doubts(judge)
+    if judge.passes and judge.weak:
+        weak = judge.weak[0]
+        met = f"{weak}, but " if weak.tally.rows else ""
+        return f"{met}{weak.weakness}"
     if judge.conditions:
         return _conditions(judge)
     outputs, samples = len(judge.outputs), len(judge.evidence.samples)
@@ -62,11 +68,34 @@ def _doubts(judge: Judge) -> str:
 def _conditions(judge: Judge) -> str:
     shown = [condition for condition in judge.conditions if not condition.holds] or judge.conditions
     has_several = len(judge.outputs) > 1
-    clauses = [f"{each} for {quote(each.port.name)}" if has_several else str(each) for each in shown]
+    clauses = list(
+        dict.fromkeys(
+            f"{each} for {quote(each.port.name)}" if has_several and not each.is_about_boxes else str(each)
+            for each in shown
+        )
+    )
     text = "; ".join(clauses[:_MOST_NAMED]) + "; …" * (len(clauses) > _MOST_NAMED)
     if judge.worst and judge.verdict != "match":
-        text += f"; the worst is sample {judge.worst.sample.number}"
+        text += f"; the worst is sample {judge.worst.sample.number}{_files(judge.worst.sample)}"
     return text
+
+
+def _files(sample: Sample) -> str:
+    return f", {quoted(list(dict.fromkeys(sample.files)), 2)}" if sample.files else ""
+
+
+def _about_requirements(judge: Judge) -> Iterator[str]:
+    """Why a requirement did not settle a mismatch."""
+    if not (worst := judge.worst) or judge.verdict != "mismatch" or not judge.criteria.required:
+        return
+    if any(each.reading.answers.task == "detector" for each in judge.outputs):
+        if not any(each.metric == "boxes" for each in judge.criteria.required):
+            yield "to judge a detector's results in any order, require 'boxes'"
+    elif not (worst.is_averaged or worst.reading.gap.problem or judge.criteria.is_covered(*worst[1:3])):
+        yield (
+            "no requirement is clearly about that output, so it keeps its own test; give it a tolerance, or "
+            "name it in require={...}"
+        )
 
 
 def _located(finding: Finding) -> str:
@@ -74,7 +103,8 @@ def _located(finding: Finding) -> str:
     if None in (finding.port.a, finding.port.b):
         return f"output {quote(finding.port.name)} {finding.detail}"
     step = "" if finding.step is None else f"first at step {finding.step}"
-    text = f"{describe(finding)} ({', '.join(filter(None, (f'sample {sample.number}', step, sample.sizes)))})"
+    where = filter(None, (f"sample {sample.number}{_files(sample)}", step, sample.sizes))
+    text = f"{describe(finding)} ({', '.join(where)})"
     if sample.overflow:
         return f"on float16 hardware {sample.overflow}, which the CPU hides, and then {text}"
     if sample.is_unoptimized:
@@ -132,14 +162,12 @@ def _about_the_test(judge: Judge) -> Iterator[str]:
         if finding.reading.gap.bits
         and (format := pair.format_of(finding.port, finding.reading.gap)).is_narrow
         and not finding.is_averaged
-        and all(
-            tolerances.of(each, (finding.port.a, finding.port.b)) is None for each in ("rtol", "max_rel_l2")
-        )
+        and all(tolerances.of(each, finding.port) is None for each in ("rtol", "max_rel_l2"))
     }
     if loosened:
         narrow = " and ".join(sorted({format.name for format in loosened.values()}))
         which = (
-            f" in {quoted([port.name for port in loosened], 3)}" if len(loosened) < len(pair.outputs) else ""
+            f" in {quoted([port.name for port in loosened], 3)}" if len(loosened) < len(judge.outputs) else ""
         )
         yield f"rtol is {max(format.rtol for format in loosened.values()):g} because of {narrow}{which}"
     yield from dict.fromkeys(caveat for side in pair.sides if side.is_onnx for caveat in side.runtime.caveats)
@@ -147,7 +175,7 @@ def _about_the_test(judge: Judge) -> Iterator[str]:
 
 def _about_a_match(judge: Judge) -> Iterator[str]:
     evidence, pair = judge.evidence, judge.evidence.pair
-    limits = (judge.criteria.tolerances.of("max_rel_l2", (port.a, port.b)) for port in pair.outputs)
+    limits = (judge.criteria.tolerances.of("max_rel_l2", each.port) for each in judge.outputs)
     if math.inf in limits:
         yield "the size of the error was not limited, and cosine is blind to scale"
     yield from _about_rounding(judge)
@@ -156,7 +184,7 @@ def _about_a_match(judge: Judge) -> Iterator[str]:
     yield from evidence.caveats
     yield from _about_the_search(judge)
     shown = {finding.port for finding in judge.findings if not finding.reading.blank}
-    if blank := [port.name for port in pair.outputs if port not in shown]:
+    if blank := [each.port.name for each in judge.outputs if each.port not in shown]:
         yield f"{quoted(blank, 3)} held no finite value other than zero, which shows little"
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from onnxlab.errors import OptionError
@@ -18,6 +18,7 @@ class Requirement(NamedTuple):
     metric: str
     relation: str
     limit: float
+    output: str | None = None  # a name or a glob; None leaves it to the metric which outputs it is about
 
     @property
     def wants_high(self) -> bool:
@@ -35,12 +36,15 @@ class Requirement(NamedTuple):
         return f"{self.metric} {self.relation} {self.limit:g}"
 
 
-def parse(require: Any) -> list[Requirement]:
-    """One condition or several."""
+def parse(require: Any, output: str | None = None) -> list[Requirement]:
+    """One condition, several, or a dict of either by output."""
     if require is None:
         return []
-    is_one = isinstance(require, str) or not isinstance(require, Iterable)
-    return [_parse_one(text) for text in ([require] if is_one else require)]
+    if isinstance(require, Mapping) and output is None:
+        return [each for name, wanted in require.items() for each in parse(wanted, str(name))]
+    if isinstance(require, str | Mapping) or not isinstance(require, Iterable):
+        return [_parse_one(require)._replace(output=output)]
+    return [each for item in require for each in parse(item, output)]
 
 
 def _parse_one(text: object) -> Requirement:

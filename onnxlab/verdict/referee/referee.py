@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from onnxlab.errors import RunError
+from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model
 from onnxlab.graph.analysis.flow import Value
 from onnxlab.graph.editing import perturbing, tapping
@@ -23,6 +23,7 @@ from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Outputs, Reading, Rounding
 from onnxlab.verdict.referee import ties
 from onnxlab.verdict.referee.plan import Plan, without_calls
+from onnxlab.verdict.tasks import postprocess
 
 # A near tie flips in every other run, so this many leave no doubt even among thousands of them.
 _MOST_RUNS = 32
@@ -65,13 +66,13 @@ class Referee:
             self._measure(measured, model(), run, is_ordinary)
         ruled = dict(readings)
         for port, spread in spreads.items():
-            may_jump = port in measured and port not in self._plan.smooth
+            may_jump = port in measured and not self._is_smooth(port)
             failing, atol = spread.unexplained(may_jump), self._slack_of(port) * spread.scale
             ruling = Rounding(
                 failing, spread.excess(may_jump), atol, is_settled=port in wanted or port not in open_
             )
             if port in measured and not failing:
-                is_tie = port in self._plan.choosing and _jumps(self._pair, port, readings[port])
+                is_tie = self._is_choosing(port) and _jumps(self._pair, port, readings[port])
                 ruling = ruling._replace(
                     atol=max(atol, spread.largest_budget), explained_by="ties" if is_tie else "spread"
                 )
@@ -98,13 +99,23 @@ class Referee:
         gap = reading.gap
         if gap.bits and is_ordinary and (self._has_seen_fault or is_gross(self._pair, port, reading)):
             # Only a near tie can explain that. The first test spares most quantized pairs the plan.
-            return bool(ties.deciders(self._pair.a.model)) and port in self._plan.choosing
-        return port in (self._plan.moving if gap.bits else self._plan.choosing)
+            return bool(ties.deciders(self._pair.a.model)) and self._is_choosing(port)
+        return self._is_moving(port) if gap.bits else self._is_choosing(port)
+
+    # What `postprocess` makes may depend on any output, and may itself choose.
+    def _is_moving(self, port: Port) -> bool:
+        return bool(self._plan.moving) if self._pair.options.postprocess else port in self._plan.moving
+
+    def _is_choosing(self, port: Port) -> bool:
+        return self._is_moving(port) if self._pair.options.postprocess else port in self._plan.choosing
+
+    def _is_smooth(self, port: Port) -> bool:
+        return not self._pair.options.postprocess and port in self._plan.smooth
 
     def _measure(self, spreads: dict[Port, Spread], model: Model, run: Rerun, is_ordinary: bool) -> None:
         """If a perturbed A cannot run, nothing is excused, which is the safe side to err on."""
         open_, most = dict(spreads), _MOST_RUNS // 4 if self._has_seen_fault else _MOST_RUNS
-        with suppress(RunError):
+        with suppress(RunError, OptionError):
             for count, outputs in zip(range(1, most + 1), self._runs(model, run), strict=False):
                 for port, spread in open_.items():
                     spread.add(outputs.get(port.a or ""))
@@ -112,16 +123,16 @@ class Referee:
                 if not open_:
                     break
         for port, spread in spreads.items():
-            if is_ordinary and port not in self._plan.choosing:
+            if is_ordinary and not self._is_choosing(port):
                 self._slack[port] = max(self._slack.get(port, 0), spread.slack)
 
     def _is_open(self, port: Port, spread: Spread, runs: int) -> bool:
-        may_jump = port not in self._plan.smooth
+        may_jump = not self._is_smooth(port)
         if not spread.unexplained(may_jump):
             return False
         return (
             runs < _FEWEST_RUNS
-            or (may_jump and port in self._plan.choosing)
+            or (may_jump and self._is_choosing(port))
             or spread.excess(may_jump) < _HOPELESS
         )
 
@@ -131,7 +142,7 @@ class Referee:
             if self._runner is None or self._has_random_nodes:
                 self.close()
                 self._runner = self._perturbed(without_calls(model), seed)
-            yield run(self._runner, seed)
+            yield postprocess.judged(self._pair, "A", run(self._runner, seed))
 
     def _perturbed(self, model: Model, seed: int) -> ModelRunner:
         side = self._pair.a if self._pair.a.is_onnx else self._pair.b

@@ -12,8 +12,7 @@ from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Body
 from onnxlab.verdict.execution.executor import Executor, Purpose, Task
 from onnxlab.verdict.judging.judge import Judge
-from onnxlab.verdict.output_stats import Context
-from onnxlab.verdict.records import EdgeCaseResult, SearchResult, Trial
+from onnxlab.verdict.records import Context, EdgeCaseResult, SearchResult, Trial
 from onnxlab.verdict.search.edge_cases import Attempt, EdgeCase
 from onnxlab.verdict.search.input_space import SEARCHED, InputSpace
 from onnxlab.verdict.search.shrinking import Counterexample, Shrinker
@@ -42,10 +41,9 @@ class Search:
         self._too_large = 0  # attempts
         self.found: Trial | None = None
         self.visited: set[Body] = set()
-        typical = dict.fromkeys(evidence.pair.outputs, 0.0)
+        self._typical: dict[Port, float] = {}
         for finding in judge.findings:
-            typical[finding.port] = max(typical[finding.port], finding.reading.typical)
-        self._typical = tuple(typical.values())
+            self._typical[finding.port] = max(self._typical.get(finding.port, 0), finding.reading.typical)
 
     @property
     def result(self) -> SearchResult:
@@ -89,8 +87,8 @@ class Search:
                     trial = example.trial
                     sizes = (
                         [
-                            elements.flatten(trial.a.get(port.a or "")),
-                            elements.flatten(trial.b.get(port.b or "")),
+                            elements.flatten(trial.judged[0].get(port.a or "")),
+                            elements.flatten(trial.judged[1].get(port.b or "")),
                         ]
                         for port in outputs
                     )

@@ -38,7 +38,7 @@ class Triage:
             Port, float
         ] = {}  # the largest error, relative to the output's typical magnitude
         # An output is lossy if it has a narrow float type, or agrees only under the user's tolerance.
-        self._lossy = {port for port in self._pair.outputs if self._pair.format_of(port).is_narrow}
+        self._lossy = {each.port for each in judge.outputs if self._pair.format_of(each.port).is_narrow}
         for finding in judge.findings:
             reading = finding.reading
             if reading.gap.bits:
@@ -125,7 +125,7 @@ class Triage:
 
     def _only_at_padding(self, trial: Trial, finding: Finding) -> bool:
         """What a model makes of a padded position is never used, and exporters fill it as they like."""
-        a, b = trial.a[finding.port.a or ""], trial.b[finding.port.b or ""]
+        a, b = trial.judged[0][finding.port.a or ""], trial.judged[1][finding.port.b or ""]
         masks = [trial.feed.value(port) for port in self._space.ports("mask")]
         masks = [mask for mask in masks if isinstance(mask, np.ndarray) and mask.ndim == 2]
         if not masks or not isinstance(a, np.ndarray) or a.ndim < 3 or len(a) != len(masks[0]):

@@ -10,20 +10,21 @@ import numpy as np
 from onnxlab import progress
 from onnxlab.errors import RunError
 from onnxlab.graph.ports import Port
-from onnxlab.metrics import choices
+from onnxlab.metrics import Gap, choices
 from onnxlab.metrics.tally import Tally
 from onnxlab.runners import Crash, ModelRunner, Timeout
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.judging.criteria import Criteria
-from onnxlab.verdict.output_stats import Context
 from onnxlab.verdict.pair import Letter, Side
-from onnxlab.verdict.records import Outputs, Reading, Step
+from onnxlab.verdict.records import Answers, Context, Outputs, Reading, Step
 from onnxlab.verdict.referee.referee import Referee
 from onnxlab.verdict.steps.driver import Driver, ModelDriver, driving
 from onnxlab.verdict.steps.sequences import Generation, Stream
+from onnxlab.verdict.tasks import postprocess
 
 Runners = Callable[[Side], ModelRunner | None]  # each side's loaded model; None for a function
+_MISSING = Reading(Gap(None, None, problem="missing from A"))
 
 
 class Made(NamedTuple):
@@ -104,10 +105,17 @@ class Stepper:
             for number, made in enumerate(lockstep(sequence, self._outputs, self._worker, runners)):
                 progress.report(label, number + 1, sequence.count)
                 shadows.step = number
+                errors = dict(made.errors)
+                judged = postprocess.of_both(self._criteria.pair, made.a, made.b, errors, f"step {number}")
+                choosing, made = made, Made(*judged, made.rows, errors)
                 readings = self._read(made, Context(made.rows, sequence.labels(number)), shadows)
-                steps.append(Step(readings, choices_at(sequence, number, made)))
+                if steps:  # Without outputs, `postprocess` does not tell what it calls them.
+                    readings = {port: readings.get(port, _MISSING) for port in steps[0].readings}
+                steps.append(Step(readings, choices_at(sequence, number, choosing)))
                 if (here := max((each.gap.badness for each in readings.values()), default=0)) > badness:
                     worst, badness = made, here
+                if errors:
+                    break
         together = {
             port: _together([step.readings[port] for step in steps], sequence.rows) for port in readings
         }
@@ -115,7 +123,11 @@ class Stepper:
 
     def _read(self, made: Made, context: Context, shadows: "_Shadows") -> dict[Port, Reading]:
         every = output_stats.read(self._criteria, made.a, made.b, context)
-        readings = {port: every[port] for port in self._outputs}
+        readings = (
+            every
+            if self._criteria.pair.options.postprocess
+            else {port: every[port] for port in self._outputs}
+        )
         # A model's own random numbers could not be drawn again along the way.
         refereed = {port for port, each in readings.items() if self._criteria.is_refereed(port, each)}
         wanted = () if self._has_random_nodes else refereed
@@ -159,5 +171,8 @@ def _together(readings: Sequence[Reading], rows: int) -> Reading:
         for flip in reading.flips
     )
     return worst._replace(
-        tallies=tuple(tallies), flips=tuple(flips), rows=sum(each.rows for each in readings)
+        tallies=tuple(tallies),
+        flips=tuple(flips),
+        rows=sum(each.rows for each in readings),
+        answers=Answers.joined([each.answers for each in readings]),
     )

@@ -82,7 +82,9 @@ class CulpritsPage(Page):
             if viewer and colouring == "impact" and self._impact is None:
                 progress.report("Measuring each culprit's impact")
                 self._impact = blamed.impact(top=None)
-                viewer.offer("impact", self._figures(self._impact, "rel_l2"))
+                viewer.offer(
+                    "impact", self._figures(self._impact, "kl" if "kl" in self._impact else "rel_l2")
+                )
             if (name := self._wanted) is not None and name != self._plotted:
                 self._plot_values(blamed, name)
 

@@ -72,6 +72,15 @@ def explore(
     raise KeyboardInterrupt
 
 
+def open_on(
+    comparison: Comparison, a: Any, b: Any, options: Mapping[str, Any], synchronous: bool
+) -> "Explorer":
+    """The view of a comparison that has been made with these models and options. Nothing runs again."""
+    arguments, variables = unpack({"a": a, "b": b, **options})
+    a, b = _loaded(arguments.pop("a")), _loaded(arguments.pop("b"))
+    return Explorer(a, b, arguments, variables, True, False, synchronous, comparison)
+
+
 def _loaded(given: Any) -> Any:
     """A model; or, as it is, a module, a function or a folder of stored outputs."""
     return given if is_reference(given) else as_model(given)
@@ -89,6 +98,7 @@ class Explorer(Panel):
         run: bool,
         layers: bool,
         synchronous: bool | None,
+        made: Comparison | None = None,
     ) -> None:
         has_graphs = isinstance(a, Model) and isinstance(b, Model)
         if layers and not run:
@@ -103,6 +113,8 @@ class Explorer(Panel):
         self._subject = Subject.of(a, b, {}).with_variables(variables)
         self._sources = {"A": self._subject.a, "B": self._subject.b}
         self._identities = subject.identities(self._sources)
+        if made is not None:
+            self._runs.adopt(a, b, made)
         self._result = self._runs.result(a, b, {}) if run else None
         if layers and self._result and self._result.comparison is not None:
             _try_layers(self._result.comparison)

@@ -22,6 +22,7 @@ _FEEDING = (
     "runtime_a",
     "batch_size",
     "labels",
+    "preprocess",
 )
 
 

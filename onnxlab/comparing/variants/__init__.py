@@ -1,0 +1,1 @@
+"""Several variants of one model against it, in one pass over the data."""
