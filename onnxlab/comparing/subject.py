@@ -25,6 +25,7 @@ from onnxlab import progress
 from onnxlab.errors import ModelError
 from onnxlab.graph import Model
 from onnxlab.graph.storage import data_folders
+from onnxlab.inputs import files as array_files
 from onnxlab.inputs import preprocessing
 from onnxlab.runners import Runtime
 from onnxlab.views import naming
@@ -98,7 +99,8 @@ def files_read(*given: Any) -> frozenset[str]:
         elif isinstance(each, str | os.PathLike):
             path = Path(os.path.expanduser(each))
             with suppress(OSError):  # Reading the data says what is wrong with it.
-                inside = [*data_folders.files(path), *preprocessing.listed(path)] if path.is_dir() else [path]
+                listings = data_folders.files, array_files.listed, preprocessing.media
+                inside = [file for listing in listings for file in listing(path)] if path.is_dir() else [path]
                 found.update(map(os.path.realpath, inside))
     return frozenset(found)
 

@@ -97,8 +97,7 @@ def stacked(pieces: Iterable[tuple[Prepared, Sequence[str]]], size: int) -> Iter
 
 def refuse_media(path: Path, name: str, shape: Sequence[Any] | None) -> None:
     """Images and sounds can be fed in many ways, of which a model knows one. So none is guessed."""
-    found = [each for each in (listed(path) if path.is_dir() else [path]) if each.suffix.lower() in _MEDIA]
-    if not found or not path.exists():
+    if not (found := media(path)):
         return
     if found[0].suffix.lower() in _SOUNDS:
         reading, value = 'sound, rate = soundfile.read(path, dtype="float32")', "sound[None]"
@@ -115,7 +114,13 @@ def refuse_media(path: Path, name: str, shape: Sequence[Any] | None) -> None:
     )
 
 
-def listed(folder: Path) -> list[Path]:
+def media(path: Path) -> list[Path]:
+    """The images, sounds and videos in a folder, or the file itself if it is one."""
+    found = _listed(path) if path.is_dir() else [path] * path.exists()
+    return [each for each in found if each.suffix.lower() in _MEDIA]
+
+
+def _listed(folder: Path) -> list[Path]:
     """The files in a folder and in those below it, with 2.png before 10.png. Hidden ones are left out."""
     found: list[Path] = []
     for root, folders, names in os.walk(folder):
@@ -130,15 +135,15 @@ def _files(path: Path) -> Items:
         raise OptionError(f"Cannot read inputs from {path}: no such file or folder. Check the path.")
     if not path.is_dir():
         return Items([Item(path, path.name)], 1)
-    found = [Item(each, each.relative_to(path).as_posix()) for each in listed(path)]
+    found = [Item(each, each.relative_to(path).as_posix()) for each in _listed(path)]
     if not found:
         raise OptionError(f"{path} holds no file for preprocess. Check the path.")
     others = [each.file for each in found if each.value.suffix.lower() not in _MEDIA]
     if len(others) in (0, len(found)):
         return Items(found, len(found))
-    media = [each for each in found if each.value.suffix.lower() in _MEDIA]
+    read = [each for each in found if each.value.suffix.lower() in _MEDIA]
     note = f"Only images, sounds and videos were read, and not {count(len(others), 'other file')}"
-    return Items(media, len(media), f"{note}: {quoted(others, 3)}.")
+    return Items(read, len(read), f"{note}: {quoted(others, 3)}.")
 
 
 def _file_name(item: Any) -> str:

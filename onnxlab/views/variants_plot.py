@@ -62,7 +62,7 @@ def variants_plot(points: Sequence[Point], metric: str, wants_high: bool, limit:
         axes.ticklabel_format(axis="y", useOffset=False)
         if place:
             axes.xaxis.set_major_formatter(EngFormatter("B"))
-            axes.locator_params("x", nbins=4)
+        axes.locator_params("x", nbins=5)
         _name(axes, [each.name for each in points], costs, quality)
     verdicts = [verdict for verdict in ("", *_MARKERS) if any(each.verdict == verdict for each in points)]
     handles = [Line2D([], [], **_mark(verdict), label=verdict or "reference") for verdict in verdicts]

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from support import parse
+from support import parse, stateful
 
 from onnxlab import ModelError, OptionError, Runtime, compare, compare_all
 from onnxlab.cli import main
@@ -151,3 +151,35 @@ def test_the_command_takes_functions_from_a_file(paths, capsys, tmp_path):
         main([a, far, "--inputs", data, "--preprocess", str(script), "--postprocess", f"{script}:rest"]) == 0
     )
     assert main([a, far, "--postprocess", str(script)]) == 2 and "no function" in capsys.readouterr().err
+
+
+def test_steps_share_a_even_after_the_leading_variant_fails():
+    models = {"same": stateful.decoder(), "noisy": stateful.decoder(noise=0.2)}
+    options = {
+        "inputs": [{"input_ids": [[3, 4, 5]]}, {"input_ids": [[7, 1]]}],
+        "steps": 6,
+        "require": "kl < 1e-6",
+    }
+    found = compare_all(models["same"], models, **options)
+    assert found.table.verdict.tolist() == ["match", "mismatch"] and (found.table.median_ms > 0).all()
+    assert found["noisy"].steps.equals(compare(*models.values(), **options).steps)
+
+    a, leaky = stateful.detector(), stateful.detector(leak=0.3)
+    stream = {"inputs": [{"chunk": np.full((1, 4), n, np.float32)} for n in range(8)], "steps": True}
+    breaking = parse("""g (float[batch,4] chunk, float[batch,8] state)
+        => (float[batch,1] y, float[batch,8] stateN)
+        <float[3,1] t = {0, 0, 0}, int64 zero = {0}> { first = Gather<axis = 1>(chunk, zero)
+        i = Cast<to = 7>(first) y = Gather(t, i) stateN = Identity(state) }""")
+    found = compare_all(a, [breaking, leaky], **stream)
+    first, second = (found[name].steps for name in found)
+    assert len(first) == 4 and second.equals(compare(a, leaky, **stream).steps)
+
+
+def test_a_stream_is_judged_after_postprocess_and_against_a_constant():
+    a, leaky = stateful.detector(), stateful.detector(leak=0.01)
+    stream = [{"chunk": chunk} for chunk in np.random.default_rng(0).normal(size=(30, 1, 4))]
+    options = {"inputs": stream, "steps": True, "require": "decisions >= 0.9"}
+    assert compare(a, leaky, **options, threshold=2).verdict == "inconclusive"
+    options["require"] = "psnr >= 20"
+    result = compare(a, leaky, **options, postprocess=lambda outputs: {"p": next(iter(outputs.values()))})
+    assert result and set(result.steps.output) == {"p"}

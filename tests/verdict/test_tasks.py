@@ -107,6 +107,12 @@ def test_the_class_axis_comes_from_the_graph_or_from_the_user(body, axis):
         assert found["mean"][0] == told["mean"][0] > 0
 
 
+def test_a_classifier_that_keeps_its_pooled_axes_is_no_segmenter():
+    model = parse("g (float[N,C,1,1] x) => (y) { y = Neg(x) }")
+    result = compare(model, model, inputs=LOGITS[..., None, None], require="top1 >= 1")
+    assert result.reason.startswith("60 of 60") and not result.can_draw
+
+
 def voice(shift):
     return parse(f"""g (float[N,1] x, float[2,N,8] state) => (output, stateN) <float k = {{{shift}}}>
         {{ output = Add(x, k) stateN = Identity(state) }}""")

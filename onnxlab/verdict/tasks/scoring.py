@@ -178,7 +178,8 @@ class Scorer:
                 votes[name] = score.votes(rows := self.rows(port, score))
                 has_scores = score.about == "classes" and elements.kind(rows.a.dtype) == "float"
                 classes = rows.a.shape[-1] if has_scores else classes
-                task = task or ("segmenter" if rows.a.ndim - has_scores > 2 else "")
+                positions = rows.a.shape[1 : -1 if has_scores else None]
+                task = task or ("segmenter" if sum(size > 1 for size in positions) > 1 else "")
         answers = Answers(tuple(unclear), votes, classes, task)
         if self.layout and any(score.about == "boxes" for score in measured.values()):
             return answers._replace(together=self.layout.names, boxes=self._counts)

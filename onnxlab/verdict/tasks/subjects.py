@@ -68,7 +68,7 @@ def axis_of(pair: Pair, port: Port, value: np.ndarray, detector: detection.Layou
         )
         if is_made and (axis := class_axis.class_axis(model, name or "", value.shape)) is not None:
             return axis
-    return value.ndim - 1 if value.shape[-1] == value[0].size else None
+    return next((axis for axis in range(1, value.ndim) if value.shape[axis] == value[0].size), None)
 
 
 def _is_as_made(pair: Pair, declared: types.Shape | None, value: np.ndarray) -> bool:
