@@ -40,12 +40,14 @@ class Findings:
         self.comparison: Comparison | None = None
         self.error: OnnxLabError | None = None
         self._culprits: pd.DataFrame | None = None
+        self._divergences: pd.DataFrame | None = None
         self.repair: Repair | None = None
         self._saved: Path | None = None
         self._profile: Profile | None = None
         try:
             if options is not None and not self._withheld:
                 self.comparison = compare(a, b, **options)
+                self._divergences = self.comparison.divergences  # This lets B write its own text.
                 self._culprits = self.comparison.culprits if layers else None
         except OptionError:
             raise
@@ -102,6 +104,7 @@ class Findings:
         fields["changed_blocks"] = result.outline.changed_blocks
         fields |= {name: getattr(comparison, name, None) for name in ("tolerances", "edges", "scores")}
         fields["boxes"] = getattr(comparison, "boxes", None)
+        fields |= {"steps": getattr(comparison, "steps", None), "divergences": self._divergences}
         fields["repair"] = fields["profile"] = None
         if (mended := self.repair) is not None:
             fields["repair"] = {"passes": bool(mended), "saved": self._saved and str(self._saved)}

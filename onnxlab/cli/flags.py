@@ -1,7 +1,9 @@
 """The flags that the `onnxdiff` command and the `%onnxdiff` magic share."""
 
 import argparse
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from onnxlab.cli import functions
@@ -10,7 +12,7 @@ from onnxlab.runners.settings import LEVELS, Runtime
 
 _PASSED_ON = (
     *("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine"),
-    *("search", "batch_size", "labels", "require", "metrics", "class_axis", "threshold"),
+    *("search", "batch_size", "labels", "require", "metrics", "class_axis", "threshold", "steps"),
 )
 
 
@@ -45,6 +47,10 @@ class Parser(argparse.ArgumentParser):
         add("--threshold", type=float, metavar="X", help="the least score of a yes or a box (default 0.5)")
         add("--preprocess", metavar="FILE.py[:NAME]", help="makes a feed from each file of --inputs")
         add("--postprocess", metavar="FILE.py[:NAME]", help="maps the outputs to those that are judged")
+        add("--steps", type=_steps, metavar="N", help='generate N tokens from each prompt; or "stream"')
+        add("--prompt", action="append", metavar="TEXT", help="a prompt; --inputs also takes a .txt file")
+        add("--tokenizer", metavar="NAME", help="a tokenizer's folder, or its name on the Hugging Face Hub")
+        add("--state", type=_link, action="append", metavar="OUT=IN", help="an output that feeds an input")
         add("--optimization", choices=LEVELS, help="ONNX Runtime's optimization level for B")
 
     def error(self, message: str) -> NoReturn:
@@ -54,6 +60,17 @@ class Parser(argparse.ArgumentParser):
 def compare_options(flags: argparse.Namespace, value: Callable[[str], Any] = str) -> dict[str, Any]:
     """The options of `compare` that were given as flags. `value` finds the object that a word stands for."""
     options = {name: getattr(flags, name) for name in _PASSED_ON}
+    options["state"] = dict(flags.state) if flags.state else None
+    if flags.tokenizer:
+        options["tokenizer"] = (
+            _tokenizer(given) if isinstance(given := value(flags.tokenizer), str) else given
+        )
+    if flags.prompt:
+        if flags.inputs or not flags.tokenizer:
+            raise OptionError("--prompt needs --tokenizer, and takes the place of --inputs.")
+        options["inputs"] = flags.prompt
+    elif flags.inputs and flags.tokenizer:
+        options["inputs"] = Path(flags.inputs)  # With a tokenizer, a string could be a prompt.
     for name in ("preprocess", "postprocess"):
         if word := getattr(flags, name):
             options[name] = functions.load(given, name) if isinstance(given := value(word), str) else given
@@ -70,6 +87,32 @@ def refuse_for_variants(flags: argparse.Namespace) -> None:
             raise OptionError(
                 f"--{name.replace('_', '-')} is for two models. Leave it out, or give one variant."
             )
+
+
+def _steps(text: str) -> int | bool:
+    if text != "stream" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f'expected a number of tokens, or "stream", not {text!r}')
+    return text == "stream" or int(text)
+
+
+def _link(text: str) -> tuple[str, str]:
+    output, _, name = text.partition("=")
+    if not (output and name):
+        raise argparse.ArgumentTypeError(f"expected OUT=IN, such as stateN=state, not {text!r}")
+    return output, name
+
+
+def _tokenizer(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise OptionError(
+            "--tokenizer needs transformers. Install it with: pip install transformers"
+        ) from error
+    try:
+        return AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise OptionError(f"--tokenizer cannot load {name!r}: {str(error)[:300]}") from error
 
 
 def _requirement(text: str) -> str | dict[str, str]:

@@ -1,6 +1,6 @@
 """The report of a `Comparison`, and the pieces of it that the widgets show on their own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -21,15 +21,18 @@ if TYPE_CHECKING:
 _TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 _LAYERS = [
     *("name_a", "name_b", "op", "op_b", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs"),
-    *("span", "scope", "detail"),
+    *("span", "scope", "detail", "step"),
 ]
 
 
-def parts(result: "Comparison", full: bool, with_coverage: bool) -> Iterator[Part]:
+def parts(
+    result: "Comparison", full: bool, with_coverage: bool, steps: Iterable[Part] = ()
+) -> Iterator[Part]:
     """It runs no model, so it has the culprits only if they were computed."""
     yield headline(result.verdict, result.reason)
     yield Section.of_table("Outputs", Table(brief_outputs(result.outputs)))
     yield from scores(result)
+    yield from steps
     if full:
         yield Section.of_table("Tolerances", Table(result.tolerances.dropna(axis=1, how="all")))
     if result.has_layers:
@@ -61,7 +64,7 @@ def brief_samples(table: pd.DataFrame) -> pd.DataFrame:
 def brief_layers(table: pd.DataFrame) -> pd.DataFrame:
     """Layers or culprits, without the columns that say nothing here."""
     table = table[_LAYERS]
-    idle = [name for name in ("own_steps", "scope", "detail") if _is_blank(table[name])]
+    idle = [name for name in ("own_steps", "scope", "detail", "step") if _is_blank(table[name])]
     if (table.op_b.eq(table.op) | table.op_b.isna() | table.op_b.eq("")).all():
         idle.append("op_b")
     if table.span.le(1).all():
@@ -70,7 +73,7 @@ def brief_layers(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _is_blank(column: pd.Series) -> bool:
-    return bool((column.isna() | column.eq("")).all())
+    return bool((column.isna() | column.astype(object).isin([""])).all())
 
 
 def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:

@@ -44,7 +44,7 @@ class _Place(NamedTuple):
 
     sample: int
     step: int | None = None
-    is_chosen: bool = False  # by the user, and not by the test in force
+    is_chosen: bool = False  # whether the user chose the step, and not the test in force
 
 
 class Comparison(LayerMembers, StepMembers, Reported):
@@ -166,7 +166,7 @@ class Comparison(LayerMembers, StepMembers, Reported):
     def notes(self) -> list[str]:
         """Assumptions, and what was not compared. Notes on `layers` join once those are computed."""
         found = list(notes(self._judge))
-        if self._blamed.sample != self.worst_sample and not self._blamed.is_chosen:
+        if self._blamed.sample != self.worst_sample and self._blamed.step is None:
             blamed = self._blamed.sample
             found.append(f"Blame looks into sample {blamed}, since sample {self.worst_sample} was not kept.")
         return [plain(note) for note in (*found, *self._inquiry.notes)]
@@ -257,11 +257,11 @@ class Comparison(LayerMembers, StepMembers, Reported):
         subject = self._subject.with_options(**tolerances)
         return Comparison(self._evidence, criteria, subject, self._inquiries, self._free_runs)
 
-    def at(self, step: int, sample: int | None = None) -> "Comparison":
+    def at(self, step: int | None = None, sample: int | None = None) -> "Comparison":
         """The same comparison, with blame starting from one step. It still follows bad state back.
 
         Args:
-            step: Its number, from 0.
+            step: Its number, from 0. By default it is the sample's first that goes wrong.
             sample: The sample that it belongs to. By default it is the one that `reason` names.
 
         Raises:
@@ -271,10 +271,13 @@ class Comparison(LayerMembers, StepMembers, Reported):
             >>> result.at(23, sample=1).culprits
         """
         chosen = self._sample(sample)
-        if step not in range(len(chosen.steps)):
+        is_chosen = step is not None
+        if step is None:
+            step = max(self._judge.criteria.findings(chosen), key=lambda finding: finding.rank).step
+        if step is None or step not in range(len(chosen.steps)):
             known = f"They count from 0 to {len(chosen.steps) - 1}" if chosen.steps else "Compare with steps="
             raise OptionError(f"Sample {chosen.number} has no step {step!r}. {known}.")
-        place = _Place(chosen.number, int(step), is_chosen=True)
+        place = _Place(chosen.number, int(step), is_chosen)
         return Comparison(
             self._evidence, self._judge.criteria, self._subject, self._inquiries, self._free_runs, place
         )
@@ -289,7 +292,7 @@ class Comparison(LayerMembers, StepMembers, Reported):
         return ImpactMetrics(self._judge, self._inquiry.case.sample, output)
 
     def _describe(self, full: bool) -> Iterable[Part]:
-        return report.parts(self, full, self._has_coverage)
+        return report.parts(self, full, self._has_coverage, self._describe_steps(full))
 
     def _title(self) -> str:
         return f"{self._subject.a.name} against {self._subject.b.name}"

@@ -1,18 +1,26 @@
 """The members of a `Comparison` that are about its steps."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from onnxlab import progress
-from onnxlab.errors import OptionError
+from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.inputs import prompts
 from onnxlab.metrics.choices import Choices
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.records import Evidence, Sample
 from onnxlab.verdict.steps.replaying import replay
+from onnxlab.views import steps as step_views
+from onnxlab.views.drawing.scene import Scene
+from onnxlab.views.report import Part, Picture, Section, Table, Texts
 from onnxlab.views.tables import frame
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 STEPS = {"sample": "int64", "step": "int64", "output": "string", "max_abs": "float64", "rel_l2": "float64"}
 DIVERGENCES = {
@@ -27,7 +35,9 @@ TOKENS = {
     "text": "string",
     "kl": "float64",
     **dict.fromkeys(("top_a", "top_b"), "object"),
+    "differs": "bool",
 }
+_SHOWN_IN_FULL = 3  # samples in a report, and rows of each
 
 
 class FreeRuns:
@@ -36,6 +46,11 @@ class FreeRuns:
     def __init__(self) -> None:
         self.tokens: dict[int, list[list[int]]] = {}  # for each row
         self.choices: dict[int, list[tuple[Choices, ...]]] = {}  # at each step
+
+    def add(self, sample: Sample, steps: list[tuple[Choices, ...]]) -> None:
+        self.choices[sample.number] = steps
+        rows = (_of_row(steps, row) for row in range(sample.rows))
+        self.tokens.setdefault(sample.number, [[each.tokens_b[0] for each in row] for row in rows])
 
 
 class StepMembers:
@@ -94,11 +109,53 @@ class StepMembers:
         if side == "b" and _has_own_text(chosen):
             if chosen.number not in self._free_runs.choices:
                 with progress.shown(), replay(self._evidence) as again:
-                    self._free_runs.choices[chosen.number] = again.choices_along_b(chosen.number)
+                    self._free_runs.add(chosen, again.choices_along_b(chosen.number))
             steps = self._free_runs.choices[chosen.number]
         tokenizer = self._evidence.pair.options.tokenizer
         rows = (each for row in range(chosen.rows) for each in _tokens(_of_row(steps, row), side, tokenizer))
         return frame(rows, TOKENS)
+
+    def _describe_steps(self, full: bool) -> Iterator[Part]:
+        """Only a full report lets B run on its own."""
+        by_sample = {
+            each.sample.number: each.rank
+            for each in sorted(self._judge.findings, key=lambda each: each.rank)
+            if each.sample.steps
+        }
+        worst = sorted(by_sample, key=by_sample.__getitem__, reverse=True)[: _SHOWN_IN_FULL if full else 1]
+        if not worst:
+            return
+        with suppress(OnnxLabError):  # The files may have changed since, and the report must still open.
+            for number in worst if full else ():
+                self.tokens(number, "b")
+            if full:
+                self.divergences  # noqa: B018
+        table, steps = self._divergences(), self.steps
+        idle = [name for name in table if table[name].isna().all() or (name == "row" and not table.row.any())]
+        if table.step.notna().any():
+            yield Section.of_table("Divergences", Table(table.drop(columns=idle), 10))
+        for number in worst:
+            first = table.step[table["sample"] == number].min()
+            scene = step_views.error_by_step(
+                steps[steps["sample"] == number], None if pd.isna(first) else first
+            )
+            parts: list[Part] = [
+                Picture(partial(_figure, scene), "The error at each step"),
+                *self._texts(number),
+            ]
+            yield Section(f"Steps of sample {number}", parts)
+
+    def _texts(self, number: int) -> Iterator[Texts]:
+        is_known = number in self._free_runs.choices
+        in_a, in_b = self.tokens(number), self.tokens(number, "b" if is_known else "a")
+        for row in in_a.row.unique()[:_SHOWN_IN_FULL]:
+            a, b = in_a[in_a.row == row], in_b[in_b.row == row]
+            if is_known or not a.differs.any():
+                yield Texts({"a": a, "b": b})
+            else:
+                yield Texts(
+                    {"a": a, "b": step_views.shared_start(a)}, "… to_html() and explore() let B go on."
+                )
 
     def _sample(self, number: int | None) -> Sample:
         raise NotImplementedError
@@ -149,6 +206,12 @@ class StepMembers:
         return {"step": min(steps, default=None)}
 
 
+def _figure(scene: Scene) -> "Figure":
+    from onnxlab.views.drawing.graph_figure import as_figure
+
+    return as_figure(scene)
+
+
 def _has_own_text(sample: Sample) -> bool:
     return sample.first_other_token() is not None
 
@@ -168,4 +231,4 @@ def _tokens(choices: Sequence[Choices], side: str, tokenizer: Any) -> Iterator[t
     )
     for step, each in enumerate(choices):
         tops = top(each.tokens_a, each.probabilities_a), top(each.tokens_b, each.probabilities_b)
-        yield each.row, step, tokens[step], texts[step], each.kl, *tops
+        yield each.row, step, tokens[step], texts[step], each.kl, *tops, each.tokens_a[0] != each.tokens_b[0]

@@ -1,5 +1,6 @@
 """Dynamic dimensions: which are one and the same, and what sizes to try."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -85,6 +86,22 @@ class Dimensions:
         """How many tokens a decoder's cache holds; 0 for other models."""
         return sizes[self._caches[0]] if self._caches else 0
 
+    @property
+    def has_cache(self) -> bool:
+        return bool(self._caches and self._tokens)
+
+    def earlier(self, sizes: Mapping[str, int]) -> list[dict[str, int]]:
+        """The sizes of the calls that fill a decoder's cache: one, unless its length is fixed."""
+        past, tokens = self.cached(sizes), self._tokens[0]
+        calls = []
+        for cached in range(0, past, max(tokens if isinstance(tokens, int) else past, 1)):
+            pinned = {self.main(self._caches[0]): cached} | (
+                {self.main(tokens): past} if isinstance(tokens, str) else {}
+            )
+            chosen = {**sizes, **pinned, **self._decoding({**sizes, **pinned}, pinned)}
+            calls.append({name: chosen[self.main(name)] for name in self.roles})
+        return calls
+
     def is_cache(self, name: str) -> bool:
         return name in map(self.main, self._caches)
 
@@ -130,14 +147,17 @@ class Dimensions:
         return {name: chosen[self.main(name)] for name in self.roles}
 
     def _decoding(self, sizes: Mapping[str, int], pinned: Mapping[str, int]) -> dict[str, int]:
-        """One length for all caches, and that plus the new tokens for a mask with a length of its own."""
+        """One length for all caches, and that plus the new tokens for a mask. Either may settle the other."""
         caches = list(map(self.main, self._caches))
-        past = next((pinned[name] for name in caches if name in pinned), sizes[caches[0]])
         tokens = self._tokens[0] if isinstance(self._tokens[0], int) else self.main(self._tokens[0])
         new = tokens if isinstance(tokens, int) else sizes[tokens]
         # A mask that shares its length with another input spans that one, as an encoder's does.
         shared = {*caches, *(self.main(size) for size in self._tokens if isinstance(size, str))}
         spanning = [name for name in map(self.main, self._masks) if name not in shared]
+        implied = (pinned[name] - new for name in spanning if name in pinned and pinned[name] >= new)
+        past = next(
+            itertools.chain((pinned[name] for name in caches if name in pinned), implied), sizes[caches[0]]
+        )
         return dict.fromkeys(caches, past) | dict.fromkeys(spanning, past + new)
 
     def _classify(self, model: Model, name: str, shape: Sequence[int | str]) -> None:

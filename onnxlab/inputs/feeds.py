@@ -1,7 +1,7 @@
 """The inputs of one sample, identical for both models: what the user gave, and the rest generated."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -60,6 +60,7 @@ class Feeds:
     ) -> None:
         """The `optional` inputs may be given, but are never generated."""
         self._models, self.inputs, self._seed, self._fill = models, inputs, seed, fill
+        self.state: Collection[Port] = ()  # the inputs that the model itself makes, and no search may change
         self.dimensions = Dimensions(*models, inputs, dims)
         self._by_name = _by_name(models, [*optional, *inputs])
         self.specs = {port: self._spec(port) for port in dict.fromkeys([*inputs, *self._by_name.values()])}

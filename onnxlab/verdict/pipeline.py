@@ -32,6 +32,7 @@ from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.verdict.search.strategies import filling
 from onnxlab.verdict.steps.feeds import StepFeeds
 from onnxlab.verdict.steps.recording import Recording
+from onnxlab.verdict.steps.warming import WarmFeeds
 from onnxlab.verdict.worst_samples import WorstSamples
 from onnxlab.wording import quote, quoted
 
@@ -60,8 +61,6 @@ def gathering(
 ) -> Generator[None, None, Evidence]:
     """As `gather`, but it pauses before each ordinary sample, so that comparisons can keep in step."""
     pair, options = criteria.pair, criteria.pair.options
-    feeds, data = _sources(pair, inputs)
-    is_filled = data.is_single and options.fill != "random"  # Then all rows are alike.
     changes, worst = Changes(pair), WorstSamples(criteria, keeps_all)
     with (
         progress.shown(),
@@ -69,6 +68,8 @@ def gathering(
         nullcontext(shared.worker) if shared else borrow(options.timeout) as worker,
         _executor(criteria, changes, client, worker, shared) as executor,
     ):
+        feeds, data = _sources(pair, inputs, worker)
+        is_filled = data.is_single and options.fill != "random"  # Then all rows are alike.
         # The search and blame both need the alignment, and this process is idle while the worker runs.
         pool.submit(changes.align)
         sampler = Sampler(pair, data, feeds, executor, bool(Seeder(pair).draws))
@@ -128,8 +129,10 @@ def gathering(
 
 def _searched(judge: Judge, space: InputSpace, executor: Executor) -> Search:
     search = Search(judge, space, executor)
-    if space.pair.options.search:
+    if (pair := space.pair).options.search:
         search.run(strategies.for_models(space, judge.evidence.changes))
+        if not search.found and pair.interfaces.has_state and pair.has_two_graphs and pair.results:
+            search.run_steps()
     return search
 
 
@@ -137,25 +140,27 @@ def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed |
     """A sample that was not kept, read or generated again; None if that does not give the same sample."""
     if number < len(evidence.prompts):
         return evidence.prompts[number]
-    feeds, data = _sources(evidence.pair, inputs)
-    batch = next(itertools.islice(data, 0 if data.is_single else number, None), None)
-    if batch is None:
-        return None
-    wanted = repr(evidence.samples[number].fed)  # as text, in which NaN equals NaN
-    for choice in (evidence.choice, *feeds.dimensions.choices()):
-        with suppress(TooLarge):
-            if repr(tuple(output_stats.fed(feed := feeds.make(number, choice, batch.values)))) == wanted:
-                return feed
+    with borrow(evidence.pair.options.timeout) as worker:
+        feeds, data = _sources(evidence.pair, inputs, worker)
+        batch = next(itertools.islice(data, 0 if data.is_single else number, None), None)
+        if batch is None:
+            return None
+        wanted = repr(evidence.samples[number].fed)  # as text, in which NaN equals NaN
+        for choice in (evidence.choice, *feeds.dimensions.choices()):
+            with suppress(TooLarge):
+                if repr(tuple(output_stats.fed(feed := feeds.make(number, choice, batch.values)))) == wanted:
+                    return feed
     return None
 
 
-def _sources(pair: Pair, inputs: Inputs | Reader | None) -> tuple[Feeds, Data]:
+def _sources(pair: Pair, inputs: Inputs | Reader | None, worker: Worker) -> tuple[Feeds, Data]:
     options, models = pair.options, (pair.a.model, pair.b.model)
-    feeds = (
-        StepFeeds(pair)
-        if options.steps
-        else Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
-    )
+    if options.steps:
+        feeds: Feeds = StepFeeds(pair)
+    elif pair.interfaces.has_state:
+        feeds = WarmFeeds(pair, worker)
+    else:
+        feeds = Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
     reader = pair.interfaces.a.decoder
     if options.tokenizer is not None and not reader:
         reader = decoder.find(pair.a.model, pair.interfaces.a.wiring)

@@ -124,13 +124,30 @@ def decoder(form, target):
         half.topological_sort()
         onnx.save(half.model, target)
     elif form == "int4":
-        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-        quantizer = MatMulNBitsQuantizer(onnx.load(decoder()), block_size=32)
-        quantizer.process()
-        quantizer.model.save_model_to_file(target)
+        _to_int4(decoder(), target)
     else:
-        _export_decoder(target)
+        _export_decoder(target, DECODER_LAYERS)
+
+
+@_kept
+def smollm2(form, target):
+    """All thirty layers of that model: `float`, `int8` or `int4`."""
+    if form == "int8":
+        from onnxruntime.quantization import QuantType, quantize_dynamic
+
+        quantize_dynamic(smollm2(), target, ["MatMul"], weight_type=QuantType.QUInt8)
+    elif form == "int4":
+        _to_int4(smollm2(), target)
+    else:
+        _export_decoder(target, 30)
+
+
+def _to_int4(source, target):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32)
+    quantizer.process()
+    quantizer.model.save_model_to_file(target)
 
 
 def distilbert_module():
@@ -282,11 +299,11 @@ def _export(module, example, axes, outputs, target, dynamo=False):
         torch.onnx.export(module, tuple(example.values()), target, **options, opset_version=17, dynamo=False)
 
 
-def _cache_names(stem):
-    return [f"{stem}.{layer}.{part}" for layer in range(DECODER_LAYERS) for part in ("key", "value")]
+def _cache_names(stem, layers=DECODER_LAYERS):
+    return [f"{stem}.{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
 
 
-def _export_decoder(target):
+def _export_decoder(target, layers):
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
@@ -294,12 +311,12 @@ def _export_decoder(target):
         def __init__(self):
             super().__init__()
             self.lm = AutoModelForCausalLM.from_pretrained(
-                DECODER, num_hidden_layers=DECODER_LAYERS, dtype=torch.float32, attn_implementation="eager"
+                DECODER, num_hidden_layers=layers, dtype=torch.float32, attn_implementation="eager"
             )
 
         def forward(self, input_ids, attention_mask, position_ids, *past):
             cache = DynamicCache()
-            for layer in range(DECODER_LAYERS):
+            for layer in range(layers):
                 cache.update(past[2 * layer], past[2 * layer + 1], layer)
             result = self.lm(input_ids, attention_mask, position_ids, past_key_values=cache)
             return result.logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
@@ -311,6 +328,6 @@ def _export_decoder(target):
     }
     axes = {name: {0: "batch_size", 1: "sequence_length"} for name in example}
     axes["attention_mask"] = {0: "batch_size", 1: "total_sequence_length"}
-    for name in _cache_names("past_key_values"):
+    for name in _cache_names("past_key_values", layers):
         example[name], axes[name] = torch.zeros(2, 3, 4, 64), {0: "batch_size", 2: "past_sequence_length"}
-    _export(Step().eval(), example, axes, ["logits", *_cache_names("present")], target)
+    _export(Step().eval(), example, axes, ["logits", *_cache_names("present", layers)], target)

@@ -179,7 +179,8 @@ def _about_a_match(judge: Judge) -> Iterator[str]:
     if math.inf in limits:
         yield "the size of the error was not limited, and cosine is blind to scale"
     yield from _about_rounding(judge)
-    if lone := [port.name for port in pair.inputs if None in (port.a, port.b)]:
+    free = [port for port in pair.inputs if not (pair.options.steps and pair.interfaces.is_driven(port))]
+    if lone := [port.name for port in free if None in (port.a, port.b)]:
         yield f"only one of the models takes {quoted(lone, 3)}"
     yield from evidence.caveats
     yield from _about_the_search(judge)

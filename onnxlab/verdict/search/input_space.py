@@ -120,6 +120,8 @@ class InputSpace:
         values, changed = ordinary.values(), []
         random = np.random.default_rng([self.pair.options.seed, number, 2])
         for port, change in attempt.changes.items():
+            if port in self.feeds.state:
+                continue
             value = self._changed(port, values[port], change, random, ordinary.sizes, attempt.leaves_bounds)
             if not _same(value, values[port]):
                 values[port] = value

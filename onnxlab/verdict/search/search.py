@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from onnxlab import progress
+from onnxlab.errors import OptionError, RunError
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed, TooLarge
 from onnxlab.metrics import elements
@@ -16,6 +17,7 @@ from onnxlab.verdict.records import Context, EdgeCaseResult, SearchResult, Trial
 from onnxlab.verdict.search.edge_cases import Attempt, EdgeCase
 from onnxlab.verdict.search.input_space import SEARCHED, InputSpace
 from onnxlab.verdict.search.shrinking import Counterexample, Shrinker
+from onnxlab.verdict.search.strategies import steps
 from onnxlab.verdict.search.triage import Ruling, Triage
 
 DEFAULT_SAMPLES = 200
@@ -76,6 +78,26 @@ class Search:
             if self.found:
                 break
         return self._too_large == too_large and self._used < self._allowed
+
+    def run_steps(self) -> None:
+        """Let each model go on from its own state for a while. Only the user's number limits it."""
+        edge = steps.EDGE
+        if not self._allowed or (self._wanted is not True and self._used >= self._allowed):
+            self._untried.append(edge.name)
+            return
+        try:
+            feed, length = steps.short_run(self.space, _FIRST_NUMBER + self._used)
+            context = Context(output_stats.rows_of(feed))
+            trial = self._executor.execute(Task(self._number, feed, context, purpose="edge", length=length))
+        except (OptionError, RunError) as error:
+            self._rows.append(EdgeCaseResult(edge.name, edge.why, 0, "skipped", str(error)))
+            return
+        self._used += 1
+        status, detail = self._triage.outcome(edge, trial)
+        detail = f"when {steps.CLAUSE}, {detail}" if status in ("differs", "warning") else detail
+        self._rows.append(EdgeCaseResult(edge.name, edge.why, 1, status, detail, steps.CLAUSE))
+        if status == "differs":
+            self.found = trial._replace(sample=trial.sample._replace(edge=steps.CLAUSE))
 
     def first_to_fill(self, attempts: Sequence[Attempt], outputs: Sequence[Port]) -> Trial | None:
         """A sample in which these outputs hold something on either side, or else one in which some do."""

@@ -126,7 +126,7 @@ class Triage:
     def _only_at_padding(self, trial: Trial, finding: Finding) -> bool:
         """What a model makes of a padded position is never used, and exporters fill it as they like."""
         a, b = trial.judged[0][finding.port.a or ""], trial.judged[1][finding.port.b or ""]
-        masks = [trial.feed.value(port) for port in self._space.ports("mask")]
+        masks = [trial.feed.value(port) for port in self._space.ports("mask") if port in trial.feed.why]
         masks = [mask for mask in masks if isinstance(mask, np.ndarray) and mask.ndim == 2]
         if not masks or not isinstance(a, np.ndarray) or a.ndim < 3 or len(a) != len(masks[0]):
             return False

@@ -1,6 +1,7 @@
 """Run both sides through one sequence, and read each step as a single call is read."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -17,13 +18,14 @@ from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.pair import Letter, Side
-from onnxlab.verdict.records import Answers, Context, Outputs, Reading, Step
+from onnxlab.verdict.records import Answers, Context, Outputs, Reading, Rounding, Step
 from onnxlab.verdict.referee.referee import Referee
 from onnxlab.verdict.steps.driver import Driver, ModelDriver, driving
 from onnxlab.verdict.steps.sequences import Generation, Stream
 from onnxlab.verdict.tasks import postprocess
 
 Runners = Callable[[Side], ModelRunner | None]  # each side's loaded model; None for a function
+_UNSETTLED = Rounding(0, math.inf, 0.0, is_settled=False)
 _MISSING = Reading(Gap(None, None, problem="missing from A"))
 
 
@@ -98,6 +100,7 @@ class Stepper:
         self._has_random_nodes = has_random_nodes
         pair = criteria.pair
         self._outputs = pair.outputs if pair.options.steps else pair.results
+        self._is_ordinary = bool(pair.options.steps)  # Otherwise the sequence is one of the search's.
 
     def run(self, sequence: Generation | Stream, runners: Runners, label: str) -> Stepped:
         steps, worst, badness = list[Step](), Made({}, {}, 0, {}), -1.0
@@ -108,7 +111,7 @@ class Stepper:
                 errors = dict(made.errors)
                 judged = postprocess.of_both(self._criteria.pair, made.a, made.b, errors, f"step {number}")
                 choosing, made = made, Made(*judged, made.rows, errors)
-                readings = self._read(made, Context(made.rows, sequence.labels(number)), shadows)
+                readings = self._read(made, Context(made.rows, sequence.labels(number)), shadows, badness)
                 if steps:  # Without outputs, `postprocess` does not tell what it calls them.
                     readings = {port: readings.get(port, _MISSING) for port in steps[0].readings}
                 steps.append(Step(readings, choices_at(sequence, number, choosing)))
@@ -121,7 +124,7 @@ class Stepper:
         }
         return Stepped(tuple(steps), together, worst, made.errors)
 
-    def _read(self, made: Made, context: Context, shadows: "_Shadows") -> dict[Port, Reading]:
+    def _read(self, made: Made, context: Context, shadows: "_Shadows", worst: float) -> dict[Port, Reading]:
         every = output_stats.read(self._criteria, made.a, made.b, context)
         readings = (
             every
@@ -131,8 +134,20 @@ class Stepper:
         # A model's own random numbers could not be drawn again along the way.
         refereed = {port for port, each in readings.items() if self._criteria.is_refereed(port, each)}
         wanted = () if self._has_random_nodes else refereed
+        # Where another test is in force, the referee would take longer over each step than a small model.
+        # It still sees each step that is the worst so far, so `rejudge` can tell a fault from an open case.
+        ruled = {
+            port: each
+            for port, each in readings.items()
+            if port in refereed or each.gap.rounding or each.gap.badness > worst
+        }
         model = self._criteria.pair.a.model
-        return self._referee.rule(readings, (made.a, made.b), lambda: model, shadows.run, True, wanted)
+        ruled = self._referee.rule(
+            ruled, (made.a, made.b), lambda: model, shadows.run, self._is_ordinary, wanted
+        )
+        return {
+            port: ruled.get(port) or each._replace(rounding=_UNSETTLED) for port, each in readings.items()
+        }
 
 
 class _Shadows(ExitStack):

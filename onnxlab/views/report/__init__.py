@@ -4,7 +4,7 @@ A new result type derives from `Reported` and writes `_describe`. That gives it 
 and a page, and lets the command print it.
 """
 
-from onnxlab.views.report.parts import Code, Notes, Part, Picture, Remark, Section, Sentence, Table
+from onnxlab.views.report.parts import Code, Notes, Part, Picture, Remark, Section, Sentence, Table, Texts
 from onnxlab.views.report.reported import Reported, describe
 from onnxlab.views.report.to_html import as_html
 from onnxlab.views.report.to_markdown import as_markdown
@@ -20,6 +20,7 @@ __all__ = [
     "Section",
     "Sentence",
     "Table",
+    "Texts",
     "as_html",
     "as_markdown",
     "as_text",

@@ -3,7 +3,7 @@
 A report is short, as in a repr or a notebook, or `full`, as on a page or with the command's `--detail`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -65,6 +65,14 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Texts:
+    """What both models generate, shaded by the KL. Like a picture, it is left out of plain text."""
+
+    tokens: Mapping[str, pd.DataFrame]  # for "a" and "b"
+    rest: str = ""  # stands for what B's text lacks
+
+
+@dataclass(frozen=True)
 class Section:
     """Parts under a title. Text cannot fold, so there a `folded` section shows only in a full report."""
 
@@ -78,7 +86,7 @@ class Section:
         return cls(title, [table] if len(table.frame) else [], folded)
 
 
-Part = Sentence | Notes | Remark | Code | Table | Picture | Section
+Part = Sentence | Notes | Remark | Code | Table | Picture | Texts | Section
 Printable = Sentence | Remark | Code | Table
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from onnxlab.views import html
-from onnxlab.views.report.parts import Code, Notes, Part, Picture, Remark, Section, Sentence, Table
+from onnxlab.views import html, steps
+from onnxlab.views.report.parts import Code, Notes, Part, Picture, Remark, Section, Sentence, Table, Texts
 
 
 def as_html(parts: Iterable[Part], full: bool = False) -> html.Html:
@@ -26,6 +26,8 @@ def _element(part: Part, full: bool) -> html.Html:
             from onnxlab.views.figure import png
 
             return html.image(png(part.draw()), part.alt)
+        case Texts():
+            return steps.side_by_side(part.tokens, part.rest)
         case Section():
             body = as_html(part.parts, full)
             return body and html.section(part.title, body, open=not part.folded)

@@ -132,6 +132,8 @@ def _are_current(*sides: Any) -> bool:
 
 
 def _searches(options: Mapping[str, Any]) -> bool:
+    if options.get("steps"):
+        return False
     if (search := options.get("search")) is not None:
         return bool(search)
     return (

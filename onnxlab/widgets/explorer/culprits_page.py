@@ -38,6 +38,7 @@ class CulpritsPage(Page):
         self._blamed: Comparison | None = None
         self._impact: pd.DataFrame | None = None
         self._sample: int | None = None  # the one to blame, in place of the worst
+        self._step: int | None = None  # of that sample
         self._within: tuple[str, Collection[str] | None] = "", None
         self._plot, self.values = Text("onnxlab-plot"), Text("onnxlab-plot", "onnxlab-result")
         self._table = Table(host, self._choose, rows=5, leads=viewer is not None)
@@ -56,16 +57,16 @@ class CulpritsPage(Page):
         """None until blame has run."""
         return None if self._blamed is None else self._culprits
 
-    def blame(self, sample: int) -> None:
-        """Explain this sample, and not the worst one."""
+    def blame(self, sample: int, step: int | None = None) -> None:
+        """Explain this sample, or one of its steps, and not the worst."""
         with self._host.painting:
             self._forget()
-            self._sample = sample
+            self._sample, self._step = sample, step
 
     def update(self, result: Result) -> None:
         last, self._result = self._result, result
         if last is None or _blamed_run(result) != _blamed_run(last):
-            self._sample = None
+            self._sample = self._step = None
             self._forget()
         if result.comparison is None:
             self._plot.value = html.muted(NOT_COMPARED)
@@ -116,7 +117,9 @@ class CulpritsPage(Page):
         if self._blamed is None or self._result is None:
             return Code()
         blamed, lines = "comparison", []
-        if self._sample is not None:
+        if self._sample is not None and self._layers.step.notna().any():
+            blamed = f"comparison.at({self._step}, {self._sample})"
+        elif self._sample is not None:
             subject = self._result.subject.with_variables(self._variables)
             data = f", inputs={subject.options['inputs']}" if "inputs" in subject.options else ""
             options = "".join(
@@ -146,13 +149,15 @@ class CulpritsPage(Page):
             self._viewer.describe()
 
     def _investigate(self, select: bool) -> None:
-        result, sample = self._result, self._sample
+        result, sample, step = self._result, self._sample, self._step
         if result is None or (blamed := result.comparison) is None:
             return
         progress.report("Comparing layers")
         try:
             with warm_sessions():
-                if sample is not None:
+                if sample in set(blamed.steps["sample"]):
+                    blamed = blamed.at(step, sample)
+                elif sample is not None:
                     options = self._runs.options(result.chosen)
                     feed = blamed.feed(sample, inputs=options.get("inputs"))
                     running = {name: value for name, value in options.items() if name in _RUNNING}
@@ -169,7 +174,7 @@ class CulpritsPage(Page):
         clean = html.muted("No layer adds error of its own.") if culprits.empty else ""
         labels = {identity: row for row, identity in enumerate(_identities(layers))}
         with self._host.painting:
-            if sample != self._sample:
+            if (sample, step) != (self._sample, self._step):
                 return
             self._tried, self._blamed, self._plot.value = True, blamed, html.join(about, plot, clean)
             self._layers, self._notes.value = layers, html.bullets(blamed.notes)
@@ -256,9 +261,11 @@ class CulpritsPage(Page):
                 self._offer_plot()
 
 
-def _blamed_run(result: Result) -> tuple[object, int | None]:
-    """Another tolerance can make another sample the worst."""
-    return result.run, None if result.comparison is None else result.comparison.worst_sample
+def _blamed_run(result: Result) -> tuple[object, object]:
+    """Another tolerance can make another sample the worst, and another step the first to go wrong."""
+    if result.comparison is None or "steps" in result.subject.options:
+        return result.run, id(result.comparison)
+    return result.run, result.comparison.worst_sample
 
 
 def _identities(layers: pd.DataFrame) -> list[tuple[str, Any, Any]]:

@@ -28,6 +28,7 @@ from onnxlab.widgets.explorer.page import Page
 from onnxlab.widgets.explorer.repair_page import RepairPage
 from onnxlab.widgets.explorer.run_pages import InputsPage, OutputsPage
 from onnxlab.widgets.explorer.speed_page import SpeedPage
+from onnxlab.widgets.explorer.steps_page import StepsPage
 from onnxlab.widgets.explorer.structure_pages import ChangesPage, NodesPage, WeightsPage
 from onnxlab.widgets.explorer.tabs import Tabs
 from onnxlab.widgets.explorer.viewer import Viewer
@@ -171,11 +172,12 @@ class Explorer(Panel):
         if culprits is None:
             return changes + listings
         outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host, viewer is not None)
+        steps = [StepsPage(host, culprits.blame)] if self._runs.given.get("steps") else []
         if viewer is None:
-            return [outputs, culprits, inputs]
+            return [*steps, outputs, culprits, inputs]
         mending = RepairPage(self._runs, self._variables, self._models[1].name, host)
         speed = SpeedPage(self._runs, self._variables, viewer, host)
-        return [*changes, culprits, *listings, outputs, inputs, mending, speed]
+        return [*steps, *changes, culprits, *listings, outputs, inputs, mending, speed]
 
     def _show_first_change(self) -> None:
         if self._diff is None or self._viewer is None:
