@@ -24,6 +24,7 @@ def test_a_requirement_covers_only_its_subject():
     result = on_heads(heads(boxes="100"), require="top1 >= 0.98")
     assert result.outputs.status.tolist() == ["match", "mismatch"] and "keeps its own test" in result.reason
     assert result.scores.output.tolist() == ["logits"]
+    assert on_heads(heads(boxes="100"), require="cosine >= 0.99").verdict == "mismatch"
 
 
 def test_outputs_that_nothing_tells_apart_keep_their_own_tests_until_one_is_named():

@@ -144,10 +144,14 @@ class Scorer:
     def _of_a_score(self) -> Subjects:
         return subjects.of_a_score(self._pair, self._by_rows)
 
+    @cached_property
+    def _of_values(self) -> Subjects:
+        return subjects.of_values(list(self._a))
+
     def _subjects(self, score: Score) -> Subjects:
         if score.about in ("classes", "score"):
             return self._of_classes if score.about == "classes" else self._of_a_score
-        return Subjects(list(self._a), True)
+        return self._of_values if score.about == "values" else Subjects(list(self._a), True)
 
     def _axis(self, port: Port) -> int | None:
         """Where the graph is silent, labels may tell: they have every axis but that of the classes."""

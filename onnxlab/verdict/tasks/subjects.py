@@ -50,6 +50,11 @@ def of_a_score(pair: Pair, outputs: Mapping[Port, np.ndarray]) -> Subjects:
     return _clearest(pair, outputs, single or floats, {"Sigmoid"}, [])
 
 
+def of_values(ports: Sequence[Port]) -> Subjects:
+    """Boxes that are a hundred times too large have a cosine of 1, so beside other outputs they stay out."""
+    return Subjects([port for port in ports if "box" not in port.name.lower()] or ports, True)
+
+
 def axis_of(pair: Pair, port: Port, value: np.ndarray, detector: detection.Layout | None) -> int | None:
     """Where an output's classes lie. None if that is ambiguous."""
     if not _is_float(value) or value.ndim == 1:
