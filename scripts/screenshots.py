@@ -1,4 +1,4 @@
-"""Take the pictures in docs/images, in real JupyterLab. Needs Chromium, and downloads MiniLM."""
+"""Take the pictures in docs/images, in real JupyterLab. Needs Chromium, and downloads MiniLM and SmolLM2."""
 
 import os
 import shutil
@@ -17,6 +17,7 @@ sys.path.append(str(ROOT / "tests"))
 
 from browser.driver import lab_at, live, server  # noqa: E402
 from support.real_models import minilm  # noqa: E402
+from support.real_pairs import DECODER, smollm2  # noqa: E402
 
 GELU = """\
 d = Div(x, 1.4142135)
@@ -41,6 +42,24 @@ def shoot(lab, name, source, with_source=False, colour=None):
         expect(view.locator(".onnxlab-map")).not_to_contain_text("differ")
     expect(output.locator(".onnxlab-snapshot")).to_be_hidden()
     subject = lab.page.locator(".jp-CodeCell").last if with_source else output.locator(".onnxlab")
+    save(subject, name)
+
+
+def shoot_steps(lab):
+    for name, form in (("smollm2.onnx", "float"), ("smollm2_q4.onnx", "int4")):
+        shutil.copy(smollm2(form), lab.folder / name)
+    prompts = '--prompt "The capital of France is" --prompt "def fibonacci(n):"'
+    view = live(
+        lab.run(
+            f"%onnxdiff smollm2.onnx smollm2_q4.onnx --steps 32 --tokenizer {DECODER} {prompts} --require kl<0.05"
+        )
+    )
+    view.locator(".onnxlab-tokens [data-key='a2']").click()
+    expect(view).to_contain_text("Culprits at step")
+    save(view.locator(".widget-tab"), "steps")
+
+
+def save(subject, name):
     image = Image.open(BytesIO(subject.screenshot(animations="disabled", style=UNCLUTTERED)))
     paletted(image.convert("RGBA")).save(path := ROOT / f"docs/images/{name}.png", optimize=True)
     print(f"{path.name}: {path.stat().st_size / 1e3:.0f} kB")
@@ -56,5 +75,6 @@ if __name__ == "__main__":
         lab.run("%load_ext onnxlab")
         shoot(lab, "explorer", "%onnxdiff model.onnx model_quantized.onnx", with_source=True)
         shoot(lab, "pattern-lab", f"%%onnxmatch model.onnx\n{GELU}")
+        shoot_steps(lab)
         lab.theme("Dark")
         shoot(lab, "culprits", "%onnxdiff model.onnx model_quantized.onnx --layers", colour="own error")

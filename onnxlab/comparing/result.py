@@ -319,6 +319,11 @@ class Comparison(LayerMembers, StepMembers, Reported):
         failing = [finding.port for finding in self._judge.outputs if finding.status == "mismatch"]
         if failing and self._evidence.pair.options.postprocess:
             failing = self._evidence.pair.outputs
+        if failing and any(sample.steps for sample in self._evidence.samples):  # The state led to them too.
+            failing = [
+                *failing,
+                *filter(self._evidence.pair.interfaces.is_state, self._evidence.pair.all_outputs),
+            ]
         suspects = {region.number for region in changes.leading_to(failing) if region.has_run(visited)}
         if len(suspects) < 2:
             return suspects

@@ -5,7 +5,7 @@ would wire it so that the fault is undone. Then comes the graph, and last the sh
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,18 +71,36 @@ def given(model: Model, state: Mapping[str, str]) -> Wiring:
     return wiring
 
 
-def evident(model: Model, taken: Collection[str] = ()) -> Wiring:
-    """The state that names and the graph show. The `taken` inputs are known to be something else."""
-    inputs = [name for name in model.fed_inputs if name not in taken]
-    wiring = _by_names(model, inputs)
-    if len(wiring) == len(model.fed_inputs):  # Something must be the data, as in `in_audio` and `out_audio`.
-        wiring = {output: name for output, name in wiring.items() if _STATE_WORDS.search(_stem(name))}
-    free = [name for name in inputs if name not in wiring.values()]
-    for name in free:
-        outputs = [each for each in _successors(model, name, may_append=bool(taken)) if each not in wiring]
-        if len(outputs) == 1 and _fits(model, outputs[0], name):
-            wiring[outputs[0]] = name
-    return wiring
+def by_names(model: Model) -> Wiring:
+    """The outputs whose names are those of inputs, but for words such as "new" and "past"."""
+    by_stem: dict[str, list[str]] = {}
+    for name in model.fed_inputs:
+        by_stem.setdefault(_stem(name), []).append(name)
+    claims: dict[str, list[str]] = {}
+    for output in model.main.outputs:
+        stem, is_timed = _stem(output), not _TIMES.isdisjoint(_words(output))
+        # torch calls an LSTM's last state `hn` or `h_n`, and its first `h0`.
+        stems = [stem, stem[:-1], f"{stem[:-1]}0"] if stem.endswith("n") else [stem]
+        names = (
+            name for each in stems if is_timed or each.strip("0123456789") for name in by_stem.get(each, ())
+        )
+        if len(fitting := [name for name in names if name != output and _fits(model, output, name)]) == 1:
+            claims.setdefault(fitting[0], []).append(output)
+    # The first input is the data, as in `in_audio` and `out_audio`, unless its name says that it is state.
+    for name in model.fed_inputs[:1]:
+        if len(model.fed_inputs) == 1 or not (_STATE_WORDS.search(_stem(name)) or _TIMES & {*_words(name)}):
+            claims.pop(name, None)
+    return {outputs[0]: name for name, outputs in claims.items() if len(outputs) == 1}
+
+
+def by_graph(model: Model, inputs: Sequence[str], may_append: bool) -> Wiring:
+    """The outputs that an operator makes as the next version of one of these inputs."""
+    successors = {name: list(_successors(model, name, may_append)) for name in inputs}
+    return {
+        found[0]: name
+        for name, found in successors.items()
+        if len(found) == 1 and _fits(model, found[0], name)
+    }
 
 
 def by_shapes(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> Wiring:
@@ -118,24 +136,6 @@ def _in_order(fitting: Mapping[str, Sequence[str]]) -> Wiring:
         if free := [output for output in fitting[name] if output not in wiring]:
             wiring[free[-1]] = name
     return dict(reversed(wiring.items()))
-
-
-def _by_names(model: Model, inputs: Sequence[str]) -> Wiring:
-    by_stem: dict[str, list[str]] = {}
-    for name in inputs:
-        by_stem.setdefault(_stem(name), []).append(name)
-    claims: dict[str, list[str]] = {}
-    for output in model.main.outputs:
-        stem, is_timed = _stem(output), not _TIMES.isdisjoint(_words(output))
-        # torch calls an LSTM's last state `hn` or `h_n`, and its first `h0`.
-        stems = [stem, stem[:-1], f"{stem[:-1]}0"] if stem.endswith("n") else [stem]
-        names = [
-            name for each in stems if is_timed or each.strip("0123456789") for name in by_stem.get(each, ())
-        ]
-        names = [name for name in names if name != output and _fits(model, output, name)]
-        if len(names) == 1:
-            claims.setdefault(names[0], []).append(output)
-    return {outputs[0]: name for name, outputs in claims.items() if len(outputs) == 1}
 
 
 def _words(name: str) -> list[str]:

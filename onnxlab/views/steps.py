@@ -90,7 +90,7 @@ def _spans(tokens: pd.DataFrame, side: str) -> Iterator[Html]:
 def _span(text: str, kl: float, is_other: bool = False, attributes: str = "") -> Html:
     level = (math.log10(max(kl, 10.0**_PALEST)) - _PALEST) / (_DARKEST - _PALEST) if math.isfinite(kl) else 1
     red, green, blue = bytes.fromhex(RED[1:])
-    style = f"background:rgba({red},{green},{blue},{0.6 * min(level, 1):.2f});padding:2px 0"
+    style = f"background:rgba({red},{green},{blue},{0.65 * min(level, 1) ** 2:.2f});padding:2px 0"
     style += ";border-bottom:2px solid" * is_other
     return Html(f'<span style="{style}"{attributes}>{html.join(text)}</span>')
 

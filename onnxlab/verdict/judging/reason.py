@@ -102,7 +102,7 @@ def _located(finding: Finding) -> str:
     sample = finding.sample
     if None in (finding.port.a, finding.port.b):
         return f"output {quote(finding.port.name)} {finding.detail}"
-    step = "" if finding.step is None else f"first at step {finding.step}"
+    step = "" if finding.step is None else f"{'first ' * (not sample.errors)}at step {finding.step}"
     where = filter(None, (f"sample {sample.number}{_files(sample)}", step, sample.sizes))
     text = f"{describe(finding)} ({', '.join(where)})"
     if sample.overflow:

@@ -99,8 +99,15 @@ def find(
         raise OptionError("state feeds two outputs to one input. Give each input one output.")
     in_a = _wiring(a, steps, given, {})
     in_b = in_a if b is a else _wiring(b, steps, given, _translated(in_a, *ports))
-    found = Interfaces(_interface(a, in_a, steps), _interface(b, in_b, steps))
-    if steps is True and not found.has_state and given is None:
+    # A stream may also consist of tokens, but then all that goes with them is the user's to give.
+    reads_tokens = steps is not True and bool(steps or in_a or in_b)
+    found = Interfaces(
+        *(
+            Interface(state.links(model, wiring), decoder.find(model, wiring) if reads_tokens else None)
+            for model, wiring in ((a, in_a), (b, in_b))
+        )
+    )
+    if steps is True and not found.has_state:
         raise OptionError(
             f"steps=True needs state, but no output of {quoted(a.main.outputs)} is known to feed an input of "
             f"{quoted(a.fed_inputs)}. Say which does, with state={{output: input}}."
@@ -115,36 +122,33 @@ def find(
     return found
 
 
-def _interface(model: Model, wiring: Wiring, steps: Steps) -> Interface:
-    """A stream may also consist of tokens, but then all that goes with them is the user's to give."""
-    reads_tokens = steps is not True and bool(steps or wiring)
-    return Interface(state.links(model, wiring), decoder.find(model, wiring) if reads_tokens else None)
-
-
 def _wiring(model: Model, steps: Steps, given: Mapping[str, str] | None, like_a: Wiring) -> Wiring:
-    """B is wired as A is where their names correspond, since that is how it would be used in A's place."""
-    if given is not None and (wiring := state.given(model, given)):
-        return wiring
-    if given is not None and not like_a:
-        return {} if not given else _wiring(model, steps, None, {})
-    if len(model.fed_inputs) < 2:
-        return like_a
-    reader = decoder.find(model, like_a) if steps is not True and len(model.main.outputs) > 1 else None
-    taken = reader.names if reader else []
-    own = state.evident(model, taken) if given is None else {}
-    wiring = like_a | {
-        out: name for out, name in own.items() if out not in like_a and name not in like_a.values()
-    }
+    """Where its names say nothing, B is wired as A is, since that is how it would be used in A's place."""
+    if given == {}:
+        return {}
+    wiring = _merged(state.given(model, given or {}), state.by_names(model), like_a)
+    reader = decoder.find(model, wiring) if steps is not True and len(model.main.outputs) > 1 else None
+    free = [name for name in model.fed_inputs if not reader or name not in reader.names]
+    if len(model.fed_inputs) > 1:
+        wiring = _merged(wiring, state.by_graph(model, free, may_append=bool(reader or steps)))
     if not steps:  # Nobody has said that there is state. If all outputs seem to be, it is the data.
         return wiring if given or len(wiring) < len(model.main.outputs) else {}
     if wiring:
         return wiring
-    free = [name for name in model.fed_inputs if name not in taken and "encoder" not in name][
-        0 if taken else 1 :
-    ]
+    # The first input is the data, and so is an encoder's output.
+    inputs = [name for name in (free if reader else free[1:]) if "encoder" not in name]
     return state.by_shapes(
-        model, free, [name for name in model.main.outputs if not reader or name != reader.logits]
+        model, inputs, [name for name in model.main.outputs if not reader or name != reader.logits]
     )
+
+
+def _merged(*wirings: Wiring) -> Wiring:
+    """An earlier one has the say on its outputs and its inputs."""
+    merged: Wiring = {}
+    for output, name in (link for wiring in wirings for link in wiring.items()):
+        if output not in merged and name not in merged.values():
+            merged[output] = name
+    return merged
 
 
 def _translated(wiring: Wiring, inputs: Sequence[Port], outputs: Sequence[Port]) -> Wiring:

@@ -96,6 +96,24 @@ class Generation(_Sequence):
         """Each up to its end token."""
         return [row[: last + 1].tolist() for row, last in zip(self.tokens, self._last_steps, strict=True)]
 
+    def alone(self, row: int) -> "Generation":
+        """One row without its padding, and with the tokens that it has so far."""
+        is_real = self.text.mask[row, -self.text.ids.shape[1] :][: self._prompt_length]
+
+        def of_row(letter: Letter) -> _Values:
+            decoder, fed = self.decoder(letter), self._fed(self.first, letter)
+            rows = {
+                name: value[row : row + 1] if np.shape(value)[:1] == (self.rows,) else value
+                for name, value in fed.items()
+                if name not in decoder.names
+            }
+            return rows | {decoder.tokens: self.text.ids[row : row + 1, : self._prompt_length][:, is_real]}
+
+        alone = Generation(self.pair, self.first._replace(a=of_row("A"), b=of_row("B")), self.count)
+        for step, token in enumerate(self.tokens[row]):
+            alone.append(step, np.array([token]))
+        return alone
+
     def decoder(self, letter: Letter) -> Decoder:
         found = self.pair.interfaces.of(letter).decoder
         assert found

@@ -51,10 +51,15 @@ class _OwnError(NamedTuple):
 
 def trace(evidence: Evidence, number: int, wrong: int, stays: bool) -> Traced:
     """With `stays`, an error that step `wrong` makes itself is not followed back to its onset."""
-    pair = evidence.pair
+    pair, sequence = evidence.pair, sequence_of(evidence, number)
+    choices = evidence.samples[number].steps[wrong].choices
+    pads_alike = len({each.decoder.pads_right for each in pair.interfaces if each.decoder}) < 2
+    if isinstance(sequence, Generation) and sequence.text.is_padded and not pads_alike:
+        # Their caches would hold the padding in different places.
+        sequence = sequence.alone(max(choices, key=lambda each: each.kl).row if choices else 0)
     with replay(evidence) as again:
         runners = {side.letter: runner for side in pair.sides if (runner := again.runner(side, number))}
-        tracer = _Tracer(sequence_of(evidence, number), again.worker, runners)
+        tracer = _Tracer(sequence, again.worker, runners)
         if pair.has_two_graphs and all(each.links for each in pair.interfaces):
             return tracer.through_state(evidence.samples[number], wrong, stays)
         return tracer.at_once(wrong)

@@ -31,7 +31,7 @@ def test_each_variant_runs_on_its_own_state():
 def test_a_cluster_gives_the_same_steps():
     distributed = pytest.importorskip("distributed")
     stream = {"inputs": CHUNKS, "batch_size": 1, "steps": True}
-    with distributed.Client(n_workers=1, processes=False, dashboard_address=None) as client:
+    with distributed.Client(n_workers=1, processes=False, dashboard_address="127.0.0.1:0") as client:
         for a, b, options in ((A, SWAPPED, PROMPTS), (detector(), detector(0.02), stream)):
             there, here = compare(a, b, client=client, **options), compare(a, b, **options)
             assert there.steps.equals(here.steps) and there.divergences.equals(here.divergences)

@@ -59,7 +59,7 @@ def test_a_fault_is_followed_back_to_its_step_and_node(fault, require):
     result = run(A, decoder(fault), require=require)
     assert result.verdict == "mismatch"
     assert result.steps.query("not max_abs < 1e-4").step.min() == shown
-    assert require or f"first at step {shown}" in result.reason
+    assert require or f"at step {shown}," in result.reason
     first = result.culprits.iloc[0]
     assert first.step == step and first.name_b in (node, node.replace("key", "value") * (fault == "swap"))
 
@@ -88,6 +88,16 @@ def test_other_forms_of_one_decoder_match_on_a_padded_batch(other):
         result = run(a, b, PROMPTS, batch_size=3)
         assert result, result.reason
         assert result.divergences.text_a.tolist() == alone and result.divergences.row.tolist() == [0, 1, 2]
+
+
+def test_sides_that_pad_differently_are_blamed_on_one_row():
+    culprits = run(A, decoder("leak", grouped=True), PROMPTS, batch_size=3).culprits
+    assert culprits[["name_b", "step"]].values.tolist() == [["present.0.value", 0]]
+
+
+def test_state_that_is_not_given_is_still_found():
+    result = run(A, decoder("leak"), state={"present.1.*": "past_key_values.1.*"})
+    assert "first at step 1" in result.reason and result.coverage.status.tolist() == ["differs"]
 
 
 def test_a_row_stops_at_its_end_token():

@@ -50,6 +50,16 @@ def test_state_is_found_by_its_name_or_its_shape(names):
     )
 
 
+def test_the_data_is_not_taken_for_state():
+    text = """g (float[1,4] in_audio, float gain, float[1,4] in_state)
+        => (float[1,4] out_audio, float[1,4] out_state)
+        { louder = Mul(in_audio, gain) out_state = Add(louder, in_state) out_audio = %s(out_state) }"""
+    stream = [{"in_audio": np.ones((1, 4)), "gain": 1}, {"in_audio": np.full((1, 4), -3)}]
+    assert compare(
+        parse(text % "Abs"), parse(text % "Relu"), inputs=stream, steps=True
+    ).steps.max_abs.tolist() == [0, 2]
+
+
 def test_state_is_compared_when_it_is_asked_for():
     result = compare(detector(), detector(0.02), inputs=STREAM, steps=True, outputs=["stateN"])
     assert result.steps.rel_l2[0] == pytest.approx(0.02, rel=1e-4)

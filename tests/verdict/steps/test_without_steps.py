@@ -65,6 +65,11 @@ def test_a_leak_that_passes_each_single_step_is_found():
     assert compare(detector(), detector(0.02), max_rel_l2=0.05).culprits.node_b[0] == "leak"
 
 
+def test_a_model_without_a_cache_meets_an_empty_one():
+    result = compare(decoder(cache=None), A, outputs=["logits"])
+    assert result, result.reason
+
+
 def test_a_sound_form_passes_the_search():
     result = compare(A, decoder(cache="float16"))
     assert result, result.reason
