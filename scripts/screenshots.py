@@ -49,11 +49,8 @@ def shoot_steps(lab):
     for name, form in (("smollm2.onnx", "float"), ("smollm2_q4.onnx", "int4")):
         shutil.copy(smollm2(form), lab.folder / name)
     prompts = '--prompt "The capital of France is" --prompt "def fibonacci(n):"'
-    view = live(
-        lab.run(
-            f"%onnxdiff smollm2.onnx smollm2_q4.onnx --steps 32 --tokenizer {DECODER} {prompts} --require kl<0.05"
-        )
-    )
+    flags = f"--steps 32 --tokenizer {DECODER} {prompts} --require kl<0.05"
+    view = live(lab.run(f"%onnxdiff smollm2.onnx smollm2_q4.onnx {flags}"))
     view.locator(".onnxlab-tokens [data-key='a2']").click()
     expect(view).to_contain_text("Culprits at step")
     save(view.locator(".widget-tab"), "steps")

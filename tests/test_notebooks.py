@@ -12,6 +12,7 @@ executed = runpy.run_path(str(ROOT / "scripts/refresh_notebooks.py"))["executed"
 VERDICTS = {
     "tour": ["Mismatch", "Mismatch", "Match", "Mismatch"],
     "minilm_drift": ["Mismatch", "Match"],
+    "int4_decoder": ["Mismatch"],
     "pattern_to_rewrite": ["Mismatch", "Match", "Match", "Match", "Match"],
 }
 
@@ -30,6 +31,8 @@ def verdicts(notebook):
 def test_it_runs(path, request):
     if "hf_hub_download" in path.read_text("utf-8"):
         request.getfixturevalue("minilm")
+    if "transformers" in path.read_text("utf-8"):
+        pytest.importorskip("transformers")
     assert verdicts(executed(path)) == VERDICTS[path.stem]
 
 
