@@ -38,7 +38,10 @@ class Label(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """What an optimizer made of one side's nodes. In `layer`, A is that side and B its optimized graph."""
+    """What an optimizer or an engine made of one side's nodes.
+
+    In `layer`, A is that side as it is meant, and B is its optimized graph, or itself on that engine.
+    """
 
     side: Literal["a", "b"]
     layer: "Layer"
@@ -62,6 +65,7 @@ class Layer:
     dtypes_b: Mapping[str, np.dtype]  # of B's paired tensors, as the runs showed them
     loop: "Layer | None" = None  # the Loop or Scan of the main graph that this layer is inside
     fusion: Fusion | None = None  # that makes this layer's error
+    follows_spec: str = ""  # the side that onnx's evaluator agrees with: a, b, both or neither
 
 
 def label(side: Side, inlined: Inlined, principal: Node | None = None) -> Label:

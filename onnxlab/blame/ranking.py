@@ -59,6 +59,8 @@ def _badness(measurement: Measurement) -> float:
 
 def _status(piece: Piece, measured: Mapping[TensorPair, Measurement], harmless: bool) -> Status:
     measurement = measured[piece.pair]
+    if measurement.failure and _fails_on_bad_inputs(measurement, [measured[each] for each in piece.sources]):
+        return Status("inherited", f"it is right on A's values, but {measurement.failure}")
     if measurement.failure:
         return Status("failed", measurement.failure)
     if harmless:
@@ -75,6 +77,12 @@ def _status(piece: Piece, measured: Mapping[TensorPair, Measurement], harmless: 
         return Status("uncaptured")
     word = "same" if measurement.accumulated.rounding else "inherited"
     return Status(word, "" if measurement.own else "its own error could not be measured")
+
+
+def _fails_on_bad_inputs(measurement: Measurement, inputs: Sequence[Measurement]) -> bool:
+    """Whether a piece fails only on what an earlier layer got wrong, such as a shape."""
+    is_right = measurement.own is not None and measurement.own.rounding
+    return is_right and any(each.accumulated and not each.accumulated.rounding for each in inputs)
 
 
 def _fault(piece: Piece, measurement: Measurement, inputs: Sequence[Measurement]) -> Status | None:

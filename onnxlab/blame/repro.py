@@ -23,9 +23,13 @@ from onnxlab.graph.names import FreshNames, rename
 from onnxlab.graph.storage.save import save
 from onnxlab.runners import Run
 from onnxlab.runners.pool import borrow
+from onnxlab.runners.settings import ENGINES
 from onnxlab.wording import quote, quoted
 
-_PRODUCER = "onnxlab.save_repro"  # tells a repro from the user's own models in a folder of the same layout
+# These producer names tell a repro from the user's own models in a folder of the same layout.
+_LAYER, _REPORT = "onnxlab.save_repro", "onnxlab.minimize"
+_REPORT_FILES = ["README.md", "repro.py", "inputs.npz", "engine_a.pickle", "engine_b.pickle"]
+_REPORT_FILES += [f"on_{engine}.py" for engine in ENGINES]
 
 
 class _Joint(NamedTuple):
@@ -78,6 +82,16 @@ def save_repro(layer: Layer, folder: str | os.PathLike[str], sources: Collection
     the nodes that it fused, and `b.onnx` what it made of them.
     """
     layer = layer.fusion.layer if layer.fusion else layer
+    a, b = cut_out(layer)
+    has_run = layer.measurement.own or layer.measurement.accumulated
+    expected = fetch(a, a.model.main.outputs, layer.case.timeout, "A") if has_run else []
+    return write(
+        folder, a._replace(outputs=dict(zip(a.model.main.outputs, expected, strict=False))), b, sources
+    )
+
+
+def cut_out(layer: Layer) -> tuple[Run, Run]:
+    """A layer's two pieces as models with one interface, and the real values that they start from."""
     case, pair, fresh = layer.case, layer.piece.pair, FreshNames()
     a, b = case.a.model, case.b.model
     feed, sources_b = _shared_inputs(layer, fresh)
@@ -104,11 +118,7 @@ def save_repro(layer: Layer, folder: str | os.PathLike[str], sources: Collection
     if gap := layer.measurement.own or layer.measurement.accumulated:
         _declare_output(piece_a, gap.dtype_a, gap.shape_a)
         _declare_output(piece_b, gap.dtype_b, gap.shape_b)
-    piece_a.producer_name = piece_b.producer_name = _PRODUCER
-    models = {"a": a.derive(piece_a), "b": b.derive(piece_b)}
-    expected = fetch(Run(models["a"], case.a.runtime, feed, {}), [output], case.timeout, "A") if gap else []
-    arrays = {"input": feed, "output": dict(zip([output], expected, strict=False))}
-    return _write(Path(os.path.expanduser(folder)), models, arrays, sources)
+    return Run(a.derive(piece_a), case.a.runtime, feed, {}), Run(b.derive(piece_b), case.b.runtime, feed, {})
 
 
 def _shared_inputs(layer: Layer, fresh: FreshNames) -> tuple[dict[str, Any], dict[str, _Joint]]:
@@ -193,16 +203,24 @@ def _declare_output(piece: ModelProto, dtype: str, shape: tuple[int, ...] | None
         declared.CopyFrom(helper.make_tensor_type_proto(element_type, shape))
 
 
-def _write(
-    folder: Path,
-    pieces: Mapping[str, Model],
-    arrays: Mapping[str, Mapping[str, Any]],
+def write(
+    path: str | os.PathLike[str],
+    a: Run,
+    b: Run,
     sources: Collection[str],
+    report: Mapping[str, bytes] | None = None,
 ) -> Path:
+    """Write a repro folder, with A's feed and outputs as test data. `report` has further files by name."""
+    folder, arrays = Path(os.path.expanduser(path)), {"input": a.feed, "output": a.outputs}
     try:
-        with files.replacing_in(folder, _earlier_repro(folder), sources) as draft:
-            for side, piece in pieces.items():
-                save(piece, draft / f"{side}.onnx")
+        with files.replacing_in(folder, _earlier_repro(folder, report or ()), sources) as draft:
+            for side, run in (("a", a), ("b", b)):
+                proto = run.model.copy_proto()
+                proto.producer_name = _REPORT if report else _LAYER
+                save(run.model.derive(proto), draft / f"{side}.onnx")
+            for name, content in (report or {}).items():
+                with files.replacing(draft / name) as file:
+                    file.write(content)
             (data := draft / "test_data_set_0").mkdir()
             for end, values in arrays.items():
                 for index, (name, array) in enumerate(values.items()):
@@ -219,22 +237,25 @@ def _write(
     return folder
 
 
-def _earlier_repro(folder: Path) -> list[Path]:
+def _earlier_repro(folder: Path, wanted: Collection[str]) -> list[Path]:
     """The files of the repro in `folder`. Models or data there that are no repro's are refused."""
     models = [file for file in (folder / "a.onnx", folder / "b.onnx") if os.path.lexists(file)]
     data = [file for end in ("input", "output") for file in folder.glob(f"test_data_set_*/{end}_*.pb")]
-    strangers = [file for file in models if not _is_piece(file)]
+    strangers = [file for file in models if _producer(file) not in (_LAYER, _REPORT)]
+    is_report = any(_producer(file) == _REPORT for file in models)
+    report = [folder / name for name in _REPORT_FILES if is_report]
+    strangers += [folder / name for name in wanted if not is_report and os.path.lexists(folder / name)]
     strangers += [file for file in data if not models or file.parent.name != "test_data_set_0"]
     if strangers:
         raise OptionError(
             f"{quote(folder)} already holds {quote(strangers[0].relative_to(folder))}, and is no repro. "
             "Choose another folder."
         )
-    return [*models, *data]
+    return [*models, *data, *report]
 
 
-def _is_piece(file: Path) -> bool:
+def _producer(file: Path) -> str:
     try:
-        return as_model(file).proto.producer_name == _PRODUCER
+        return as_model(file).proto.producer_name
     except ModelError:
-        return False
+        return ""

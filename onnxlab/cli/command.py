@@ -81,6 +81,8 @@ def _parser() -> Parser:
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained report")
     parser.add_argument("--repair", metavar="FILE", help="mend B until it meets the tolerances, and save it")
     parser.add_argument("--profile", action="store_true", help="also time both models")
+    parser.add_argument("--minimize", metavar="FOLDER", help="on a mismatch, write a minimal bug report")
+    parser.add_argument("--keep-weights", action="store_true", help="let it hold your weights and data")
     add = parser.add_argument_group("onnxdiffer's flags").add_argument
     switch: dict[str, Any] = {"type": int, "choices": (0, 1)}
     add("--onnx_a", metavar="A", help="the reference model")
@@ -148,7 +150,7 @@ def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
     from onnxlab.graph import as_model
 
     run = flags.ort and not flags.no_run
-    for flag in ("layers", "repair", "profile"):
+    for flag in ("layers", "repair", "profile", "minimize"):
         if getattr(flags, flag) and not run:
             raise OptionError(f"--{flag} runs the models. Leave out --no-run.")
     models = as_model(a), as_model(b)
@@ -156,13 +158,18 @@ def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
     target = None if flags.repair is None else _repair_path(flags, models)
     if flags.html and report_path(flags.html) == target:
         raise OptionError("--html and --repair name the same file. Give each its own.")
-    found, show = Findings(*models, _options(flags) if run else None, flags.layers), _printer(flags)
+    found, show = (
+        Findings(*models, _options(flags) if run else None, flags.layers or bool(flags.minimize)),
+        _printer(flags),
+    )
     if not flags.json:
         if flags.struct or not run:
             show(found.structure(flags.detail))
         show(found.verdict(flags.detail))
     if flags.profile and found.comparison is not None and not found.error:
         found.time()
+    if flags.minimize and found.comparison is not None and not found.error:
+        found.minimize(flags.minimize, flags.keep_weights)
     if target and found.comparison is not None and not found.error:
         found.mend(target)
     if not flags.json:

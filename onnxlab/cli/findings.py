@@ -28,7 +28,7 @@ from onnxlab.views.report import (
 )
 from onnxlab.wording import count
 
-_TIMING = (*FEEDING, "runtime_b")
+_TIMING = (*FEEDING, "runtime_a", "runtime_b")
 
 
 class Findings:
@@ -44,6 +44,7 @@ class Findings:
         self.repair: Repair | None = None
         self._saved: Path | None = None
         self._profile: Profile | None = None
+        self._minimized: str | None = None  # the folder of the bug report
         try:
             if options is not None and not self._withheld:
                 self.comparison = compare(a, b, **options)
@@ -60,6 +61,15 @@ class Findings:
         if self.repair:
             self.repair.graph.save(target)
             self._saved = target
+
+    def minimize(self, folder: str, keep_weights: bool) -> None:
+        """If that cannot be done, `error` says why, and the verdict stands."""
+        if self.comparison is not None and self.comparison.verdict == "mismatch":
+            try:
+                self.comparison.minimize(folder, keep_weights)
+                self._minimized = folder
+            except OnnxLabError as error:
+                self.error = type(error)(str(error).replace("keep_weights=True", "--keep-weights"))
 
     def time(self) -> None:
         options = {name: value for name, value in (self._options or {}).items() if name in _TIMING}
@@ -80,6 +90,8 @@ class Findings:
             yield from describe(self.comparison, full)
 
     def speed_and_repair(self, full: bool) -> Iterator[Part]:
+        if self._minimized:
+            yield Remark(f"A minimal bug report is in {naming.discreet(Path(self._minimized).absolute())}.")
         if self._profile is not None:
             yield from describe(self._profile, full)
         if self.repair is not None:
@@ -113,6 +125,7 @@ class Findings:
             fields["profile"] = {
                 name: getattr(self._profile, name) for name in ("reason", "summary", "regions")
             }
+        fields["minimized"] = self._minimized
         return json.dumps(jsonable(fields), indent=2)
 
     def write_html(self, path: str) -> None:

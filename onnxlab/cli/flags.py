@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from onnxlab.cli import functions
 from onnxlab.errors import OptionError
-from onnxlab.runners.settings import LEVELS, Runtime
+from onnxlab.runners.settings import ENGINES, LEVELS, Runtime
 
 _PASSED_ON = (
     *("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine"),
@@ -52,6 +52,10 @@ class Parser(argparse.ArgumentParser):
         add("--tokenizer", metavar="NAME", help="a tokenizer's folder, or its name on the Hugging Face Hub")
         add("--state", type=_link, action="append", metavar="OUT=IN", help="an output that feeds an input")
         add("--optimization", choices=LEVELS, help="ONNX Runtime's optimization level for B")
+        for side in "ab":
+            add(f"--engine-{side}", choices=list(ENGINES), help=f"the engine that runs {side.upper()}")
+        add("--config-b", type=_setting, action="append", metavar="KEY=VALUE", help="such as device=GPU")
+        add("--python-b", metavar="PATH", help="run B under the interpreter of another environment")
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See {self.prog} --help.")
@@ -75,14 +79,17 @@ def compare_options(flags: argparse.Namespace, value: Callable[[str], Any] = str
         if word := getattr(flags, name):
             options[name] = functions.load(given, name) if isinstance(given := value(word), str) else given
     options["dims"] = dict(flags.dim) if flags.dim else None
-    options["runtime_b"] = Runtime(optimization=flags.optimization) if flags.optimization else None
+    options["runtime_a"] = Runtime(engine=flags.engine_a) if flags.engine_a else None
+    for_b = {"optimization": flags.optimization, "engine": flags.engine_b, "python": flags.python_b}
+    for_b = {name: given for name, given in (for_b | {"config": dict(flags.config_b or ())}).items() if given}
+    options["runtime_b"] = Runtime(**for_b) if for_b else None
     return {name: value for name, value in options.items() if value is not None}
 
 
 def refuse_for_variants(flags: argparse.Namespace) -> None:
     """These flags look into one pair. The magic has only some of them."""
     given = {"no_run": not getattr(flags, "ort", True)}
-    for name in ("no_run", "layers", "repair", "profile"):
+    for name in ("no_run", "layers", "repair", "profile", "minimize"):
         if getattr(flags, name, None) or given.get(name):
             raise OptionError(
                 f"--{name.replace('_', '-')} is for two models. Leave it out, or give one variant."
@@ -118,6 +125,13 @@ def _tokenizer(name: str) -> Any:
 def _requirement(text: str) -> str | dict[str, str]:
     output, _, condition = text.rpartition(":")
     return {output.strip(): condition.strip()} if output else text
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not (key and has_value):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, such as device=GPU, not {text!r}")
+    return key, value
 
 
 def _dimension(text: str) -> tuple[str, int]:

@@ -12,7 +12,7 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike
 from onnxlab.inputs.data import Inputs
 from onnxlab.metrics.scores import BUILT_IN, DEFAULT_THRESHOLD
-from onnxlab.runners import Runtime
+from onnxlab.runners.settings import RuntimeLike
 from onnxlab.verdict.judging import requirements
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.options import (
@@ -49,8 +49,8 @@ def compare(
     max_rel_l2: Tolerance = None,
     min_cosine: Tolerance = None,
     timeout: float | None = DEFAULT_TIMEOUT,
-    runtime_a: Runtime | None = None,
-    runtime_b: Runtime | None = None,
+    runtime_a: RuntimeLike | None = None,
+    runtime_b: RuntimeLike | None = None,
     memory_budget: int = DEFAULT_BUDGET,
     search: bool | int | None = None,
     batch_size: int | None = None,
@@ -89,7 +89,8 @@ def compare(
         max_rel_l2: A bound on ‖a − b‖ / ‖a‖, in place of the element test.
         min_cosine: A further condition on each output.
         timeout: Seconds for each load and each run of an ONNX model; None for no limit.
-        runtime_a: How A runs. If neither runtime is given, both models run as in a plain session, fully
+        runtime_a: How A runs: a `Runtime`, or the name of an engine, such as "openvino".
+            If neither runtime is given, both models run as in a plain session, fully
             optimized. If only one is, the other is `Runtime()`, which does not optimize.
         runtime_b: The same for B.
         memory_budget: How many bytes of inner tensors `layers` may hold at a time.
@@ -113,7 +114,7 @@ def compare(
     Raises:
         ModelError: A model cannot be read.
         OptionError: An option does not fit the models.
-        RunError: ONNX Runtime cannot load a model.
+        RunError: ONNX Runtime cannot load a model, or an engine is not installed.
 
     Example:
         >>> result = compare("model.onnx", "model.slim.onnx")

@@ -27,6 +27,7 @@ LAYERS = {
     "span": "int64",
     "optimizer": "string",
     "step": "Int64",
+    "follows_spec": "string",
 }
 IMPACT = {
     **_NAMES,
@@ -86,4 +87,5 @@ def _layer(layer: Layer) -> dict[str, object]:
         "paired_by": layer.piece.pair.found_by,
         "span": len((layer.fusion.layer if layer.fusion else layer).piece.a.own_nodes),
         "optimizer": layer.status.optimizer,
+        "follows_spec": layer.follows_spec,
     }

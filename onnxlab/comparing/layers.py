@@ -12,6 +12,8 @@ import pandas as pd
 from onnxlab.alignment.tensors.proposal import propose
 from onnxlab.blame import impact, repro
 from onnxlab.blame.case import Case
+from onnxlab.blame.engines.specification import with_specification
+from onnxlab.blame.engines.together import with_hidden_fault
 from onnxlab.blame.investigation import Blame, investigate
 from onnxlab.blame.optimizers.attribution import with_optimizers
 from onnxlab.blame.torch_modules import modules
@@ -32,9 +34,11 @@ class Inquiry:
     """Blame, done on first use. It depends on no tolerance, so rejudged comparisons can share it.
 
     `find` gives the case, which may take runs. Where there is none, `why` is the message that says so.
+    `differs` is False where the referee found that rounding explains all.
     """
 
-    def __init__(self, find: Callable[[], Case] | None, why: str = _UNFINISHED) -> None:
+    def __init__(self, find: Callable[[], Case] | None, why: str = _UNFINISHED, differs: bool = True) -> None:
+        self._differs = differs
         self._find, self._why = find, why
         self.found: Blame | None = None
         self._impacts: dict[object, list[impact.Impact]] = {}
@@ -53,7 +57,13 @@ class Inquiry:
         if self.found is None:
             case = self.case
             layers = modules.investigate(case) if case.a.function else investigate(case, propose)
-            self.found = with_optimizers(layers, case, propose)
+            found = with_optimizers(layers, case, propose)
+            if not case.a.function and case.a.runtime != case.b.runtime:
+                is_other_engine = not (case.a.runtime.is_usual and case.b.runtime.is_usual)
+                if self._differs and is_other_engine and not any(each.fusion for each in found.culprits):
+                    found = with_hidden_fault(found, case)
+                found = with_specification(found)
+            self.found = found
         return self.found
 
     def impacts(self, output: str, metrics: ImpactMetrics) -> list[impact.Impact]:

@@ -8,11 +8,11 @@ import pandas as pd
 from onnxlab import progress
 from onnxlab.blame.optimizers.bisection import guilty_optimizers
 from onnxlab.comparing.comparison import Comparison, compare
-from onnxlab.errors import RunError
+from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import ModelLike, as_model
 from onnxlab.inputs.data import repeatable
 from onnxlab.runners import Runtime
-from onnxlab.runners.settings import LEVELS
+from onnxlab.runners.settings import LEVELS, as_runtime
 from onnxlab.verdict.options import DEFAULT_TIMEOUT
 from onnxlab.views.tables import frame
 
@@ -43,7 +43,9 @@ def bisect_optimizers(model: ModelLike, **options: Any) -> pd.DataFrame:
         >>> bisect_optimizers("model.onnx", dims={"batch": 1})[["level", "optimizer", "max_abs"]]
     """
     loaded = as_model(model)
-    base = replace(options.pop("runtime_b", None) or Runtime(), optimization="none")
+    base = replace(as_runtime(options.pop("runtime_b", None)) or Runtime(), optimization="none")
+    if not base.is_built_in:
+        raise OptionError("Only this environment's ONNX Runtime names its optimizers. Use culprits.")
     options.setdefault("runtime_a", base)
     options = repeatable(options)
 

@@ -1,5 +1,6 @@
 """The result of `compare`."""
 
+import os
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import fields, replace
@@ -291,6 +292,30 @@ class Comparison(LayerMembers, StepMembers, Reported):
     def _impact_metrics(self, output: str | None) -> ImpactMetrics:
         return ImpactMetrics(self._judge, self._inquiry.case.sample, output)
 
+    def minimize(self, folder: str | os.PathLike[str], keep_weights: bool = False) -> "Comparison":
+        """Write the smallest repro that still shows the first culprit's fault, and return its comparison.
+
+        The folder has the models, their inputs, a README for a bug report, and a `repro.py` that needs no
+        onnxlab and exits with 1 while the fault shows. It holds none of your names.
+
+        Args:
+            folder: Where to write. An earlier repro in it is replaced, and nothing else is.
+            keep_weights: Whether it may hold parts of your weights and data. By default they are made up.
+
+        Raises:
+            OptionError: The models match, the fault needs `keep_weights`, or the folder cannot be used.
+            RunError: No part of the models shows the fault by itself.
+
+        Example:
+            >>> compare(model, model, runtime_b="openvino").minimize("report")
+        """
+        from onnxlab.comparing.minimizing import minimize  # It calls `compare`, which imports this module.
+
+        if self:
+            raise OptionError("The models match, so there is no fault to minimize.")
+        self._need_two_graphs("minimize")
+        return minimize(self._inquiry, folder, keep_weights, self._subject.files)
+
     def _describe(self, full: bool) -> Iterable[Part]:
         return report.parts(self, full, self._has_coverage, self._describe_steps(full))
 
@@ -356,8 +381,16 @@ def _inquiry(evidence: Evidence, place: _Place) -> Inquiry:
     if evidence.samples[place.sample].timed_out:
         return Inquiry(None)
     if evidence.pair.has_two_graphs or evidence.pair.a.module is not None:
-        return Inquiry(partial(case_of, evidence, *place))
+        return Inquiry(partial(case_of, evidence, *place), differs=_differs(evidence.samples[place.sample]))
     return Inquiry(None, "Layers need two graphs, or a torch module as A. One side shows only its outputs.")
+
+
+def _differs(sample: Sample) -> bool:
+    """Whether a sample shows more than rounding, whatever the tolerances."""
+    rulings = (
+        each.rounding.failing if each.rounding else each.gap.problem for each in sample.readings.values()
+    )
+    return bool(sample.errors) or any(rulings)
 
 
 def _how_to_get(evidence: Evidence, number: int, has_tried: bool) -> str:

@@ -207,7 +207,9 @@ def _literal(value: Any) -> str | None:
         return repr(naming.discreet(Path(os.path.expanduser(value))))
     if isinstance(value, Runtime):
         code = f"onnxlab.{value!r}"
-        for library in value.custom_op_libraries:
+        if callable(value.engine):
+            code = code.replace(repr(value.engine), "YOUR_ENGINE")
+        for library in filter(None, (*value.custom_op_libraries, value.python)):
             code = code.replace(repr(library), repr(naming.discreet(Path(library))))
         return code
     if not isinstance(value, dict | list | tuple) or len(value) > _LONGEST_VALUE:

@@ -1,6 +1,6 @@
 """`profile`, and its result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,8 @@ from onnxlab.profiling.measuring import RUNS_FOR_INTERVAL, Spread
 from onnxlab.profiling.node_times import node_times
 from onnxlab.runners import Run, Runtime
 from onnxlab.runners.pool import borrow
-from onnxlab.views.report import Part, Picture, Reported, Section, Sentence, Table
+from onnxlab.runners.settings import as_runtime
+from onnxlab.views.report import Part, Picture, Remark, Reported, Section, Sentence, Table
 from onnxlab.views.tables import frame
 from onnxlab.wording import count
 
@@ -71,7 +72,7 @@ def profile(
         raise OptionError(f"runs is {runs!r}. Give a whole number from 1.")
     model_a = as_model(a)
     model_b = model_a if b is None else as_model(b)
-    runtimes = {name: options.get(name) or Runtime("all") for name in ("runtime_a", "runtime_b")}
+    runtimes = {name: as_runtime(options.get(name)) or Runtime("all") for name in ("runtime_a", "runtime_b")}
     with progress.shown():
         target = prepare(
             model_a, model_b, **options | runtimes | {"samples": 1, "search": False, "client": None}
@@ -88,10 +89,13 @@ def profile(
             rounds = measuring.whole_runs(worker, sides, runs)
             spreads = [Spread.of(each) for each in rounds]
             times = [
-                node_times(worker, side, spread.median) for side, spread in zip(sides, spreads, strict=True)
+                node_times(worker, side, spread.median) if side.runtime.is_built_in else {}
+                for side, spread in zip(sides, spreads, strict=True)
             ]
         alignment = align(model_a, model_b)
         nodes = tables.nodes(alignment, times, [spread.median for spread in spreads])
+    untimed = [letter for letter, side in zip("AB", sides, strict=False) if not side.runtime.is_built_in]
+    nodes = nodes.assign(**{f"ms_{letter.lower()}": np.nan for letter in untimed})
     subject = Subject.of(model_a, model_b, options | {"runs": runs})
     sources = (subject.a, subject.b)[: len(sides)]
     summary = [
@@ -107,6 +111,7 @@ def profile(
         tables.by_block(nodes),
         reason,
         subject,
+        untimed,
     )
 
 
@@ -150,6 +155,7 @@ class Profile(Reported):
     blocks: pd.DataFrame
     reason: str
     _subject: Subject
+    _untimed: Sequence[str] = ()  # the sides without node times
 
     def plot(self) -> "Figure":
         """Each model's time by operator, the most costly first."""
@@ -163,8 +169,12 @@ class Profile(Reported):
     def _describe(self, full: bool) -> Iterator[Part]:
         yield Sentence("Speed", self.reason)
         yield Section("Whole runs", [Table(self.summary)])
+        if self._untimed:
+            yield Remark(f"{' and '.join(self._untimed)} ran on an engine that does not time single nodes.")
+        if len(self._untimed) == len(self.summary):
+            return
         yield Picture(self.plot, "Time by operator")
-        if self.regions.region.notna().any():
+        if self.regions.region.notna().any() and not self._untimed:
             yield Section("Largest changes in time", [Table(self.regions, _SHOWN, _SHOWN)])
         else:
             nodes = self._without_b(self.nodes[["name_a", "op_a", "block", "ms_a", "ms_b"]])

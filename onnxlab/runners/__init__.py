@@ -2,7 +2,15 @@
 
 from onnxlab.runners.model_runner import ModelRunner
 from onnxlab.runners.run import Run
-from onnxlab.runners.runner import Crash, OutOfMemory, Runner, Signature, Timeout, retry_after_crash
+from onnxlab.runners.runner import (
+    Crash,
+    OutOfMemory,
+    Runner,
+    Signature,
+    Timeout,
+    Unavailable,
+    retry_after_crash,
+)
 from onnxlab.runners.settings import Runtime
 
 __all__ = [
@@ -14,5 +22,6 @@ __all__ = [
     "Runtime",
     "Signature",
     "Timeout",
+    "Unavailable",
     "retry_after_crash",
 ]

@@ -31,11 +31,11 @@ def evaluate(model: Model, feed: dict[str, Any], seconds: float, most_bytes: int
         except (Timeout, Crash):
             raise
         except RunError:
-            return worker.call(_by_reference, _up_to_date(model).to_proto(), feed)
+            return worker.call(_by_reference, up_to_date(model).to_proto(), feed)
         return runner.run(feed)
 
 
-def _up_to_date(model: Model) -> Model:
+def up_to_date(model: Model) -> Model:
     """The reference implementation lacks many operators' early versions, or gives them a later meaning."""
     if model.opsets.get("", schemas.DEFAULT_OPSET) >= schemas.DEFAULT_OPSET:
         return model

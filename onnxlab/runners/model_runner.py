@@ -11,6 +11,7 @@ from onnxlab.errors import RunError
 from onnxlab.graph import Model, as_model
 from onnxlab.graph.storage import scratch, weights
 from onnxlab.runners import engines, serializing
+from onnxlab.runners.engines.engine import Description
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process import sessions, state
 from onnxlab.runners.process.tensor_store import Held
@@ -46,7 +47,9 @@ class ModelRunner:
         self.signature = Signature(
             {value.name: value.type for value in graph.input}, [value.name for value in graph.output]
         )
-        self._kept = reusable and 0 < self._prepared.size <= worker.keep_bytes
+        # A function may have been defined anew under its old name, and another environment upgraded.
+        is_lasting = isinstance(runtime.engine, str) and not runtime.python
+        self._kept = reusable and is_lasting and 0 < self._prepared.size <= worker.keep_bytes
         self._key: Hashable = (self._prepared.fingerprint, repr(runtime)) if self._kept else next(_numbers)
         self._loaded_in: int | None = None
 
@@ -63,7 +66,7 @@ class ModelRunner:
             return
         if not (self._kept and self._worker.call(sessions.find, self._key)):
             # This also imports the engine, while the worker is sure to be alive.
-            engine = self._worker.call(self._engine.describe)
+            engine = self._worker.call(self._engine.describe).name
             size = self._prepared.size if self._kept else 0
             try:
                 self._call(sessions.load, self._key, self._engine, self._prepared.source, self._lean, size)
@@ -144,6 +147,12 @@ class ModelRunner:
     def _check_files(self) -> None:
         for place in self._prepared.files:
             weights.check_fresh(place)
+
+
+def described(runtime: Runtime) -> Description:
+    """An engine's version, device and precision. Raises `Unavailable` if it is not there."""
+    with borrow(None) as worker:
+        return worker.call(engines.of(runtime).describe)
 
 
 def optimized(model: Model, runtime: Runtime, timeout: float | None = None) -> ModelProto:

@@ -22,6 +22,10 @@ class OutOfMemory(RunError):
     """A model needed more memory than there is, or than it was allowed."""
 
 
+class Unavailable(RunError):
+    """An engine cannot load any model, because it is not installed or its settings are wrong."""
+
+
 class Killed(Crash, OutOfMemory):
     """The worker process was ended for its size, by its caller or by the system."""
 

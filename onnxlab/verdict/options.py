@@ -15,6 +15,7 @@ from onnxlab.inputs.feeds import FILLS
 from onnxlab.inputs.prompts import check_tokenizer
 from onnxlab.metrics.scores import BUILT_IN, DEFAULT_THRESHOLD, Score
 from onnxlab.runners import Runtime
+from onnxlab.runners.settings import as_runtime
 from onnxlab.verdict.judging.requirements import Requirement
 from onnxlab.wording import quoted, suggest
 
@@ -81,6 +82,8 @@ class Options:
     postprocess: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
+        for option in ("runtime_a", "runtime_b"):
+            object.__setattr__(self, option, as_runtime(getattr(self, option)))
         self._need("seed", _whole(self.seed, 0), "a whole number from 0")
         self._need("samples", self.samples is None or _whole(self.samples, 1), "a whole number from 1")
         self._need("fill", self.fill in FILLS, f"one of {quoted(FILLS)}")
@@ -92,8 +95,12 @@ class Options:
         self._need("timeout", self.timeout is None or _positive(self.timeout), "seconds above 0, or None")
         self._need("memory_budget", _positive(self.memory_budget), "a number of bytes above 0")
         self._need("outputs", self.outputs is None or len(self.outputs) > 0, "a list of output names")
-        self._need("runtime_a", isinstance(self.runtime_a, Runtime | None), "an onnxlab.Runtime")
-        self._need("runtime_b", isinstance(self.runtime_b, Runtime | None), "an onnxlab.Runtime")
+        self._need(
+            "runtime_a", isinstance(self.runtime_a, Runtime | None), "an onnxlab.Runtime or an engine's name"
+        )
+        self._need(
+            "runtime_b", isinstance(self.runtime_b, Runtime | None), "an onnxlab.Runtime or an engine's name"
+        )
         is_steps = self.steps is None or (_whole(self.steps, 1) and self.steps <= MOST_STEPS)
         self._need("steps", is_steps, f"a number of tokens from 1 to {MOST_STEPS:,}, or True for a stream")
         entries = [*self.state, *self.state.values()] if isinstance(self.state, Mapping) else [self.state]

@@ -18,6 +18,7 @@ from onnxlab.metrics import Gap
 from onnxlab.metrics.rounding import FloatFormat, coarsest
 from onnxlab.runners import Runner, Runtime
 from onnxlab.runners.function import FunctionRunner
+from onnxlab.runners.model_runner import described
 from onnxlab.runners.modules import is_module, is_training
 from onnxlab.runners.stored import StoredRunner
 from onnxlab.verdict.options import Options, called
@@ -39,6 +40,7 @@ class Side:
     model: Model
     runtime: Runtime
     stand_in: Runner | None = None  # what runs in place of the model
+    engine: str = ""  # its version, device and precision, unless it is ONNX Runtime on the CPU
 
     @property
     def is_onnx(self) -> bool:
@@ -144,6 +146,8 @@ def is_reference(source: object) -> bool:
 
 def pair_up(a: Any, b: Any, options: Options) -> Pair:
     """Load what is a model, and pair the inputs and the outputs."""
+    for letter, source in (("a", a), ("b", b)):
+        _refuse_compiled(source, letter)
     if is_reference(a) and is_reference(b):
         raise OptionError("Neither side is an ONNX model, so the inputs are unknown. Give one as a model.")
     if is_reference(b) and not callable(b):
@@ -159,6 +163,7 @@ def pair_up(a: Any, b: Any, options: Options) -> Pair:
     by_b = {name_b: name_a for name_a, name_b in options.names.items()}
     side_a = Side("A", model_a, options.runtime_a or default, _stand_in(a, model_a, by_b))
     side_b = Side("B", model_b, options.runtime_b or default, _stand_in(b, model_b, options.names))
+    side_a, side_b = _with_engine(side_a), _with_engine(side_b)
     names = options.names if side_a.is_onnx and side_b.is_onnx else {}
     inputs, outputs = pair_ports(model_a, model_b, names)
     found = interfaces.find(model_a, model_b, (inputs, outputs), options.steps, options.state)
@@ -171,6 +176,25 @@ def pair_up(a: Any, b: Any, options: Options) -> Pair:
     if options.postprocess is None:  # Otherwise `outputs` chooses among what that function makes.
         outputs = chosen_outputs(outputs, options.outputs)
     return Pair(side_a, side_b, inputs, outputs, options, names, found)
+
+
+def _refuse_compiled(source: object, letter: str) -> None:
+    """Some of them can be called, and would pass for a function that takes other arguments."""
+    library = type(source).__module__.partition(".")[0]
+    if library in ("onnxruntime", "openvino", "tract", "tensorrt") and not hasattr(source, "model_proto"):
+        engine = "your_function" if library == "tensorrt" else repr(library)
+        raise OptionError(
+            f"{letter.upper()} is {library}'s {type(source).__name__}, which shows no ONNX graph. "
+            f"Pass the ONNX model itself, with runtime_{letter}={engine}."
+        )
+
+
+def _with_engine(side: Side) -> Side:
+    return (
+        replace(side, engine=str(described(side.runtime)))
+        if side.is_onnx and not side.runtime.is_usual
+        else side
+    )
 
 
 def _stand_in(source: Any, model: Model, own_names: Mapping[str, str]) -> Runner | None:

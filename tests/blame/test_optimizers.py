@@ -34,7 +34,7 @@ def test_the_optimizer_and_the_nodes_that_it_fused_are_named(a, b, runtime_a, si
         and "'fine'" in culprit.detail
     )
     assert result.layers.optimizer.tolist().count("") == len(result.layers) - 1
-    assert result.layers.columns[-1] == "optimizer"
+    assert result.layers.columns.get_loc("optimizer") == result.layers.columns.get_loc("span") + 1
     assert result.impact().rel_l2[0] == pytest.approx(result.outputs.rel_l2[0], rel=0.1)
     in_a, in_b = (each.astype(np.float64) for each in result.tensors(culprit.name_a))
     assert np.linalg.norm(in_a - in_b) / np.linalg.norm(in_a) == pytest.approx(culprit.own_rel_l2, rel=0.1)

@@ -10,7 +10,7 @@ from support import parse
 from onnxlab import RunError, Runtime, compare
 from onnxlab.graph import as_model
 from onnxlab.runners import Crash, ModelRunner, OutOfMemory, engines, retry_after_crash
-from onnxlab.runners.engines.engine import Engine, Session
+from onnxlab.runners.engines.engine import Description, Engine, Session
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process import tensor_store
 from onnxlab.runners.process.tensor_store import Held
@@ -25,7 +25,8 @@ class Evaluated(Session):
 
 
 class Evaluator(Engine):
-    name = "onnx's evaluator"
+    def describe(self):
+        return Description("onnx's evaluator", "CPU")
 
     def load(self, model, lean):
         return Evaluated(onnx.load_from_string(model.model))

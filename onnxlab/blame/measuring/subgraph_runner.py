@@ -1,6 +1,7 @@
 """Run parts of B on A's values, and compare what they make with A's tensors, within a memory budget."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -12,11 +13,14 @@ from onnxlab.blame.measuring.capture import Capture
 from onnxlab.blame.measuring.reference import Reference
 from onnxlab.blame.measuring.statistics import Conversion, Question
 from onnxlab.blame.pieces import Piece
+from onnxlab.errors import RunError
+from onnxlab.graph.analysis import flow
 from onnxlab.graph.editing import cutting
 from onnxlab.metrics import Gap
 from onnxlab.runners import Run
 from onnxlab.runners.process.tensor_store import Held
 from onnxlab.runners.process.worker import Worker
+from onnxlab.wording import quote
 
 _Item = TypeVar("_Item")
 
@@ -36,7 +40,17 @@ class SubgraphRunner:
 
     def can_cut(self, pair: TensorPair) -> bool:
         """Only a tensor can be fed, and only if A gets as far as computing it."""
-        return pair.name_a in self.reference.shapes and capture.is_tensor(self.b.model, pair.name_b)
+        is_folded = not self.b.runtime.is_built_in and (self.b.model.main, pair.name_b) not in self._varying
+        return (
+            pair.name_a in self.reference.shapes
+            and capture.is_tensor(self.b.model, pair.name_b)
+            and not is_folded
+        )
+
+    @cached_property
+    def _varying(self) -> set[flow.Value]:
+        """Other engines work out sizes and weights as they load, and many operators need that."""
+        return flow.from_inputs(self.b.model)
 
     def dtype_b(self, pair: TensorPair) -> np.dtype:
         """B's element type for a pair. It is inferred where B fails before it gets there."""
@@ -58,6 +72,8 @@ class SubgraphRunner:
 
         def supply(names: list[str]) -> dict[str, Held]:
             held = self.reference.hold({*also_hold, *(pairs[name].name_a for name in names)})
+            if lost := [pairs[name].name_a for name in names if pairs[name].name_a not in held]:
+                raise RunError(f"A does not give {quote(lost[0])} when it is exposed")
             wanted = {
                 name: Conversion(pairs[name], held[pairs[name].name_a], self.dtype_b(pairs[name]))
                 for name in names

@@ -65,7 +65,12 @@ def departures(case: Case, layers: Sequence[Layer]) -> Iterator[Departure]:
     # Independent errors add up as squares, so beyond this bound the optimizers make most of the error.
     worse = [each for each in _outputs(case, layers) if each.judged > math.sqrt(2) * each.unoptimized]
     for letter, run in sides.items():
-        if worse and run.is_optimized and (found := _departure(letter, run, worse, case.timeout)):
+        if (
+            worse
+            and run.is_optimized
+            and run.runtime.is_built_in
+            and (found := _departure(letter, run, worse, case.timeout))
+        ):
             yield found
 
 

@@ -18,6 +18,7 @@ from onnxlab.runners import ModelRunner, Runtime
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process import sessions
 from onnxlab.runners.process.worker import Worker
+from onnxlab.runners.settings import ENGINES
 from onnxlab.verdict.execution.shared_runs import SharedRuns
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.goals import goals
@@ -43,8 +44,8 @@ def compare_all(
 
     Args:
         a: The reference, in any form that `compare` takes.
-        variants: A dict by name, or a list of paths. Each is what `compare` takes as `b`, or a `Runtime`,
-            which stands for A on that runtime.
+        variants: A dict by name, or a list of paths. Each is what `compare` takes as `b`, or a `Runtime`
+            or an engine's name, which stands for A on that runtime.
         **options: Those of `compare`. They hold for every variant.
 
     Raises:
@@ -100,6 +101,8 @@ def _by_name(variants: Any) -> dict[str, Any]:
 
 
 def _entrant(a: Any, variant: Any, options: Mapping[str, Any]) -> _Entrant:
+    if isinstance(variant, str) and variant in ENGINES and not os.path.isfile(variant):
+        variant = Runtime(engine=variant)
     if isinstance(variant, Runtime):
         if not isinstance(a, Model):
             raise OptionError("A Runtime stands for A on that runtime, but A is no ONNX model. Give a model.")

@@ -23,6 +23,8 @@ def serve() -> None:
     # Replies get a stream of their own, so that whatever a native library prints cannot garble them.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # A user's own engine may import OpenVINO, which sends a usage event if it can import this package.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(OSError):  # On Linux, this makes the worker the first to go when memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -40,7 +40,8 @@ def load(key: Hashable, engine: Engine, model: SerializedModel, lean: bool, size
 
 
 def close(key: Hashable) -> None:
-    _open.pop(key, None)
+    if key in _open:
+        _open.pop(key).session.close()
 
 
 def clear(keep_bytes: int) -> None:
@@ -50,7 +51,7 @@ def clear(keep_bytes: int) -> None:
         if 0 < _open[key].size <= keep_bytes:
             keep_bytes -= _open[key].size
         else:
-            del _open[key]
+            close(key)
 
 
 def output_types(key: Hashable) -> Mapping[str, TypeProto]:

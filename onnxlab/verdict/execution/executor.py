@@ -16,7 +16,7 @@ from onnxlab.graph import Model
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import measure
-from onnxlab.runners import ModelRunner, OutOfMemory, Runtime, Timeout, retry_after_crash
+from onnxlab.runners import ModelRunner, OutOfMemory, Runtime, Timeout, Unavailable, retry_after_crash
 from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
@@ -108,6 +108,7 @@ class LocalExecutor:
         self._stepper = Stepper(criteria, worker, self._referee, bool(self._seeder.draws))
         self._runners: dict[tuple[Letter, str], ModelRunner] = {}
         self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
+        self._refusals: dict[Letter, RunError] = {}
         self._burst_size = 1
 
     def close(self) -> None:
@@ -181,7 +182,8 @@ class LocalExecutor:
         if not side.is_onnx:
             return None
         runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
-        retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
+        if not self._refusal(side, runner):  # The first step then fails in the same way.
+            retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
         return runner
 
     def _both_ways(self, ran: _Ran) -> Trial:
@@ -236,7 +238,7 @@ class LocalExecutor:
         for_a, for_b = (
             self._runners.get((each.letter, each.runtime.optimization)) for each in self._pair.sides
         )
-        if len(tasks) == 1 or self._seeder.draws or not (for_a and for_b):
+        if len(tasks) == 1 or self._seeder.draws or self._refusals or not (for_a and for_b):
             return None
         try:
             in_a = for_a.run_each([task.feed.a for task in tasks])
@@ -316,6 +318,9 @@ class LocalExecutor:
         side = side.unoptimized if task.is_unoptimized else side
         runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
         try:
+            if refusal := self._refusal(side, runner):
+                errors[side.letter] = refusal
+                return {}
             retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
         except RunError as error:
             # If the optimizers decide whether a model loads, that is a finding and no error.
@@ -333,6 +338,17 @@ class LocalExecutor:
         except RunError as error:
             errors[side.letter] = error
             return {}
+
+    def _refusal(self, side: Side, runner: ModelRunner) -> RunError | None:
+        """That another engine cannot load a model is a finding. It is not asked again for each sample."""
+        if not side.runtime.is_built_in and side.letter not in self._refusals:
+            try:
+                retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
+            except (Timeout, Unavailable):
+                raise
+            except RunError as error:
+                self._refusals[side.letter] = error
+        return self._refusals.get(side.letter)
 
     def _runner(self, side: Side, form: str, draw: int, make: _Maker, runtime: Runtime) -> ModelRunner:
         if (key := (side.letter, form)) not in self._runners:

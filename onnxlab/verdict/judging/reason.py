@@ -170,6 +170,7 @@ def _about_the_test(judge: Judge) -> Iterator[str]:
             f" in {quoted([port.name for port in loosened], 3)}" if len(loosened) < len(judge.outputs) else ""
         )
         yield f"rtol is {max(format.rtol for format in loosened.values()):g} because of {narrow}{which}"
+    yield from (f"{side.letter} ran on {side.engine}" for side in pair.sides if side.engine)
     yield from dict.fromkeys(caveat for side in pair.sides if side.is_onnx for caveat in side.runtime.caveats)
 
 

@@ -15,7 +15,7 @@ from onnxlab.inputs.dimensions import CHOICES, Dimensions
 from onnxlab.inputs.feeds import FILLS
 from onnxlab.inputs.ports import pair_ports
 from onnxlab.runners import Runtime
-from onnxlab.runners.settings import LEVELS
+from onnxlab.runners.settings import ENGINES, LEVELS, as_runtime
 from onnxlab.widgets.common import STATIC
 from onnxlab.widgets.common.elements import Scripted, Text, box, hint, mark
 from onnxlab.widgets.common.host import reporting
@@ -55,12 +55,17 @@ class Controls(w.Box):
         self._seed = w.IntSlider(seed, 0, max(100, seed), description="seed", **hint("Seed of the inputs"))
         self._sliders = {name: _log_slider(name, given.get(name)) for name in _TOLERANCES}
         self._fill = _menu("fill", FILLS, given.get("fill"), "What generated inputs hold")
-        level = getattr(given.get("runtime_b"), "optimization", None)
+        self._runtime = as_runtime(given.get("runtime_b"))
+        level = getattr(self._runtime, "optimization", None)
+        engine = _engine_name(self._runtime)
+        self._engine = _menu(
+            "engine", tuple(dict.fromkeys([*ENGINES, engine])), engine, "The engine that runs B"
+        )
         self._level = _menu("optimization", LEVELS, level, "ONNX Runtime's optimization level for B")
         self._sizes: dict[str, w.IntText] = {}
         self._reset = w.Button(description="Reset", tooltip="Go back to the first settings")
         self._reset.on_click(lambda _: self._restore())
-        self._boxes = box("onnxlab-boxes", self._fill, self._level, self._reset)
+        self._boxes = box("onnxlab-boxes", self._fill, self._engine, self._level, self._reset)
         self._refusal, typing = Text(), Typing()
         typing.on_msg(lambda _, message, __: self._typed(message["control"], message["text"]))
         sliders = box("onnxlab-sliders", self._seed, *self._sliders.values())
@@ -68,10 +73,10 @@ class Controls(w.Box):
 
         self._watch(self._seed, lambda seed: {"seed": seed})
         self._watch(self._fill, lambda fill: {"fill": fill})
-        runtime = given.get("runtime_b") or Runtime()
-        self._watch(self._level, lambda level: {"runtime_b": replace(runtime, optimization=level)})
+        self._watch(self._level, lambda _: {"runtime_b": self._chosen_runtime()})
         for name in _TOLERANCES:
             self._watch_tolerance(name)
+        self._watch(self._engine, lambda _: {"runtime_b": self._chosen_runtime()})
         self._dim()
 
     def follow(self, result: Result) -> None:
@@ -92,13 +97,21 @@ class Controls(w.Box):
     def _options(self) -> dict[str, Any]:
         return {**self._given, **self.chosen}
 
+    def _chosen_runtime(self) -> Runtime | None:
+        """The settings that were given belong to the engine that was given."""
+        is_given = self._engine.value == _engine_name(self._runtime)
+        runtime = self._runtime if is_given else Runtime(engine=self._engine.value)
+        if self._level in self._touched:
+            return replace(runtime or Runtime(), optimization=self._level.value)
+        return runtime
+
     def _show_sizes(self, sizes: Mapping[str, int]) -> None:
         for name, size in sizes.items():
             if name not in self._sizes:
                 self._add_size(name, size)
             elif self._sizes[name] not in self._touched:
                 self._rest(self._sizes[name], size)
-        self._boxes.children = [*self._sizes.values(), self._fill, self._level, self._reset]
+        self._boxes.children = [*self._sizes.values(), self._fill, self._engine, self._level, self._reset]
         self._dim()
 
     def _add_size(self, name: str, size: int) -> None:
@@ -158,8 +171,14 @@ class Controls(w.Box):
         for name, slider in self._sliders.items():
             replaced = bool(options.get("require")) and options.get(name) is None
             mark(slider, "onnxlab-idle", replaced or whole != (name == "max_rel_l2"))
+        mark(self._level, "onnxlab-idle", self._engine.value != "onnxruntime")
         for name, control in self._sizes.items():
             mark(control, "onnxlab-free", name not in (options.get("dims") or ()))
+
+
+def _engine_name(runtime: object) -> str:
+    engine = getattr(runtime, "engine", "onnxruntime")
+    return engine if isinstance(engine, str) else "your function"
 
 
 def _number(name: str, text: str, whole: bool) -> float:

@@ -53,6 +53,7 @@ def test_the_first_view_needs_no_click(pair):
         ("n", 6, {"dims": {"n": 6}}),
         ("fill", "ones", {"fill": "ones"}),
         ("optimization", "all", {"runtime_b": Runtime(optimization="all")}),
+        ("engine", "reference", {"runtime_b": "reference"}),
         ("atol", 0.5, {"atol": 0.5}),
         ("rtol", 0.1, {"rtol": 0.1}),
         ("max_rel_l2", 0.1, {"max_rel_l2": 0.1}),

@@ -10,8 +10,9 @@ from typing import Any
 from onnx import TypeProto, helper
 
 from onnxlab.runners import foreign_types
-from onnxlab.runners.engines.engine import Engine, Session
+from onnxlab.runners.engines.engine import Description, Engine, Session
 from onnxlab.runners.engines.ort import loading, messages
+from onnxlab.runners.engines.standalone import on_onnxruntime
 from onnxlab.runners.serializing import SerializedModel
 from onnxlab.runners.settings import Runtime
 
@@ -61,8 +62,6 @@ class OrtSession(Session):
 
 
 class OnnxRuntime(Engine):
-    name = "ONNX Runtime"
-
     def load(self, model: SerializedModel, lean: bool) -> OrtSession:
         options = loading.options(model, self.runtime)
         if lean:
@@ -70,11 +69,11 @@ class OnnxRuntime(Engine):
             options.enable_cpu_mem_arena = options.enable_mem_pattern = False
             options.add_session_config_entry("session.disable_prepacking", "1")
             # In this order each Shape runs as soon as it can, which frees its input.
-            options.execution_order = loading.onnxruntime().ExecutionOrder.PRIORITY_BASED
+            options.execution_order = on_onnxruntime.onnxruntime().ExecutionOrder.PRIORITY_BASED
         return OrtSession(model.model, options, self.runtime)
 
-    def describe(self) -> str:
-        return f"{self.name} {loading.onnxruntime().__version__}"
+    def describe(self) -> Description:
+        return Description(*on_onnxruntime.describe(self.runtime.settings))
 
     def active_optimizers(self, model: SerializedModel) -> dict[str, list[str]]:
         """No call lists them, so they are read from the log."""

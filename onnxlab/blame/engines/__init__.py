@@ -1,0 +1,1 @@
+"""Blame for one model that two engines run differently."""
