@@ -86,6 +86,9 @@ def test_openvino_takes_its_settings_and_never_loads_its_telemetry():
     needs("openvino")
     runtime = Runtime(engine="openvino", config={"device": "CPU", "PERFORMANCE_HINT": "LATENCY"}, threads=1)
     assert "(CPU, f32" in compare(MODEL, MODEL, runtime_b=runtime, samples=1).reason
+    lowered = Runtime(engine="openvino", config={"INFERENCE_PRECISION_HINT": "bf16"})
+    result = compare(MODEL, MODEL, runtime_b=lowered, samples=1)
+    assert ("(CPU, bf16" in result.reason) == (result.outputs.max_abs[0] > 1e-5)
     with borrow(60) as worker:
         assert worker.call(eval, "__import__('sys').modules['openvino_telemetry']") is None
     for config, cause in (({"device": "ABACUS"}, "ABACUS"), ({"NO_SUCH": "1"}, "NO_SUCH")):

@@ -17,6 +17,7 @@ from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.storage import scratch, weights
 from onnxlab.runners import foreign_types
 from onnxlab.runners.engines.engine import Engine, Session
+from onnxlab.runners.engines.ort import messages
 from onnxlab.runners.runner import Unavailable
 from onnxlab.runners.serializing import SerializedModel
 
@@ -187,13 +188,17 @@ def _written(proto: ModelProto, folder: str) -> list[scratch.File]:
 
 @contextmanager
 def _translated() -> Iterator[None]:
-    """Turn what an engine raises into a `RunError` of one line, without its source positions and paths."""
+    """Turn what an engine raises into a `RunError`."""
     try:
         yield
     except (MemoryError, RunError):
         raise
     except Exception as error:
-        text = str(error).partition("Stack backtrace:")[0]
-        text = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:|\S*onnxlab-scratch-\S+", "", text)
-        text = " ".join(text.split())[:700].rstrip(". ") or type(error).__name__
-        raise (Unavailable if isinstance(error, ImportError) else RunError)(text) from None
+        raise (Unavailable if isinstance(error, ImportError) else RunError)(cause_of(error)) from None
+
+
+def cause_of(error: Exception) -> str:
+    """An engine's error on one line, without its source positions, its stack and temporary paths."""
+    text = str(error).partition("Stack backtrace:")[0]
+    text = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:|\S*onnxlab-scratch-\S+", "", text)
+    return messages.readable(text) or type(error).__name__

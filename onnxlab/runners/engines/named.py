@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxlab.runners.engines.engine import Description
-from onnxlab.runners.engines.file_engine import FileEngine, Loaded
+from onnxlab.runners.engines.file_engine import FileEngine, Loaded, cause_of
 from onnxlab.runners.engines.standalone import serve
 from onnxlab.runners.runner import Crash, Unavailable
 from onnxlab.runners.settings import ENGINES, Runtime
@@ -35,9 +35,8 @@ class Installed(FileEngine):
         except (Unavailable, Crash):
             raise
         except Exception as error:
-            cause = str(error).strip().rpartition("\n")[2].rstrip(".")
             raise Unavailable(
-                f"The engine {self.runtime.engine} cannot start: {cause}. Check its config."
+                f"The engine {self.runtime.engine} cannot start: {cause_of(error)}. Check its config."
             ) from None
 
     def open(self, path: str) -> Loaded:

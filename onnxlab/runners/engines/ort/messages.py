@@ -23,12 +23,12 @@ def translated() -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Its errors share no narrower base.
-        text = _readable(str(error)) or type(error).__name__
+        text = readable(str(error)) or type(error).__name__
         kind = OutOfMemory if _FAILED_ALLOCATION.search(str(error)) else RunError
         raise kind(text + _remedy(text)) from None
 
 
-def _readable(message: str) -> str:
+def readable(message: str) -> str:
     """An error without the status codes and C++ source positions."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(message.split()))
     signature = r"[\w:<>,*& ]*?::[^\s(]+\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])?"

@@ -38,11 +38,20 @@ def device_and_properties(settings: dict[str, Any]) -> tuple[str, dict[str, str]
 
 def describe(settings: dict[str, Any]) -> tuple[str, str]:
     device, properties = device_and_properties(settings)
-    known = PRECISION in core().get_property(device, "SUPPORTED_PROPERTIES")
-    usual = core().get_property(device, PRECISION).get_type_name() if known else "its default precision"
-    precision = properties.get(PRECISION, usual)
-    aside = f", where its default is {usual}" if known and precision != usual else ""
-    return f"OpenVINO {openvino().__version__.partition('-')[0]}", f"{device}, {precision}{aside}"
+    usual, used = precision(device), precision(device, **properties)
+    aside = f", where its default is {usual}" if used != usual else ""
+    return f"OpenVINO {openvino().__version__.partition('-')[0]}", f"{device}, {used}{aside}"
+
+
+@cache
+def precision(device: str, **properties: str) -> str:
+    """A device ignores a precision that it lacks, so a compiled model is asked."""
+    ops = openvino().opset13
+    x = ops.parameter([1], np.float32)
+    compiled = core().compile_model(openvino().Model([ops.relu(x)], [x]), device, properties)
+    if PRECISION not in compiled.get_property("SUPPORTED_PROPERTIES"):
+        return "its default precision"
+    return compiled.get_property(PRECISION).get_type_name()
 
 
 def load(path: str, settings: dict[str, Any]) -> Any:
