@@ -13,6 +13,7 @@ from onnxlab.wording import quoted, suggest
 LEVELS = ("none", "basic", "extended", "all")
 # Each engine's name, and the package that holds it.
 ENGINES = {"onnxruntime": "onnxruntime", "openvino": "openvino", "tract": "tract", "reference": "onnx"}
+FIXED_SIZES = "fixed_sizes"  # in `config`, has another engine load the model anew for each feed's sizes
 CUDA_PROVIDERS = frozenset({"CUDAExecutionProvider", "TensorrtExecutionProvider"})
 
 _DEFAULT_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
@@ -102,7 +103,8 @@ class Runtime:
     @property
     def settings(self) -> dict[str, Any]:
         """The fields that an engine reads, as plain values."""
-        common = {"config": dict(self.config), "threads": self.threads and int(self.threads)}
+        config = {key: value for key, value in self.config.items() if key != FIXED_SIZES}
+        common = {"config": config, "threads": self.threads and int(self.threads)}
         if self.engine != "onnxruntime":
             return common
         return common | {

@@ -120,7 +120,7 @@ def test_a_fault_that_shows_only_with_open_sizes_keeps_them_open(tmp_path):
         return on_onnx_runtime(path)
 
     result = compare(chain(), chain(), runtime_b=static_only, samples=1)
-    assert result.culprits[["op", "status"]].values.tolist() == [["Relu", "failed"]]
+    assert result.culprits[["op", "status", "follows_spec"]].values.tolist() == [["Relu", "failed", "a"]]
     assert "needs fixed sizes" in result.minimize(tmp_path).reason and operators(tmp_path) == ["Relu"]
 
 

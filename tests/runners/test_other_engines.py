@@ -82,6 +82,12 @@ def test_the_command_takes_an_engine_and_writes_a_report(tmp_path, capsys):
     assert (tmp_path / "report/repro.py").exists() and "report" in capsys.readouterr().out
 
 
+def test_tract_can_be_given_the_sizes_of_each_feed():
+    needs("tract")
+    model = parse("g (float[N,M,2] x) => (float[K,2] y, int64[3] s) { y = Flatten<axis=2>(x) s = Shape(x) }")
+    assert compare(model, model, runtime_b=Runtime(engine="tract", config={"fixed_sizes": True}), samples=3)
+
+
 def test_openvino_takes_its_settings_and_never_loads_its_telemetry():
     needs("openvino")
     runtime = Runtime(engine="openvino", config={"device": "CPU", "PERFORMANCE_HINT": "LATENCY"}, threads=1)

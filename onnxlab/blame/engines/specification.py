@@ -23,8 +23,8 @@ def with_specification(blame: Blame) -> Blame:
     judged: dict[Layer, Layer] = {}
     for done, layer in enumerate(chosen := blame.culprits[:_MOST_CULPRITS]):
         progress.report("Asking onnx's evaluator", done, len(chosen))
-        with suppress(OnnxLabError):  # Such a layer cannot be cut out, or takes too long.
-            judged[layer] = replace(layer, follows_spec=_of_layer(layer))
+        with suppress(OnnxLabError):  # Such a layer cannot be cut out.
+            judged[layer] = replace(layer, follows_spec=layer.follows_spec or _of_layer(layer))
     return replace(
         blame,
         layers=[judged.get(layer, layer) for layer in blame.layers],
@@ -34,7 +34,13 @@ def with_specification(blame: Blame) -> Blame:
 
 def follows_spec(specimen: Specimen, meant: Specimen | None = None) -> str:
     """Each side is held against what the evaluator makes of its model, or else of its model in `meant`."""
-    meant = meant or specimen
+    try:
+        return _ask(specimen, meant or specimen)
+    except RunError:  # It takes too long, or the model cannot be brought to an opset that it knows.
+        return ""
+
+
+def _ask(specimen: Specimen, meant: Specimen) -> str:
     with borrow(_SECONDS) as worker:
         by_model = {
             model: result_of(worker, Run(up_to_date(model), Runtime(engine="reference"), meant.a.feed, {}))

@@ -13,6 +13,7 @@ from onnxlab.alignment.tensors.pairs import TensorPair
 from onnxlab.blame import pieces, ranking
 from onnxlab.blame.case import Case
 from onnxlab.blame.engines.isolating import Excerpt, Isolator, on_two_runtimes
+from onnxlab.blame.engines.specification import follows_spec
 from onnxlab.blame.engines.specimen import result_of
 from onnxlab.blame.investigation import Blame
 from onnxlab.blame.layer import BREAKING, Fusion, Layer, Status
@@ -68,6 +69,7 @@ def with_hidden_fault(blame: Blame, judged: Case) -> Blame:
         a=named.a._replace(place=holder.a.place),
         b=named.b._replace(place=holder.b.place),
         fusion=fusion,
+        follows_spec=follows_spec(found.specimen),
     )
     layers = list(dict.fromkeys(guilty if each.a.place == holder.a.place else each for each in blame.layers))
     others = [each for each in ranking.culprits(layers) if each is not guilty]

@@ -20,6 +20,7 @@ from onnxlab.runners.engines.engine import Engine, Session
 from onnxlab.runners.engines.ort import messages
 from onnxlab.runners.runner import Unavailable
 from onnxlab.runners.serializing import SerializedModel
+from onnxlab.runners.settings import FIXED_SIZES
 
 Loaded = Callable[[dict[str, Any]], Any]  # from a feed to the outputs, as a list or by name
 
@@ -37,7 +38,7 @@ class FileEngine(Engine):
         """Give back what dropping the result of `open` does not."""
 
     def load(self, model: SerializedModel, lean: bool) -> Session:
-        return _FileSession(self, model, lean)
+        return _FileSession(self, model, lean or self.runtime.config.get(FIXED_SIZES) == "1")
 
 
 class _FileSession(Session):
@@ -47,7 +48,7 @@ class _FileSession(Session):
     since tract cannot hand out a tensor that holds a size which was left open.
     """
 
-    def __init__(self, engine: FileEngine, model: SerializedModel, lean: bool) -> None:
+    def __init__(self, engine: FileEngine, model: SerializedModel, fixes_sizes: bool) -> None:
         self._engine, self._folder = engine, model.folder
         self._proto = ModelProto.FromString(model.model)
         graph = self._proto.graph
@@ -56,7 +57,8 @@ class _FileSession(Session):
         self._shaped_by_feed = {
             value.name
             for value in graph.input
-            if value.type.HasField("tensor_type") and (lean or not value.type.tensor_type.HasField("shape"))
+            if value.type.HasField("tensor_type")
+            and (fixes_sizes or not value.type.tensor_type.HasField("shape"))
         }
         self._files: list[scratch.File] = []
         self._loaded: Loaded | None = None
