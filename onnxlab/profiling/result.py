@@ -39,6 +39,8 @@ FEEDING = (
     "labels",
     "timeout",
     "preprocess",
+    "tokenizer",
+    "state",
 )
 _SHOWN = 10  # rows
 _NOISE = 0.02  # Two loads of one model differ by about this much, whatever the interval says.

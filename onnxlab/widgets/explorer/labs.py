@@ -23,6 +23,9 @@ _FEEDING = (
     "batch_size",
     "labels",
     "preprocess",
+    "steps",
+    "state",
+    "tokenizer",
 )
 
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support.stateful import Letters, decoder, detector
 
-from onnxlab import compare, compare_all
+from onnxlab import compare, compare_all, profile
 from onnxlab.cli import main
 
 A, SWAPPED = decoder(), decoder("swap")
@@ -36,6 +36,10 @@ def test_a_cluster_gives_the_same_steps():
             there, here = compare(a, b, client=client, **options), compare(a, b, **options)
             assert there.steps.equals(here.steps) and there.divergences.equals(here.divergences)
             assert there.culprits.step[0] == 0
+
+
+def test_a_prompt_can_be_timed():
+    assert "new=5, total=5, past=0" in profile(A, SWAPPED, inputs="hello", tokenizer=Letters(), runs=1).reason
 
 
 def test_the_command_runs_a_stream(tmp_path, monkeypatch, capsys):
