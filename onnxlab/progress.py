@@ -1,12 +1,13 @@
 """Progress and cancellation of long work. By default a line of text; a widget listens with `watching`."""
 
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Listener = Callable[[str, int, int], None]  # what is being done, steps done, steps in all (0 if unknown)
@@ -19,6 +20,10 @@ class Cancelled(BaseException):
     """A newer request replaced this one. Like an interrupt, it is no error to handle on the way."""
 
 
+class OutOfTime(Cancelled):
+    """The user's time limit has passed."""
+
+
 @dataclass
 class _Watch:
     """Who listens to this thread's progress, and the step that it last reported."""
@@ -26,6 +31,7 @@ class _Watch:
     listener: Listener
     cancel: threading.Event = field(default_factory=threading.Event)
     step: tuple[str, int, int] = ("Starting", 0, 0)
+    deadline: float = math.inf
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
@@ -55,6 +61,19 @@ def shown() -> Iterator[None]:
         line.clear()
 
 
+@contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """Raise `OutOfTime` in this thread's work once `time.monotonic` has passed the deadline."""
+    with shown():
+        watch = _watch.get()
+        assert watch
+        token = _watch.set(replace(watch, deadline=min(deadline, watch.deadline)))
+        try:
+            yield
+        finally:
+            _watch.reset(token)
+
+
 def report(label: str, done: int = 0, total: int = 0) -> None:
     if watch := _watch.get():
         watch.step = label, done, total
@@ -66,6 +85,8 @@ def tick() -> None:
     if watch := _watch.get():
         if watch.cancel.is_set():
             raise Cancelled
+        if time.monotonic() > watch.deadline:
+            raise OutOfTime
         watch.listener(*watch.step)
 
 

@@ -1,4 +1,4 @@
-"""`repair`: put as few pieces of A into B as it takes for the two to agree."""
+"""`repair`: change B as little as it takes for it to agree with A."""
 
 from onnxlab.repairing.repair import repair
 from onnxlab.repairing.result import Repair

@@ -1,17 +1,19 @@
 """Try mixtures against the target: on a few hard samples where that settles it, and otherwise on all."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cached_property
 from typing import NamedTuple
 
 from onnxlab import progress
 from onnxlab.graph import Model, walk
 from onnxlab.graph.storage import weights
 from onnxlab.repairing.graft import Tangled
+from onnxlab.repairing.holdout import Holdout
 from onnxlab.repairing.parts import Part
+from onnxlab.verdict.judging.judge import is_share
 from onnxlab.verdict.records import Sample, Trial
 from onnxlab.verdict.target import Assessment, Target
 
@@ -21,12 +23,9 @@ _FEW = 2  # samples to search on
 _SMALL = 1 << 21  # bytes of model times samples, below which every sample is always run
 # Dropping pieces that cost no bytes stops after this many runs of all samples, or, if that is more, after
 # this many bytes of model times samples.
-_PATIENT_ROUNDS, _PATIENT_BYTES = 6, 10 << 30
+_PATIENT_ROUNDS, _PATIENT_BYTES = 4, 5 << 30
+_RESOLVED, _DRIFT = 10, 1.25  # With fewer misses allowed, pruning may raise the error by this factor.
 _CLOSE = 1.03  # Errors within this factor of each other are not worth another run on all samples.
-
-
-class OutOfTime(Exception):
-    """The user's time limit has passed."""
 
 
 class Point(NamedTuple):
@@ -35,6 +34,7 @@ class Point(NamedTuple):
     choice: Choice
     added_bytes: int
     assessment: Assessment
+    is_safe: bool  # whether it passes, and by enough to be likely to pass on the rows that are held out
 
 
 class Tester:
@@ -45,9 +45,10 @@ class Tester:
     """
 
     def __init__(
-        self, target: Target, graft: Callable[[Choice], Model], deadline: float, on_point: Callable[[], None]
+        self, holdout: Holdout, graft: Callable[[Choice], Model], on_point: Callable[[], None]
     ) -> None:
-        self._target, self._graft, self._deadline, self._on_point = target, graft, deadline, on_point
+        self._holdout, self._graft, self._on_point = holdout, graft, on_point
+        self._target = target = holdout.searched
         self._trials = list(target.trials)
         self._size_b = _size(target.pair.b.model)
         self._few = self._hardest(self._trials)
@@ -70,6 +71,18 @@ class Tester:
         guess = self._guess(choice)
         return self.confirm(choice) if guess is None else guess
 
+    def survey(self, growing: Sequence[Choice], final: Choice) -> None:
+        """Run on all samples those of some ever larger choices that each bring a gain of their own."""
+        error = self._on_few(Choice()).rel_l2
+        for choice in growing:
+            with suppress(Tangled):
+                if (
+                    _CLOSE * self._on_few(final).rel_l2 < self._on_few(choice).rel_l2 < error / _CLOSE**2
+                    or self._is_small
+                ):
+                    error = self._on_few(choice).rel_l2
+                    self.confirm(choice)
+
     def can_spare(self, choice: Choice, parts: Collection[Part]) -> bool:
         """A quick answer to whether a choice still passes without some parts.
 
@@ -81,6 +94,9 @@ class Tester:
         guess = self._guess(rest := choice.difference(parts))
         if rest not in self.points and self._errors.get(rest, "not run") == self._errors.get(choice):
             guess = rest not in self._refuted  # These parts change no digit of the figures.
+        elif self._is_past_resolution and rest in self._errors:
+            first = next(point.choice for point in self.points.values() if point.is_safe)
+            guess = self._errors[rest].rel_l2 <= _DRIFT * self._errors[first].rel_l2
         elif guess is None or (guess and not self._is_per_sample):
             # A mean can hang on a few rows near a tie, of which the few samples know nothing.
             guess = self.confirm(rest, gives_up=not self._is_small)
@@ -103,7 +119,15 @@ class Tester:
             samples.sort(key=lambda sample: sample.number)
             self._record(choice, _size(model) - self._size_b, target, samples)
             self._on_point()
-        return self.points[choice].assessment.passed
+        return self.points[choice].is_safe
+
+    @cached_property
+    def _is_past_resolution(self) -> bool:
+        """A share that allows only a few misses passes by luck. Then the error itself must stay as it was."""
+        rows = sum(trial.sample.rows * max(len(trial.sample.steps), 1) for trial in self._trials)
+        metrics, required = self._target.pair.options.metrics, self._target.criteria.required
+        misses = (rows * (1 - each.limit) for each in required if is_share(metrics[each.metric]))
+        return bool(self._holdout.samples) and min(misses, default=math.inf) < _RESOLVED
 
     def _guess(self, choice: Choice) -> bool | None:
         """What the few samples say; None if it takes all of them."""
@@ -161,9 +185,11 @@ class Tester:
 
     def _record(self, choice: Choice, added_bytes: int, target: Target, samples: Sequence[Sample]) -> None:
         """Keep a run on all samples."""
-        self.points[choice] = Point(choice, added_bytes, target.assess(samples))
+        assessment = target.assess(samples)
+        is_safe = assessment.passed and self._holdout.has_margin(target, samples)
+        self.points[choice] = Point(choice, added_bytes, assessment, is_safe)
         self._errors[choice] = quick = target.assess([samples[trial.sample.number] for trial in self._few])
-        self._narrow(quick, self.points[choice].assessment.passed)
+        self._narrow(quick, is_safe)
 
     def _narrow(self, quick: Assessment, passed: bool) -> None:
         """Narrow the band of errors on the few samples that need a run on all."""
@@ -192,17 +218,12 @@ class Tester:
             for sample in target.until_missed(runs) if gives_up else runs:
                 samples.append(sample)
                 self._runs += 1
-                self.check_time()
+                progress.tick()
         return target, samples
 
     def _assess(self, model: Model, trials: Sequence[Trial]) -> Assessment:
         target, samples = self._run(model, trials)
         return target.assess(samples)
-
-    def check_time(self) -> None:
-        progress.tick()
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
 
 
 def _size(model: Model) -> int:

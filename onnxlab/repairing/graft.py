@@ -42,8 +42,15 @@ class Grafter:
         outputs: Sequence[Port],
         cut_points: Sequence[CutPoint],
     ) -> None:
-        self._opsets = opsets.Reconciler(a, b)
+        self._a, self._opsets = a, opsets.Reconciler(a, b)
         self._inputs, self._outputs, self.cut_points = inputs, outputs, cut_points
+
+    def onto(self, b: Model) -> "Grafter":
+        """The same for an edited B, whose tensors still mean what they did."""
+        if b is self._opsets.b:
+            return self
+        kept = [each for each in self.cut_points if each.pair.name_b in b.main.producers]
+        return Grafter(self._a, b, self._inputs, self._outputs, kept)
 
     def graft(self, restored: Collection[str]) -> Model:
         """B, with the tensors of A that are named in `restored` computed as A does it."""

@@ -1,5 +1,9 @@
-"""Choose the parts: add them in order until the target is met, and then drop those that are not needed."""
+"""Choose the parts: add them in order until the target is met, and then drop those that are not needed.
 
+The number of tries grows only with the logarithm of the number of parts, since each takes a run of the model.
+"""
+
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
@@ -8,17 +12,38 @@ from onnxlab.repairing.evaluator import Choice, Tester
 from onnxlab.repairing.parts import Part, Stage
 from onnxlab.wording import count
 
+_PATIENCE = 6  # parts in a row that turn out to be needed, after which those that do more are taken to be too
+_FRONTIER = (
+    1 / 8,
+    1 / 4,
+    1 / 2,
+    3 / 4,
+    7 / 8,
+)  # The best such shares of the chosen parts are steps on the way.
+
 
 def choose(tester: Tester, stages: Iterable[Stage]) -> Choice | None:
     """The cheapest choice found that passes on all samples; None if even all of A does not."""
-    chosen, order = Choice(), []
+    chosen, ranked = Choice(), list[Part]()
     for stage in stages:
-        new = [part for part in stage.parts if part not in chosen]
+        if not (new := [part for part in stage.parts if part not in chosen]):
+            continue
         chosen = _shortest(tester, chosen, new) if stage.is_ranked else chosen.union(new)
-        order += [part for part in new if part in chosen]
+        ranked += new if stage.is_ranked else ()
         if tester.passes(chosen) and tester.confirm(chosen):
             break
-    return _pruned(tester, chosen, order) if tester.confirm(chosen) else None
+    if not tester.confirm(chosen):
+        return None
+    rank = {part: place for place, part in enumerate(ranked)}
+    order = sorted(
+        chosen,
+        key=lambda part: (not part.is_free, rank.get(part, len(rank)), -part.gain, part.name, part.how),
+    )
+    chosen = _Pruning(tester, chosen).run(order[::-1])
+    kept = [part for part in order if part in chosen]
+    progress.report("Measuring the steps on the way")
+    tester.survey([Choice(kept[: math.ceil(share * len(kept))]) for share in _FRONTIER], chosen)
+    return chosen
 
 
 def _shortest(tester: Tester, chosen: Choice, parts: Sequence[Part]) -> Choice:
@@ -28,49 +53,57 @@ def _shortest(tester: Tester, chosen: Choice, parts: Sequence[Part]) -> Choice:
         progress.report(f"Trying {count(length, 'piece')} with weights")
         return tester.passes(chosen.union(parts[:length]))
 
-    length = bisect_left(range(len(parts)), True, lo=min(1, len(parts)), key=suffices)
+    length, stride = bisect_left(range(len(parts)), True, lo=min(1, len(parts)), key=suffices), 1
     while length < len(parts) and not tester.confirm(chosen.union(parts[:length])):
-        length += 1
+        length, stride = length + stride, 2 * stride
     return chosen.union(parts[:length])
 
 
-def _pruned(tester: Tester, chosen: Choice, order: Sequence[Part]) -> Choice:
-    """Bytes matter most, so weights go first.
+class _Pruning:
+    """Drops parts from a choice that passes. Each choice in `_history` is smaller than the one before."""
 
-    Like pieces go together, since each alone may change nothing.
-    """
-    history = [chosen]
+    def __init__(self, tester: Tester, chosen: Choice) -> None:
+        self._tester, self._history, self._needed_in_a_row = tester, [chosen], 0
 
-    def drop(groups: Sequence[Sequence[Part]]) -> None:
+    def run(self, order: Sequence[Part]) -> Choice:
+        """`order` starts with the parts that do least for their bytes."""
+        self._one_by_one([part for part in order if not part.is_free])
+        free = [part for part in order if part.is_free and part in self._history[-1]]
+        # Like pieces go together, since each alone may change nothing.
+        roles: dict[tuple[str, ...], list[Part]] = {}
+        for part in free:
+            roles.setdefault(part.role, []).append(part)
+        self._needed_in_a_row = 0
+        self._drop(list(roles.values()))
+        # Dropping one piece can make another needless, so where runs are cheap there is a second pass.
+        for parts in (free, order) if self._tester.is_exact else (free,):
+            self._one_by_one(parts)
+        # A quick answer may have been wrong. The first choice is confirmed, so some choice on the way passes.
+        history, confirm = self._history, self._tester.confirm
+        if confirm(history[-1]):
+            return history[-1]
+        return history[
+            bisect_left(range(len(history) - 1), True, key=lambda step: not confirm(history[step])) - 1
+        ]
+
+    def _one_by_one(self, parts: Sequence[Part]) -> None:
+        self._needed_in_a_row = 0
+        self._drop([[part] for part in parts if part in self._history[-1]])
+
+    def _drop(self, groups: Sequence[Sequence[Part]]) -> None:
         """Drop all of these groups, or else as many as can go of each half."""
-        parts = {part for group in groups for part in group} & history[-1]
-        if not parts:
+        chosen = self._history[-1]
+        if (
+            not (parts := {part for group in groups for part in group} & chosen)
+            or self._needed_in_a_row >= _PATIENCE
+        ):
             return
-        progress.report(f"Dropping what is not needed from {count(len(history[-1]), 'piece')}")
-        if tester.can_spare(history[-1], parts):
-            history.append(history[-1] - parts)
+        progress.report(f"Dropping what is not needed from {count(len(chosen), 'piece')}")
+        if self._tester.can_spare(chosen, parts):
+            self._history.append(chosen - parts)
+            self._needed_in_a_row = 0
         elif len(groups) > 1:
-            drop(groups[: len(groups) // 2])
-            drop(groups[len(groups) // 2 :])
-
-    def left(free: bool) -> list[Part]:
-        return [part for part in reversed(order) if part in history[-1] and part.is_free == free]
-
-    drop([[part] for part in sorted(left(free=False), key=lambda part: -part.cost)])
-    roles: dict[tuple[str, ...], list[Part]] = {}
-    for part in left(free=True):
-        roles.setdefault(part.role, []).append(part)
-    drop(list(roles.values()))
-    # Dropping one piece can make another needless, so where runs are cheap this goes on until none can go.
-    while True:
-        steps = len(history)
-        for part in (*left(free=False), *left(free=True)) if tester.is_exact else left(free=True):
-            drop([[part]])
-        if steps == len(history) or not tester.is_exact:
-            break
-    # A quick answer may have been wrong. The first choice is confirmed, so some choice on the way does pass.
-    if tester.confirm(history[-1]):
-        return history[-1]
-    return history[
-        bisect_left(range(len(history) - 1), True, key=lambda step: not tester.confirm(history[step])) - 1
-    ]
+            self._drop(groups[: len(groups) // 2])
+            self._drop(groups[len(groups) // 2 :])
+        else:
+            self._needed_in_a_row += 1

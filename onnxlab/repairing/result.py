@@ -1,20 +1,27 @@
 """`Repair`: the mended model, what it cost, and the trade-off on the way."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
+from statistics import median
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from onnxlab import progress
 from onnxlab.comparing import Comparison
 from onnxlab.comparing.subject import Subject
-from onnxlab.errors import OptionError
+from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Graph, Model
+from onnxlab.profiling.measuring import whole_runs
 from onnxlab.repairing.evaluator import Choice, Point
 from onnxlab.repairing.parts import Part
+from onnxlab.runners import Run
+from onnxlab.runners.pool import borrow
+from onnxlab.verdict.options import DEFAULT_TIMEOUT
 from onnxlab.views import naming, report
 from onnxlab.views.report import Picture, Reported, Section, Sentence, Table
 from onnxlab.views.tables import frame
@@ -23,8 +30,11 @@ from onnxlab.wording import count
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-RESTORED = {**dict.fromkeys(("name_a", "node_a", "op", "block"), "string"), "bytes": "int64"}
+RESTORED = {**dict.fromkeys(("name_a", "node_a", "op", "block"), "string"), "bytes": "int64", "how": "string"}
+TIMES = {"model": "string", "median_ms": "float64", "file_bytes": "int64"}
 STEPS = {"restored": "int64", "bytes": "int64", "figure": "float64", "passes": "bool"}
+_TIMED_RUNS = 7
+_VISIBLE = 0.02  # of the way from B to the mended model, which a step must gain to be worth a row
 
 
 @dataclass(frozen=True)
@@ -36,33 +46,47 @@ class RepairRecord:
     is_all_of_a: bool
     stopped: str  # why the search ended early, if it did
     is_for_given_inputs: bool
+    searched_rows: int
+    held_rows: int
     subject: Subject
+    timed: Callable[[], tuple[Run, Run]]  # A and B on one sample
+
+
+def price(point: Point) -> tuple[int, int]:
+    """Nobody would pick a model for the few bytes that it saves by lacking some Q/DQ nodes."""
+    return max(point.added_bytes, 0), len(point.choice)
 
 
 def trade_off(points: Mapping[Choice, Point], final: Choice) -> list[Point]:
     """B itself, each cheaper mixture that does better than all before it, and the final one."""
     last, found = points[final], [points[Choice()]]
-    for point in sorted(points.values(), key=lambda point: (point.added_bytes, len(point.choice))):
-        is_cheaper = (point.added_bytes, len(point.choice)) < (last.added_bytes, len(last.choice))
-        if (
-            is_cheaper
-            and not point.assessment.passed
-            and point.assessment.excess < found[-1].assessment.excess
-        ):
+    way = found[0].assessment.excess - last.assessment.excess
+    least = _VISIBLE * way if math.isfinite(way) else 0
+    for point in sorted(points.values(), key=price):
+        is_between = last.assessment.excess < point.assessment.excess < found[-1].assessment.excess - least
+        if is_between and price(point) < price(last):
             found.append(point)
     return [*found, last] if final else found[:1]
 
 
+def _by_piece(parts: Iterable[Part]) -> dict[str, list[Part]]:
+    """A piece that is restored may also have a new range for its result, which is not worth a mention."""
+    found: dict[str, list[Part]] = {}
+    for part in parts:
+        found.setdefault(part.name, []).append(part)
+    return {name: [part for part in own if part.is_restored] or own for name, own in found.items()}
+
+
 def steps_table(points: Sequence[Point]) -> pd.DataFrame:
     rows = (
-        (len(each.choice), each.added_bytes, each.assessment.figure, each.assessment.passed)
+        (len(_by_piece(each.choice)), each.added_bytes, each.assessment.figure, each.assessment.passed)
         for each in points
     )
     return frame(rows, STEPS)
 
 
 class Repair(Reported):
-    """B with some pieces of A.
+    """B with some layers quantized anew, or restored from A.
 
     It is true only if a fresh comparison of that model matches. Made by `repair`.
     """
@@ -73,7 +97,9 @@ class Repair(Reported):
         self._outcome, self._graft, self._compare = outcome, graft, compare
 
     def __bool__(self) -> bool:
-        return not self._outcome.stopped and bool(self.comparison)
+        outcome = self._outcome
+        is_missed = outcome.held_rows and not outcome.points[-1].assessment.passed
+        return not (outcome.stopped or is_missed) and bool(self.comparison)
 
     @cached_property
     def graph(self) -> Graph:
@@ -82,25 +108,36 @@ class Repair(Reported):
 
     @cached_property
     def comparison(self) -> Comparison:
-        """A against the mended model, run afresh. Generated inputs come from a seed that is new."""
+        """A against the mended model, run afresh: on the rows that were held out, or on a new seed."""
         return self._compare()
 
     @property
     def restored(self) -> pd.DataFrame:
-        """A row per piece taken from A, with the bytes that its weights add."""
-        labels = ((part, part.layer.a) for part in self._outcome.restored)
-        return frame(
-            (
-                (part.name, label.node, label.op or part.layer.b.op, part.layer.block, part.cost)
-                for part, label in labels
-            ),
-            RESTORED,
-        )
+        """A row per piece that was changed, with the bytes that this adds and `how` it was done."""
+        rows = []
+        for name, parts in _by_piece(self._outcome.restored).items():
+            layer, how = parts[-1].layer, ", ".join(dict.fromkeys(part.how for part in parts))
+            cost = sum(part.cost for part in parts)
+            rows.append((name, layer.a.node, layer.a.op or layer.b.op, layer.block, cost, how))
+        return frame(rows, RESTORED)
 
     @property
     def steps(self) -> pd.DataFrame:
         """The trade-off from B to the mended model: pieces `restored`, `bytes` added, and the `figure`."""
         return steps_table(self._outcome.points)
+
+    @cached_property
+    def times(self) -> pd.DataFrame:
+        """A, B and the mended model, timed in turns on one sample. The first use runs them."""
+        (a, b), mended = self._outcome.timed(), self._graft(self._outcome.points[-1].choice)
+        runs = {"A": a, "B": b, "mended": b._replace(model=mended)}
+        try:
+            with progress.shown(), borrow(DEFAULT_TIMEOUT) as worker:
+                medians = map(median, whole_runs(worker, list(runs.values()), _TIMED_RUNS))
+        except RunError:  # B's fault may be that it does not run.
+            medians = map(float, [math.nan] * len(runs))
+        sizes = a.model.size, b.model.size, b.model.size + self._outcome.points[-1].added_bytes
+        return frame(zip(runs, medians, sizes, strict=True), TIMES)
 
     @property
     def target(self) -> str:
@@ -109,7 +146,7 @@ class Repair(Reported):
 
     @property
     def nodes_to_exclude(self) -> list[str]:
-        """The names of A's restored nodes, as ONNX Runtime's quantizer and float16 converter take them.
+        """A's nodes in the changed pieces, as ONNX Runtime's quantizer and float16 converter take them.
 
         A Gemm is also listed as `NAME_MatMul`, since `quantize_dynamic` renames it before it looks.
         """
@@ -128,30 +165,54 @@ class Repair(Reported):
 
     @property
     def reason(self) -> str:
-        """What was restored and how the mended model does, in a sentence or two."""
+        """What was changed and how the mended model does, in a few sentences."""
         outcome, last = self._outcome, self._outcome.points[-1]
         change = f"{'adds' if last.added_bytes >= 0 else 'saves'} {naming.file_size(abs(last.added_bytes))}"
-        done = f"Restoring {count(len(outcome.restored), 'piece')} of A, which {change},"
+        done = f"{self._deeds()}, which {change},"
+        subject = done if outcome.restored else "B itself"
+        searched = f"{self.target} is {last.assessment.figure:.3g}"
         if outcome.stopped:
-            best = f"{done} is the best so far" if outcome.restored else "B itself is the best so far"
+            best = f"{subject} is the best so far"
             return (
                 f"The search {outcome.stopped}. {best}, with {self.target} at {last.assessment.figure:.3g}."
             )
-        if not self.comparison:
-            closest = done if outcome.restored else "B itself"
-            lead = f"No mixture of the two meets the target. {closest} comes closest."
+        if not self.comparison and outcome.held_rows and last.assessment.passed:
+            lead = f"{subject} misses the target on rows that the search has not seen."
+        elif not self:
+            lead = f"No mixture of the two meets the target. {subject} comes closest."
         elif not outcome.restored:
             lead = "B meets the target as it is."
         elif outcome.is_all_of_a:
             lead = f"Only all of A meets the target. That {change}."
         else:
             lead = f"{done} meets the target."
-        scope = (
-            "These figures are for the given data."
-            if outcome.is_for_given_inputs
-            else "That was on a new seed."
-        )
-        return f"{lead} {self.comparison.reason} {scope}"
+        if outcome.held_rows:
+            scope = (
+                f"That is on the {count(outcome.held_rows, 'row')} held out; on the "
+                f"{outcome.searched_rows:,} that the search used, {searched}."
+            )
+        else:
+            scope = (
+                "These figures are for the given data."
+                if outcome.is_for_given_inputs
+                else "That was on a new seed."
+            )
+        return " ".join([lead, self.comparison.reason, scope, *self._speed()])
+
+    def _deeds(self) -> str:
+        restored = sum(part.is_restored for part in self._outcome.restored)
+        anew = len(self.restored) - restored
+        deeds = [f"quantizing {count(anew, 'piece')} anew"] if anew else []
+        deeds += [f"restoring {count(restored, 'piece')} of A"] if restored else []
+        text = " and ".join(deeds)
+        return text[:1].upper() + text[1:]
+
+    def _speed(self) -> Iterator[str]:
+        if self._outcome.restored and self.times.median_ms.notna().all():
+            a, b, mended = (
+                f"{each:.3g} ms" if each < 1000 else f"{each:,.0f} ms" for each in self.times.median_ms
+            )
+            yield f"A run takes {mended}, against {b} for B and {a} for A."
 
     def at(self, step: int) -> Graph:
         """The model at one row of `steps`.
@@ -181,11 +242,11 @@ class Repair(Reported):
             yield Sentence("Repaired", self.reason, "good")
         else:
             yield Sentence("Not repaired", self.reason, "warn" if self._outcome.stopped else "bad")
-        if pieces := len(self._outcome.restored):
+        if pieces := len(self.restored):
             steps = self.steps.rename(columns={"figure": self.target})
             plot = Picture(self.plot, f"{self.target} against the bytes added")
             yield Section("Trade-off", [plot, Table(steps, len(steps))])
-            yield Section(f"Restored ({pieces:,})", [Table(self.restored, rows_in_full=pieces)])
+            yield Section(f"Changed pieces ({pieces:,})", [Table(self.restored, rows_in_full=pieces)])
 
     def _title(self) -> str:
         return f"Repair of {self._outcome.subject.title}"

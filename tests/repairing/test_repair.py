@@ -66,7 +66,8 @@ def test_the_one_bad_layer_is_restored_and_can_be_excluded(form, tmp_path):
     b = quantized(a, tmp_path, form)
     before = a.SerializeToString(), b.SerializeToString()
     limit = error(a, b) / 2
-    mended = repair(a, b, inputs=DATA, max_rel_l2=limit)
+    mended = repair(a, b, inputs=DATA, max_rel_l2=limit, requantize=False)
+    assert mended.restored.how.tolist() == ["restored"]
     assert mended and "for the given data" in mended.reason
     assert mended.restored.node_a.tolist() == ["m1"] and mended.restored["bytes"][0] == pytest.approx(
         3 * 64 * 64, abs=50
@@ -133,6 +134,7 @@ def test_a_metric_as_the_target_on_many_samples(tmp_path):
         batch_size=4,
         require="top1 >= 0.9",
         on_step=seen.append,
+        holdout=0,
     )
     assert mended and mended.restored.node_a.tolist() == ["m2"] and mended.target == "top1"
     assert mended.steps.figure.iloc[-1] == pytest.approx(mended.comparison.scores["mean"][0])

@@ -5,7 +5,7 @@ Without VNNI, x86 multiplies such integers with an instruction that adds each tw
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,11 +116,11 @@ def real_error(
     if product.is_conv:
         if weight.shape[1] == 1 and attributes.get("group", 1) > 1:
             return None  # A depthwise kernel widens its products first.
-        windows = _windows(product, data)
-        places = windows.shape[: data.ndim - 1]
+        patches = windows(data, product.weight.dims[2:], attributes, product.data_zero)
+        places = patches.shape[: data.ndim - 1]
         if math.prod(places) != among:
             return None
-        matrices = _as_matrices(windows[np.unravel_index(rows, places)], weight)
+        matrices = _as_matrices(patches[np.unravel_index(rows, places)], weight)
     else:
         data = data.T if attributes.get("transA") else data
         weight = weight.T if attributes.get("transB") else weight
@@ -138,29 +138,31 @@ def _quantized_by_range(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (np.rint(data / scale) + np.rint(-low / scale)).clip(0, 255).astype(np.uint8), np.ravel(scale)
 
 
-def _windows(conv: Product, data: np.ndarray) -> np.ndarray:
+def windows(
+    data: np.ndarray, sizes: Sequence[int], attributes: Mapping[str, Any], padding: int
+) -> np.ndarray:
     """A view of what each element of a convolution's result reads, as [N, *places, C, *kernel]."""
-    attributes, kernel = conv.attributes, np.array(conv.weight.dims[2:])
+    kernel = np.array(sizes)
     data = data if attributes.get("channels_last") else np.moveaxis(data, 1, -1)
     strides, dilations = (attributes.get(name) or [1] * len(kernel) for name in ("strides", "dilations"))
     spans = (kernel - 1) * dilations + 1
     before, after = np.reshape(attributes.get("pads") or [0] * 2 * len(kernel), (2, -1))
     if (mode := attributes.get("auto_pad")) in ("SAME_UPPER", "SAME_LOWER"):
-        sizes = np.array(data.shape[1:-1])
-        total = np.maximum((sizes - 1) // strides * strides + spans - sizes, 0)
+        lengths = np.array(data.shape[1:-1])
+        total = np.maximum((lengths - 1) // strides * strides + spans - lengths, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         after = total - before
-    padded = np.pad(data, [(0, 0), *zip(before, after, strict=True), (0, 0)], constant_values=conv.data_zero)
-    windows = sliding_window_view(padded, tuple(spans), tuple(range(1, len(kernel) + 1)))
-    return windows[:, *(slice(None, None, each) for each in (*strides, 1, *dilations))]
+    padded = np.pad(data, [(0, 0), *zip(before, after, strict=True), (0, 0)], constant_values=padding)
+    view = sliding_window_view(padded, tuple(spans), tuple(range(1, len(kernel) + 1)))
+    return view[:, *(slice(None, None, each) for each in (*strides, 1, *dilations))]
 
 
-def _as_matrices(windows: np.ndarray, weight: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def _as_matrices(patches: np.ndarray, weight: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """A convolution of some windows as a matrix product for each group, with the channels innermost."""
-    groups = windows.shape[1] // weight.shape[1]
+    groups = patches.shape[1] // weight.shape[1]
 
     def flat(part: np.ndarray) -> np.ndarray:
         return np.moveaxis(part, 1, -1).reshape(len(part), -1)
 
-    parts = zip(np.split(windows, groups, 1), np.split(weight, groups), strict=True)
+    parts = zip(np.split(patches, groups, 1), np.split(weight, groups), strict=True)
     return [(flat(data), flat(filters).T) for data, filters in parts]

@@ -47,6 +47,13 @@ def unpack(consumer: Node, name: str) -> Unpacked | None:
     return Unpacked(integers, Quantization(scale, zero, axis=1, block_size=block))
 
 
+def pack(integers: np.ndarray, bits: int) -> np.ndarray:
+    """Rows of small integers as MatMulNBits stores them."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    padded = np.pad(integers.astype(np.uint8), [(0, 0), (0, -integers.shape[1] % len(shifts))])
+    return np.bitwise_or.reduce(padded.reshape(len(padded), -1, len(shifts)) << shifts, axis=2)
+
+
 def _spread(packed: np.ndarray, rows: int, columns: int, bits: int) -> np.ndarray:
     """Each byte holds several numbers, the first in its lowest bits. Rows end in padding."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)

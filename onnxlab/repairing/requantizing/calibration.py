@@ -1,0 +1,112 @@
+"""What A's tensors hold on the user's data: their ranges, and a fair sample of their rows."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from onnxlab import progress
+from onnxlab.blame.case import Case
+from onnxlab.blame.measuring.capture import Capture
+from onnxlab.blame.quantization import saturation
+from onnxlab.errors import RunError
+from onnxlab.graph import Node
+from onnxlab.graph.editing import tapping
+from onnxlab.runners import ModelRunner
+from onnxlab.runners.pool import borrow
+from onnxlab.verdict.records import Evidence
+from onnxlab.verdict.steps.replaying import sequence_of
+from onnxlab.verdict.steps.sequences import Generation
+
+_MOST_FEEDS = 16
+_FEWEST_ROWS, _MOST_ROWS = 128, 4096
+
+
+class Observer:
+    """Watches one tensor, as rows of `width` terms. With a `conv`, a row is a window that it reads."""
+
+    def __init__(self, name: str, width: int = 1, conv: tuple[Node, Sequence[int]] | None = None) -> None:
+        self.name, self.width, self._conv = name, width, conv
+        self.low, self.high = np.full(width, math.inf, np.float32), np.full(width, -math.inf, np.float32)
+        self._pieces: list[np.ndarray] = []
+
+    @property
+    def is_filled(self) -> bool:
+        return bool(self._pieces) and bool(np.isfinite([self.low, self.high]).all())
+
+    @property
+    def rows(self) -> np.ndarray:
+        if len(self._pieces) > 1:
+            joined = np.concatenate(self._pieces)
+            self._pieces = [joined[np.random.default_rng(0).permutation(len(joined))]]
+        return self._pieces[0]
+
+    def see(self, value: np.ndarray, count: int) -> None:
+        if not value.size:
+            return
+        if self._conv:
+            node, kernel = self._conv
+            rows, terms = saturation.windows(value, kernel, node.attributes, 0), None
+            places = rows.shape[: value.ndim - 1]
+        else:
+            rows, terms = value.reshape(-1, self.width), 0
+            places = rows.shape[:1]
+        seen = rows if terms == 0 else value
+        self.low, self.high = np.minimum(self.low, seen.min(terms)), np.maximum(self.high, seen.max(terms))
+        total = math.prod(places)
+        chosen = np.random.default_rng(len(self._pieces)).choice(total, min(count, total), replace=False)
+        self._pieces.append(rows[np.unravel_index(chosen, places)].astype(np.float32))
+
+
+def observe(observers: Sequence[Observer], case: Case, evidence: Evidence) -> None:
+    """Run A on some of the samples. `case` is the one that was blamed."""
+    feeds, budget, model = _feeds(evidence) or [case.a.feed], case.memory_budget // 2, case.a.model
+    rows = np.clip(budget // max(4 * sum(each.width for each in observers), 1), _FEWEST_ROWS, _MOST_ROWS)
+    by_name: dict[str, list[Observer]] = {}
+    for observer in observers:
+        by_name.setdefault(observer.name, []).append(observer)
+    with borrow(case.timeout) as worker:
+        computed = [name for name in by_name if name in model.main.producers]
+        shapes = Capture(worker, case.a._replace(feed=feeds[0]), "sizes").shapes(computed)
+        for number, names in enumerate(_within(shapes, budget) or [[]]):
+            with ModelRunner(worker, tapping.tap(model, names), case.a.runtime, lean=True) as runner:
+                for done, feed in enumerate(feeds):
+                    progress.report("Calibrating", done, len(feeds))
+                    values = {} if number else dict(feed)
+                    with suppress(RunError):  # A decoder may not take a whole text at once.
+                        values |= zip(names, runner.run(feed).values() if names else (), strict=True)
+                    for name in values.keys() & by_name.keys():
+                        for observer in by_name[name]:
+                            observer.see(values[name], -(-int(rows) // len(feeds)))
+
+
+def _feeds(evidence: Evidence) -> list[dict[str, Any]]:
+    """A generation is read as one text, with the tokens that A chose. A stream is left to blame's call."""
+    numbers, feeds = sorted(evidence.trials), list[dict[str, Any]]()
+    for number in numbers[:: math.ceil(len(numbers) / _MOST_FEEDS)]:
+        if (trial := evidence.trials[number]).length is None:
+            feeds.append(trial.feed.a)
+        elif (
+            isinstance(text := sequence_of(evidence, number), Generation)
+            and not text.decoder("A").reads_singly
+        ):
+            (call,) = text.calls("A", text.tokens.shape[1], has_state=False)
+            feeds.append(call.feed | text.first_state("A"))
+    return feeds
+
+
+def _within(shapes: Mapping[str, tuple[int, ...]], budget: int) -> list[list[str]]:
+    """The tensors in groups that each fit into that many bytes."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        total = 0
+        for name, shape in shapes.items():
+            yield total // budget, name
+            total += 4 * math.prod(shape)
+
+    groups: dict[int, list[str]] = {}
+    for number, name in numbered():
+        groups.setdefault(number, []).append(name)
+    return list(groups.values())
