@@ -155,15 +155,16 @@ def samples_of(a, b):
 
 
 def bare_runs(pair, feeds):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
     for model in pair:
-        session = onnxruntime.InferenceSession(model)
+        session = onnxruntime.InferenceSession(model, options)
         for feed in feeds:
             with suppress(Exception):  # The search also tries inputs that a model rejects.
                 session.run(None, feed)
 
 
 def cost(log):
-    onnxruntime.set_default_logger_severity(4)
     pairs = {
         "MiniLM against its onnxslim form": (real_models.minilm(), real_models.minilm("slim")),
         "ResNet-50 against its blocked layout": (real_pairs.resnet("export"), real_pairs.resnet("blocked")),

@@ -26,7 +26,7 @@ _LAYERS = [
 
 
 def parts(
-    result: "Comparison", full: bool, with_coverage: bool, steps: Iterable[Part] = ()
+    result: "Comparison", full: bool, regions: pd.DataFrame | None, steps: Iterable[Part] = ()
 ) -> Iterator[Part]:
     """It runs no model, so it has the culprits only if they were computed."""
     yield headline(result.verdict, result.reason)
@@ -38,8 +38,8 @@ def parts(
     if result.has_layers:
         yield from _culprits(result)
     yield edges(result.edges)
-    if with_coverage:
-        yield coverage(result.coverage)
+    if regions is not None:
+        yield coverage(regions)
     yield Section.of_table("Inputs", Table(result.inputs, rows_in_full=200), folded=True)
     yield Notes(result.notes)
 

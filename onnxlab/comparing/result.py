@@ -11,11 +11,12 @@ import pandas as pd
 
 from onnxlab.blame.case import Case
 from onnxlab.comparing import drawing, report, tables
+from onnxlab.comparing.coverage import Coverage
 from onnxlab.comparing.impact_metrics import ImpactMetrics
 from onnxlab.comparing.layers import Inquiry, LayerMembers
 from onnxlab.comparing.steps import FreeRuns, StepMembers
 from onnxlab.comparing.subject import Subject
-from onnxlab.errors import OptionError, RunError
+from onnxlab.errors import OptionError
 from onnxlab.inputs.data import Inputs
 from onnxlab.inputs.feeds import Feed
 from onnxlab.runners import Run
@@ -51,7 +52,7 @@ class _Place(NamedTuple):
 class Comparison(LayerMembers, StepMembers, Reported):
     """Whether two models compute the same. It is true only on a match. Made by `compare`."""
 
-    __slots__ = ("_blamed", "_evidence", "_free_runs", "_inquiries", "_judge", "_subject")
+    __slots__ = ("_blamed", "_coverage", "_evidence", "_free_runs", "_inquiries", "_judge", "_subject")
 
     def __init__(
         self,
@@ -66,6 +67,7 @@ class Comparison(LayerMembers, StepMembers, Reported):
         # Blame depends on where it looks and on no tolerance, so rejudged comparisons share it.
         self._inquiries = {} if inquiries is None else inquiries
         self._free_runs = free_runs or FreeRuns()
+        self._coverage = Coverage(self._judge, lambda: self._inquiry.blame())
         self._blamed = blamed or self._worst_kept()
         if self._blamed not in self._inquiries:
             self._inquiries[self._blamed] = _inquiry(evidence, self._blamed)
@@ -139,14 +141,14 @@ class Comparison(LayerMembers, StepMembers, Reported):
     def coverage(self) -> pd.DataFrame:
         """A row per changed region: whether it `differs`, `agrees`, or is `unreached` because it never ran.
 
-        If several regions lead to an output that differs, the first use runs blame to tell them apart.
+        `alone` says what it does on inputs of its own. The first use may run blame and those tests.
 
         Raises:
             OptionError: One side is no ONNX model.
         """
         if not self._evidence.pair.has_two_graphs:
             raise OptionError("coverage needs two graphs, but one side is no ONNX model. See edges.")
-        return tables.coverage(self._evidence, self._differing_regions())
+        return self._coverage.table()
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -317,7 +319,10 @@ class Comparison(LayerMembers, StepMembers, Reported):
         return minimize(self._inquiry, folder, keep_weights, self._subject.files)
 
     def _describe(self, full: bool) -> Iterable[Part]:
-        return report.parts(self, full, self._has_coverage, self._describe_steps(full))
+        # After a match, the graphs have been aligned already, and no output calls for blame.
+        is_free = self._evidence.pair.has_two_graphs and (self.has_layers or self.verdict != "mismatch")
+        regions = self._coverage.known() if is_free else None
+        return report.parts(self, full, regions, self._describe_steps(full))
 
     def _title(self) -> str:
         return f"{self._subject.a.name} against {self._subject.b.name}"
@@ -332,30 +337,6 @@ class Comparison(LayerMembers, StepMembers, Reported):
             return _Place(self.worst_sample, worst.step if worst else None)
         kept = (finding for finding in self._judge.findings if finding.sample.number in trials)
         return _Place(max(kept, key=lambda finding: finding.rank).sample.number)
-
-    @property
-    def _has_coverage(self) -> bool:
-        """Whether reading `coverage` costs no run. After a match, the graphs have been aligned already."""
-        evidence = self._evidence
-        return evidence.pair.has_two_graphs and (self.has_layers or bool(self))
-
-    def _differing_regions(self) -> set[int]:
-        changes, visited = self._evidence.changes, self._evidence.visited
-        failing = [finding.port for finding in self._judge.outputs if finding.status == "mismatch"]
-        if failing and self._evidence.pair.options.postprocess:
-            failing = self._evidence.pair.outputs
-        if failing and any(sample.steps for sample in self._evidence.samples):  # The state led to them too.
-            failing = [
-                *failing,
-                *filter(self._evidence.pair.interfaces.is_state, self._evidence.pair.all_outputs),
-            ]
-        suspects = {region.number for region in changes.leading_to(failing) if region.has_run(visited)}
-        if len(suspects) < 2:
-            return suspects
-        try:
-            return suspects & set(self.culprits.region.dropna()) or suspects
-        except RunError:
-            return suspects
 
 
 def case_of(evidence: Evidence, number: int, step: int | None = None, stays: bool = False) -> Case:

@@ -32,7 +32,6 @@ INPUTS = {
 }
 TOLERANCES = {"output": "string", **dict.fromkeys(("atol", "rtol", "max_rel_l2", "min_cosine"), "float64")}
 EDGES = {"edge": "string", "why": "string", "samples": "int64", "status": "string", "detail": "string"}
-COVERAGE = {"region": "int64", "kind": "string", "status": "string", "alone": "string"}
 SCORES = {
     **dict.fromkeys(("output", "metric"), "string"),
     **dict.fromkeys(("mean", "low", "high", "worst"), "float64"),
@@ -67,21 +66,6 @@ def inputs(evidence: Evidence) -> pd.DataFrame:
 
 def edges(evidence: Evidence) -> pd.DataFrame:
     return frame((edge._asdict() for edge in (evidence.search.edges if evidence.search else ())), EDGES)
-
-
-def coverage(evidence: Evidence, differing: Collection[int]) -> pd.DataFrame:
-    unreached = {region.number for region in evidence.changes.unreached(evidence.visited)}
-
-    def status(number: int) -> str:
-        return "differs" if number in differing else "unreached" if number in unreached else "agrees"
-
-    def alone(number: int) -> str:
-        return evidence.alone[number].status if number in evidence.alone else "untested"
-
-    regions = evidence.changes.regions
-    return frame(
-        ((each.number, each.kind, status(each.number), alone(each.number)) for each in regions), COVERAGE
-    )
 
 
 def scores(judge: Judge) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """The course of a comparison: the ordinary samples, and then the search for a counterexample."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxlab import progress
 from onnxlab.errors import OptionError
+from onnxlab.graph.ports import Port
 from onnxlab.inputs import decoder, prompts
 from onnxlab.inputs.data import Data, Inputs
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
@@ -17,7 +18,7 @@ from onnxlab.inputs.sharing import Reader
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
-from onnxlab.verdict.alone import test_regions
+from onnxlab.verdict.alone import regions
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.execution.executor import Executor, LocalExecutor
 from onnxlab.verdict.execution.seeding import Seeder
@@ -25,7 +26,7 @@ from onnxlab.verdict.execution.shared_runs import SharedRuns
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.pair import Pair
-from onnxlab.verdict.records import Evidence, Trial
+from onnxlab.verdict.records import Alone, Evidence, Trial
 from onnxlab.verdict.sampling import Sampler, with_sizes
 from onnxlab.verdict.search import Search, strategies
 from onnxlab.verdict.search.input_space import InputSpace
@@ -119,7 +120,7 @@ def gathering(
         if judge.verdict == "match" and not found and _is_worth_searching(evidence):
             search = _searched(judge, InputSpace(pair, feeds, sampler.choice, first.feed), executor)
             if not search.found and changes.regions:
-                evidence = replace(evidence, alone=test_regions(judge, search, worker))
+                evidence = replace(evidence, alone=regions.for_verdict(judge, search, worker))
             evidence, found = replace(evidence, search=search.result), search.found
     if judge.verdict != "match" or found:
         evidence = with_sample(found) if found and judge.verdict == "match" else evidence
@@ -153,14 +154,32 @@ def feed_again(evidence: Evidence, number: int, inputs: Inputs | None) -> Feed |
     return None
 
 
-def _sources(pair: Pair, inputs: Inputs | Reader | None, worker: Worker) -> tuple[Feeds, Data]:
+def remaining_regions(
+    judge: Judge, known: Mapping[int, Alone], trusted: Collection[Port]
+) -> Mapping[int, Alone]:
+    """Test alone the regions that are not `known`. The `trusted` pairs correspond, whatever their values."""
+    evidence, pair = judge.evidence, judge.evidence.pair
+    ran = [trial for _, trial in sorted(evidence.trials.items()) if not trial.sample.errors]
+    is_wanted = pair.options.search != 0 and not pair.options.steps and not regions.admits_more(judge)
+    rest = [region for region in evidence.changes.regions if region.number not in known]
+    if not (ran and rest and is_wanted):
+        return known
+    with progress.shown(), borrow(pair.options.timeout) as worker:
+        space = InputSpace(pair, _feeds(pair, worker), evidence.choice, ran[0].feed)
+        return {**known, **regions.for_coverage(judge, space, worker, rest, trusted)}
+
+
+def _feeds(pair: Pair, worker: Worker) -> Feeds:
     options, models = pair.options, (pair.a.model, pair.b.model)
     if options.steps:
-        feeds: Feeds = StepFeeds(pair)
-    elif pair.interfaces.has_state:
-        feeds = WarmFeeds(pair, worker)
-    else:
-        feeds = Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+        return StepFeeds(pair)
+    if pair.interfaces.has_state:
+        return WarmFeeds(pair, worker)
+    return Feeds(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+
+
+def _sources(pair: Pair, inputs: Inputs | Reader | None, worker: Worker) -> tuple[Feeds, Data]:
+    options, feeds = pair.options, _feeds(pair, worker)
     reader = pair.interfaces.a.decoder
     if options.tokenizer is not None and not reader:
         reader = decoder.find(pair.a.model, pair.interfaces.a.wiring)

@@ -4,7 +4,3 @@
 agree, and `differences` runs the search on that excerpt. If it differs there, `aiming` sets the search of the
 whole models on it. `routes` and `flattening` bring a change in a body to where it can be cut.
 """
-
-from onnxlab.verdict.alone.regions import for_verdict as test_regions
-
-__all__ = ["test_regions"]

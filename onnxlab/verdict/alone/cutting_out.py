@@ -22,7 +22,8 @@ from onnxlab.verdict.alone.boundaries import Boundaries, Boundary
 from onnxlab.verdict.changes import Changes, Region
 from onnxlab.verdict.pair import Pair, Side
 
-_MOST_ROUNDS = 6  # Each one loads both models up to the pairs in doubt.
+_MOST_ROUNDS = 3, 12  # for a costly model and a cheap one. Each loads both models up to the pairs in doubt.
+_CORNER = 16
 _LOOKAHEAD = 12  # pairs that are checked after a refuted one, since few differences are made up for at once
 
 
@@ -36,6 +37,36 @@ class Excerpt:
     # For each dynamic dimension that is not the models' own: a tensor's axis that has it, and the models'
     # dimensions that it grows with.
     axes: Mapping[str, tuple[Port, int, Sequence[str]]]
+
+    def cropped(self) -> "Excerpt | None":
+        """The same on a corner of its fixed axes, but for those that a weight has; None if all are short.
+
+        A corner keeps the remainder that an axis leaves behind a few strides.
+        """
+        a, b = self.pair.a.model, self.pair.b.model
+        kept = {size for model in (a, b) for weight in model.main.weights.values() for size in weight.dims}
+        values, shapes = dict(self.values), {}
+        for port in self.cuts:
+            shape = (a if port.a else b).shape_of(port.name) or ()
+            corner = [
+                _CORNER + size % 8
+                if isinstance(size, int) and size > 2 * _CORNER and size not in kept
+                else size
+                for size in shape
+            ]
+            if corner != list(shape):
+                shapes[port] = corner
+                values[port.name] = values[port.name][
+                    tuple(slice(n if isinstance(n, int) else None) for n in corner)
+                ].copy()
+        if not shapes:
+            return None
+        in_a, in_b = ({getattr(port, side): shape for port, shape in shapes.items()} for side in "ab")
+        sides = (
+            replace(self.pair.a, model=_with_shapes(a, in_a)),
+            replace(self.pair.b, model=_with_shapes(b, in_b)),
+        )
+        return replace(self, pair=replace(self.pair, a=sides[0], b=sides[1]), values=values)
 
 
 class Cutter:
@@ -62,8 +93,9 @@ class Cutter:
 
     def excerpts(self, regions: Sequence[Region], to_next_layer: bool) -> dict[int, Excerpt]:
         """By region number. One is missing if its values part for long, or if a model cannot be tapped."""
+        is_small = self.pair.is_cheap(sum(getattr(value, "size", 1) for value in self._feed.a.values()))
         ahead: list[Port] = []
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MOST_ROUNDS[is_small]):
             found = {region.number: self._boundaries.around(region, to_next_layer) for region in regions}
             if not (unchecked := [port for each in found.values() for port in self._unchecked(each)]):
                 break
@@ -203,6 +235,15 @@ def _for(side: Side, feed: Feed) -> dict[str, Any]:
 
 def _tensor_type(dtype: np.dtype, shape: Sequence[int | str]) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def _with_shapes(model: Model, shapes: Mapping[str, Sequence[int | str | None]]) -> Model:
+    proto = model.copy_proto()
+    for value in (value for value in proto.graph.input if value.name in shapes):
+        value.type.CopyFrom(
+            helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shapes[value.name])
+        )
+    return model.derive(proto)
 
 
 def _cut(model: Model, ends: list[str], fed: Mapping[str, TypeProto]) -> Model:

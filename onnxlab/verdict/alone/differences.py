@@ -1,7 +1,7 @@
 """Search the excerpts of changed regions for inputs on which their two sides differ."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -63,7 +63,7 @@ class Differences:
             try:
                 if (excerpt := nearest.get(alike[0].number)) is None or self._is_much_of_the_model(excerpt):
                     yield from ((region, None) for region in alike)
-                elif self.search(excerpt, is_bounded=False):
+                elif self._may_differ(excerpt):
                     yield from self._in_place(alike)
             except (RunError, OptionError):  # The cut does not load, or takes other inputs than it declares.
                 yield from ((region, None) for region in alike)
@@ -73,6 +73,14 @@ class Differences:
         model = self._space.pair.a.model
         is_searched = not self._space.pair.is_cheap(0) and self.cutter.pair.a.model is model
         return is_searched and 3 * excerpt.pair.a.model.size > model.size
+
+    def _may_differ(self, excerpt: Excerpt) -> bool:
+        """A corner of a large tensor shows as much as all of it, if the region takes one."""
+        if not excerpt.pair.is_cheap(sum(getattr(value, "size", 1) for value in excerpt.values.values())):
+            with suppress(RunError):
+                if corner := excerpt.cropped():
+                    return bool(self.search(corner, is_bounded=False))
+        return bool(self.search(excerpt, is_bounded=False))
 
     def _in_place(self, regions: Sequence[Region]) -> Iterator[tuple[Region, Difference | None]]:
         excerpts = self.cutter.excerpts(regions, to_next_layer=True)

@@ -29,13 +29,11 @@ _Meaning = Callable[[Region, Difference, Differences, bool], Alone]
 def for_verdict(judge: Judge, search: Search, worker: Worker) -> dict[int, Alone]:
     """What the regions showed, by number. A counterexample of the whole models is left in `search`.
 
-    Where the user chose what is fed, only the regions that never ran are tested. The same holds where more
-    than rounding is admitted, as for a quantized model, since every region then differs by design.
+    Where the user chose what is fed, or admits more than rounding, only those that never ran are tested.
     """
     evidence, space, found = judge.evidence, search.space, dict[int, Alone]()
-    is_lossy = any(each.reading.rounding and each.reading.rounding.failing for each in judge.findings)
     unreached = evidence.changes.unreached(evidence.visited | search.visited)
-    regions = evidence.changes.regions if space.pair.options.search and not is_lossy else unreached
+    regions = evidence.changes.regions if space.pair.options.search and not admits_more(judge) else unreached
     # A simplifier rightly drops an If whose sizes are fixed. The search has tried the other sizes.
     tests = _Tests(judge, space, worker, unreached, doubts_sizes=search.was_short_of_room)
     for number, alone in tests.results(regions, FollowUp(search, evidence)):
@@ -46,15 +44,20 @@ def for_verdict(judge: Judge, search: Search, worker: Worker) -> dict[int, Alone
 
 
 def for_coverage(
-    judge: Judge, space: InputSpace, worker: Worker, trusted: Collection[Port]
+    judge: Judge, space: InputSpace, worker: Worker, regions: Sequence[Region], trusted: Collection[Port]
 ) -> dict[int, Alone]:
-    """The same for the regions that the verdict did not need. The `trusted` pairs are known to correspond."""
-    evidence, found = judge.evidence, dict(judge.evidence.alone)
+    """The same for a verdict that stands already, so that nothing is followed up."""
+    evidence, found = judge.evidence, dict[int, Alone]()
     tests = _Tests(judge, space, worker, evidence.changes.unreached(evidence.visited), trusted=trusted)
-    rest = [region for region in evidence.changes.regions if region.number not in found]
-    for number, alone in tests.results(rest, lambda *_: Alone("differs")):
+    for number, alone in tests.results(regions, lambda *_: Alone("differs")):
         found[number] = max(found.get(number, alone), alone, key=lambda each: each.weight)
     return found
+
+
+def admits_more(judge: Judge) -> bool:
+    """Whether more than rounding passes, as for a quantized model. Every region then differs by design."""
+    rulings = (each.reading.rounding for each in judge.findings if each.status == "match" or each.is_averaged)
+    return any(ruling and ruling.failing for ruling in rulings)
 
 
 class _Tests:

@@ -27,7 +27,7 @@ from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.options import DEFAULT_SAMPLES
 from onnxlab.verdict.pair import Letter, Side
 from onnxlab.verdict.records import Context, Outputs, Sample, Trial
-from onnxlab.verdict.referee.referee import Referee
+from onnxlab.verdict.referee.referee import Referee, is_gross
 from onnxlab.verdict.steps import sequences, tracing
 from onnxlab.verdict.steps.sequences import Generation, Length, Stream
 from onnxlab.verdict.steps.stepping import Stepper
@@ -56,6 +56,7 @@ class Task(NamedTuple):
     purpose: Purpose = "ordinary"
     known: Mapping[Letter, Outputs] = {}  # the outputs of a side that need not run again
     is_unoptimized: bool = False  # whether to run it with the optimizers off
+    is_second_look: bool = False  # whether that is only to confirm that the plain sessions agree
     is_thorough: bool = False  # whether to run it both ways, even if that is not cheap
     length: Length | None = None  # of the sequence that starts from the feed; None for a single call
 
@@ -202,7 +203,7 @@ class LocalExecutor:
             return self._against_unoptimized_a(again, ran) or trial
         if ran.errors or not self._deserves_second_run(task, trial):
             return trial
-        second = self._read(self._run_both(again))
+        second = self._read(self._run_both(again._replace(is_second_look=True)))
         differs = "A" not in second.sample.errors and any(
             self._criteria.is_new_error(finding, trial.sample.readings[finding.port].gap.max_abs)
             for finding in self._criteria.findings(second.sample)
@@ -226,12 +227,16 @@ class LocalExecutor:
     def _deserves_second_run(self, task: Task, trial: Trial) -> bool:
         if self._pair.is_one_model or task.purpose == "candidate":
             return False
-        is_first = task.purpose == "ordinary" and task.number < DEFAULT_SAMPLES
-        size = sum(getattr(value, "size", 1) for value in task.feed.a.values())
-        if not (is_first or task.is_thorough or self._pair.is_cheap(size)):
+        # Where there is a search, it also runs each changed region unoptimized.
+        first = 1 if self._pair.options.search else DEFAULT_SAMPLES
+        is_first = task.purpose == "ordinary" and task.number < first
+        if not (is_first or task.is_thorough or self._is_cheap(task)):
             return False
         findings = [each for each in self._criteria.findings(trial.sample) if not each.is_averaged]
         return bool(findings) and all(each.status == "match" for each in findings)
+
+    def _is_cheap(self, task: Task) -> bool:
+        return self._pair.is_cheap(sum(getattr(value, "size", 1) for value in task.feed.a.values()))
 
     def _run_together(self, tasks: Sequence[Task]) -> list[_Ran] | None:
         """None if the tasks must run one by one, which also tells on which of them a model fails."""
@@ -404,10 +409,19 @@ class LocalExecutor:
         """The outputs for which the referee may run A again."""
         if task.purpose == "glance" and self._seeder.draws:
             return ()  # It could not draw the same numbers.
+        if task.is_second_look and not (task.is_thorough or self._is_cheap(task)):
+            # The plain sessions have agreed, so the runs are spent only on an output that is off as a whole.
+            gaps = {port: each.gap for port, each in sample.readings.items()}
+            return {
+                port
+                for port, gap in gaps.items()
+                if not gap.bits or not gap.rel_l2 <= self._pair.format_of(port, gap).rtol
+            }
+        refereed = {port for port, each in sample.readings.items() if self._criteria.is_refereed(port, each)}
         # `rejudge` may yet restore the default test. For each of many variants, that would cost too much.
         if task.purpose == "ordinary" and task.number < DEFAULT_SAMPLES and not self._member:
-            return sample.readings
-        refereed = {port for port, each in sample.readings.items() if self._criteria.is_refereed(port, each)}
+            close = (port for port, each in sample.readings.items() if not is_gross(self._pair, port, each))
+            return sample.readings if self._is_cheap(task) else refereed.union(close)
         if task.is_usual or len(refereed) == len(sample.readings):
             return refereed
         return refereed | {each.port for each in self._criteria.findings(sample) if each.status == "mismatch"}

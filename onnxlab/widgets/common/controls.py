@@ -25,7 +25,7 @@ from onnxlab.wording import plain, quote
 _LOWEST, _HIGHEST, _NOTCH = -10, 2, 0.25  # of the tolerance sliders, in powers of ten
 _LARGEST_WHOLE = 2**53  # a browser's numbers are exact up to here
 _TOLERANCES = {
-    "atol": (1e-4, "An element passes when |a − b| ≤ atol + rtol·|a|. By default, rtol × the median |a|."),
+    "atol": (1e-4, "An element passes when |a − b| ≤ atol + rtol·|a|. By default, what rounding explains."),
     "rtol": (1e-4, "An element passes when |a − b| ≤ atol + rtol·|a|."),
     "max_rel_l2": (1e-2, "Move this to judge each output as a whole, by its relative L2 error."),
 }
