@@ -49,6 +49,8 @@ class Coverage:
         failing = [finding.port for finding in self._judge.outputs if finding.status == "mismatch"]
         if failing and evidence.pair.options.postprocess:
             failing = evidence.pair.outputs
+        if failing and any(sample.steps for sample in evidence.samples):  # The state led to them too.
+            failing = [*failing, *filter(evidence.pair.interfaces.is_state, evidence.pair.all_outputs)]
         return {
             each.number for each in evidence.changes.leading_to(failing) if each.has_run(evidence.visited)
         }

@@ -190,7 +190,8 @@ def test_a_quarter_of_the_rows_is_held_out(pair, batch_size):
 
 def test_a_target_that_fails_on_the_rows_held_out_is_not_met():
     """B is wrong for a large value, which only one row that is held out has."""
-    text = "g (float[N,4] x) => (y) <float top = {{50}}> {{ [first] p = {}(x) e = Sqrt(p) s = Mul(e, e) c = {} y = Neg(c) }}"
+    text = """g (float[N,4] x) => (y) <float top = {{50}}>
+        {{ [first] p = {}(x) e = Sqrt(p) s = Mul(e, e) c = {} y = Neg(c) }}"""
     a = with_weights(text.format("Relu", "Min(s, top)"), {})
     b = with_weights(text.format("Abs", "Identity(s)"), {})
     data = {"x": np.random.default_rng(0).standard_normal((40, 4), np.float32)}

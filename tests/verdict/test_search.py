@@ -182,7 +182,20 @@ def test_a_body_inside_a_loop_and_a_function_is_seen_to_run():
 def test_coverage_tells_the_faulty_region_from_the_harmless_one():
     a = parse("g (float[8] x) => (y) { p = Relu(x) q = Sin(p) r = Neg(q) y = Cos(r) }")
     b = parse("g (float[8] x) => (y) <float z = {0}> { p = Max(x, z) q = Sin(p) r = Neg(q) y = Tanh(r) }")
-    assert compare(a, b).coverage.status.tolist() == ["agrees", "differs"]
+    assert compare(a, b).coverage[["status", "alone"]].values.tolist() == [["agrees"] * 2, ["differs"] * 2]
+
+
+def test_a_region_behind_a_fault_is_still_tested_alone():
+    text = """g (float[8] x) => (y) <float z = {{0}}, float top = {{90}}>
+        {{ p = {}(x) q = Sin(p) r = Exp(q) s = {} t = Log(s) u = Tan(t) v = Neg(u) w = {} y = Asinh(w) }}"""
+    a = parse(text.format("Tanh", "Relu(r)", "Min(v, top)"))
+    b = parse(text.format("Cos", "Max(r, z)", "Identity(v)"))
+    assert compare(a, b).coverage[["status", "alone"]].values.tolist() == [
+        ["differs", "differs"],
+        ["agrees", "agrees"],
+        ["agrees", "differs"],
+    ]
+    assert compare(a, b, search=False).coverage.alone.tolist() == ["differs", "untested", "untested"]
 
 
 def test_a_change_that_no_sample_felt_is_noted():
