@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 _LAYERS = [
     *("name_a", "name_b", "op", "op_b", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs"),
-    *("span", "scope", "detail", "step"),
+    *("span", "scope", "follows_spec", "detail", "step"),
 ]
 
 
@@ -64,7 +64,9 @@ def brief_samples(table: pd.DataFrame) -> pd.DataFrame:
 def brief_layers(table: pd.DataFrame) -> pd.DataFrame:
     """Layers or culprits, without the columns that say nothing here."""
     table = table[_LAYERS]
-    idle = [name for name in ("own_steps", "scope", "detail", "step") if _is_blank(table[name])]
+    idle = [
+        name for name in ("own_steps", "scope", "follows_spec", "detail", "step") if _is_blank(table[name])
+    ]
     if (table.op_b.eq(table.op) | table.op_b.isna() | table.op_b.eq("")).all():
         idle.append("op_b")
     if table.span.le(1).all():
