@@ -12,7 +12,8 @@ from onnxlab.repairing.evaluator import Choice, Tester
 from onnxlab.repairing.parts import Part, Stage
 from onnxlab.wording import count
 
-_PATIENCE = 6  # parts in a row that turn out to be needed, after which those that do more are taken to be too
+_FEW = 24  # Up to this many parts, or kinds of part, each gets its try.
+_PATIENCE = 4  # Of more, once this many are needed, those that do more are taken to be needed too.
 _FRONTIER = (
     1 / 8,
     1 / 4,
@@ -63,7 +64,7 @@ class _Pruning:
     """Drops parts from a choice that passes. Each choice in `_history` is smaller than the one before."""
 
     def __init__(self, tester: Tester, chosen: Choice) -> None:
-        self._tester, self._history, self._needed_in_a_row = tester, [chosen], 0
+        self._tester, self._history, self._patience = tester, [chosen], 0
 
     def run(self, order: Sequence[Part]) -> Choice:
         """`order` starts with the parts that do least for their bytes."""
@@ -73,11 +74,12 @@ class _Pruning:
         roles: dict[tuple[str, ...], list[Part]] = {}
         for part in free:
             roles.setdefault(part.role, []).append(part)
-        self._needed_in_a_row = 0
+        self._patience = _FEW
         self._drop(list(roles.values()))
-        # Dropping one piece can make another needless, so where runs are cheap there is a second pass.
-        for parts in (free, order) if self._tester.is_exact else (free,):
-            self._one_by_one(parts)
+        self._one_by_one(free)
+        # Dropping one piece can make another needless, so where that is cheap there is a second pass.
+        if self._tester.is_exact and len(self._history) > 1 and len(self._history[-1]) <= _FEW:
+            self._one_by_one(order)
         # A quick answer may have been wrong. The first choice is confirmed, so some choice on the way passes.
         history, confirm = self._history, self._tester.confirm
         if confirm(history[-1]):
@@ -87,23 +89,20 @@ class _Pruning:
         ]
 
     def _one_by_one(self, parts: Sequence[Part]) -> None:
-        self._needed_in_a_row = 0
-        self._drop([[part] for part in parts if part in self._history[-1]])
+        left = [[part] for part in parts if part in self._history[-1]]
+        self._patience = _FEW if len(left) <= _FEW else _PATIENCE
+        self._drop(left)
 
     def _drop(self, groups: Sequence[Sequence[Part]]) -> None:
         """Drop all of these groups, or else as many as can go of each half."""
         chosen = self._history[-1]
-        if (
-            not (parts := {part for group in groups for part in group} & chosen)
-            or self._needed_in_a_row >= _PATIENCE
-        ):
+        if not (parts := {part for group in groups for part in group} & chosen) or not self._patience:
             return
         progress.report(f"Dropping what is not needed from {count(len(chosen), 'piece')}")
         if self._tester.can_spare(chosen, parts):
             self._history.append(chosen - parts)
-            self._needed_in_a_row = 0
         elif len(groups) > 1:
             self._drop(groups[: len(groups) // 2])
             self._drop(groups[len(groups) // 2 :])
         else:
-            self._needed_in_a_row += 1
+            self._patience -= 1
