@@ -139,6 +139,27 @@ def test_outliers_move_into_the_weights(form, tmp_path):
     assert found.node_a.tolist() == ["m0"] and "outliers moved" in found.how[0]
 
 
+@pytest.mark.parametrize("form", ["dynamic", "qdq"])
+def test_a_term_that_is_huge_on_both_sides_stays_in_floats(form, tmp_path):
+    text = "g (float[N,128] x) => (float[N,96] y) { [m] h = MatMul(x, w) y = Tanh(h) }"
+    a = with_weights(text, {"w": (128, 96)})
+    weight = numpy_helper.to_array(a.graph.initializer[0]).copy()
+    weight[0] *= 300
+    a.graph.initializer[0].CopyFrom(numpy_helper.from_array(weight, "w"))
+    feed = {"x": np.random.default_rng(0).standard_normal((256, 128), np.float32)}
+    feed["x"][:, 0] = np.where(np.arange(256) % 16, 0, 300)
+    options = {"extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]}} if form == "qdq" else {}
+    b = quantized(a, tmp_path, form, feed, reduce_range=True, op_types_to_quantize=["MatMul"], **options)
+    mended = repair(a, b, inputs=feed, max_rel_l2=0.03, holdout=0)
+    assert (
+        mended
+        and mended.restored.how[0].endswith("outliers in float")
+        and mended.steps["bytes"].iloc[-1] < 3000
+    )
+    assert error(a, mended.graph.to_onnx(), feed) < 0.03 < error(a, b, feed) / 10
+    assert integer_kernels(mended.graph.to_onnx(), tmp_path)[True] == 1
+
+
 def test_fresh_weights_cannot_saturate(tmp_path):
     def all_alike_but_one(values):
         values[:] = np.sign(values) / 8

@@ -71,6 +71,13 @@ class Draft:
         for consumer in first.scope.consumers[first.id]:
             self.wire(consumer, 0, last.id)
 
+    def add_to(self, node: Node, name: str) -> None:
+        """Add a tensor to a node's result, for all that read it."""
+        outputs = self.node(node).output
+        result, outputs[0] = outputs[0], self._fresh(self._model, f"{outputs[0]}_rest")
+        self.add("Add", [outputs[0], name], result)
+        self._proto.graph.node[-1].output[0] = result
+
     def finish(self) -> Model:
         proto_steps.raise_ir_version(self._proto, 4)  # Before that, every weight had to be an input too.
         proto_steps.prune(self._model.derive(self._proto))

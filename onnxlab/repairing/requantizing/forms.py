@@ -40,6 +40,7 @@ class Form(ABC):
     has_channels = True  # whether it can take a scale for each channel
     bias: Operand | None = None  # as int32, at the product of the other two scales; or as floats
     unquantized: str = ""  # its data as floats, if a factor may be put in before they are quantized
+    last: Node | None = None  # the node that gives its result as floats, if a term may be added there
     round_trip: Node | None = None  # the DequantizeLinear that ends the quantization of its result
 
     def __init__(self, model: Model, node: Node) -> None:
@@ -86,6 +87,14 @@ class Form(ABC):
     def write_factor(self, draft: Draft, factor: np.ndarray, grid: Grid) -> None:
         """Give the node a quantizer of its own, with a factor for each term before it."""
         raise NotImplementedError
+
+    def write_outliers(self, draft: Draft, terms: np.ndarray, weight: np.ndarray) -> None:
+        """Add the product of some terms of the data, in floats."""
+        assert self.last
+        stem = f"{self.node.id}_outliers"
+        (data,) = draft.add("Gather", [self.unquantized, draft.store(terms, f"{stem}_terms")], stem, axis=-1)
+        (product,) = draft.add("MatMul", [data, draft.store(weight, f"{stem}_weight")], f"{stem}_product")
+        draft.add_to(self.last, product)
 
     def write_bias(self, draft: Draft, bias: np.ndarray, scale: np.ndarray) -> None:
         assert self.bias
@@ -150,6 +159,7 @@ class Qdq(Form):
             # A second consumer would keep a quantized layer before it from being fused.
             if quantizer and not self.is_conv and not (source and _is_weighted(source)):
                 self.unquantized = quantizer.input(0)
+        self.last = node if node.op == "MatMul" else None
         after = _only_consumer(node, "QuantizeLinear")
         end = _only_consumer(after, "DequantizeLinear") if after and not self.is_conv else None
         if end and not any(map(_is_weighted, node.scope.consumers.get(end.id, ()))):
@@ -198,7 +208,7 @@ class Dynamic(Form):
         if self._data_scale not in both.inputs:
             raise LookupError
         self.unquantized = "" if self.is_conv else quantizer.input(0)
-        self.bias = None if self.is_conv else self._bias_after(rescaling)
+        self.bias, self.last = None if self.is_conv else self._bias_after(rescaling), rescaling
 
     def packed(self, weight: Coded, bits: int) -> Sequence[np.ndarray]:
         integers, scale, zero_point = super().packed(weight, bits)

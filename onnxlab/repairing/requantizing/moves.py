@@ -9,6 +9,7 @@ from onnxlab.repairing.requantizing.forms import Blocked
 from onnxlab.repairing.requantizing.simulation import Recipe, Simulation
 
 _WORTH = 0.9  # A move is kept if it leaves at most this share of the squared error.
+_TERMS_PER_OUTLIER = 64
 _SMALLEST_BLOCK = 16  # that MatMulNBits takes
 
 
@@ -43,7 +44,7 @@ class MovedOutliers(Move):
     how, cause = "outliers moved", "activations"
 
     def changes(self, layer: Simulation, recipe: Recipe) -> Iterator[dict[str, Any]]:
-        if layer.form.unquantized and layer.form.has_channels and (layer.is_real or layer.form.is_dynamic):
+        if _takes_factor(layer):
             for migration in (0.5, 0.75):
                 yield {"is_fresh": True, "per_channel": True, "migration": migration}
 
@@ -70,6 +71,16 @@ class ErrorAwareRounding(Move):
     def changes(self, layer: Simulation, recipe: Recipe) -> Iterator[dict[str, Any]]:
         if isinstance(layer.form, Blocked):
             yield {"is_fresh": True, "feeds_back": True}
+
+
+class FloatOutliers(Move):
+    """For a term that is huge in both the data and the weight, so that moving it helps neither."""
+
+    how, cause = "outliers in float", "activations"
+
+    def changes(self, layer: Simulation, recipe: Recipe) -> Iterator[dict[str, Any]]:
+        if _takes_factor(layer) and layer.form.last and (count := layer.terms // _TERMS_PER_OUTLIER):
+            yield {"is_fresh": True, "per_channel": True, "outliers": count}
 
 
 class SmallerBlock(Move):
@@ -103,7 +114,7 @@ FREE: tuple[Move, ...] = (
     CorrectedBias(),
 )
 # These add bytes, so each is a step of its own.
-GROWING: tuple[Move, ...] = (SmallerBlock(), EightBits())
+GROWING: tuple[Move, ...] = (FloatOutliers(), SmallerBlock(), EightBits())
 
 
 def recipes(layer: Simulation, causes: Breakdown | None) -> Iterator[tuple[Recipe, float]]:
@@ -117,6 +128,12 @@ def recipes(layer: Simulation, causes: Breakdown | None) -> Iterator[tuple[Recip
     for move in GROWING:
         if (best := _tried(move, layer, *best)) != last:
             yield (last := best)
+
+
+def _takes_factor(layer: Simulation) -> bool:
+    """A static quantizer then needs a new range, which only real data can give."""
+    form = layer.form
+    return bool(form.unquantized) and form.has_channels and (layer.is_real or form.is_dynamic)
 
 
 def _tried(move: Move, layer: Simulation, recipe: Recipe, error: float) -> tuple[Recipe, float]:

@@ -43,6 +43,7 @@ class _Operands(NamedTuple):
     factor: np.ndarray | None
     grid: Grid | None  # of the data, once it has been multiplied by that factor
     drift: np.ndarray | float
+    outliers: tuple[np.ndarray, np.ndarray]  # the terms that stay in floats, and their rows of the weight
 
 
 class _Change(NamedTuple):
@@ -146,7 +147,7 @@ class Requantizer:
         first = simulation()
         (_, before), *better = moves.recipes(first, layer.measurement.breakdown)
         for recipe, error in better:
-            grows = (recipe.block_size, recipe.bits) != (first.as_in_b.block_size, first.as_in_b.bits)
+            grows = any(move.how in recipe.how for move in moves.GROWING)
             # A layer's arrays are too large to keep for all, so they are made again for one that is chosen.
             made = cache(partial(lambda recipe: _operands(simulation(), recipe), recipe))
             cost, how = first.added_bytes(recipe), ", ".join(recipe.how)
@@ -194,9 +195,10 @@ def _operands(layer: Simulation, recipe: Recipe) -> _Operands:
     return _Operands(
         list(map(Stored.of, layer.form.packed(weight, recipe.bits))) if recipe.is_fresh else (),
         weight.scale.reshape(-1) if not weight.block_size else np.ones(1),
-        layer.factor(recipe) if recipe.migration else None,
-        layer.grid(recipe) if recipe.migration else None,
+        layer.factor(recipe) if recipe.has_factor else None,
+        layer.grid(recipe) if recipe.has_factor else None,
         layer.drift(recipe, weight) if recipe.corrects_bias else 0.0,
+        (terms := layer.outliers(recipe), layer.exact_rows(terms)),
     )
 
 
@@ -213,3 +215,5 @@ def _write(draft: Draft, change: _Change, grid: Grid | None) -> None:
         )
     if recipe.keeps_result and form.round_trip:
         draft.bypass(form.node, form.round_trip)
+    if recipe.outliers:
+        form.write_outliers(draft, *operands.outliers)

@@ -23,11 +23,16 @@ class Recipe:
     is_fresh: bool = False  # whether the weight is rounded again from A's
     per_channel: bool = False
     migration: float = 0  # how much of the data's outliers moves into the weight, from 0 to 1
+    outliers: int = 0  # how many terms stay in floats
     keeps_result: bool = False  # whether the result stays in floats
     corrects_bias: bool = False
     feeds_back: bool = False  # whether each term's rounding makes up for the earlier ones'
     block_size: int = 0
     bits: int = 8
+
+    @property
+    def has_factor(self) -> bool:
+        return bool(self.migration or self.outliers)
 
 
 class Simulation:
@@ -55,12 +60,18 @@ class Simulation:
         bits = form.bits if isinstance(form, Blocked) else 8
         self.as_in_b = Recipe(per_channel=self._in_b.scale.size > 1, block_size=in_b.block_size, bits=bits)
 
+    @property
+    def terms(self) -> int:
+        return self._exact.shape[1]
+
     def error(self, recipe: Recipe) -> float:
         """The layer's squared relative error. Saturation counts whatever this processor does."""
         rows, weight = self._rows[:, :_ROWS], self.weight(recipe, self._some)
         wanted, data = rows @ self._exact[..., self._some], rows * self.factor(recipe)
         grid = self.grid(recipe)
         errors = (grid.rounded(data) if grid else data) @ weight.real() - wanted
+        terms = self.outliers(recipe)
+        errors += rows[..., terms] @ self._exact[:, terms, self._some]
         if grid and self.may_saturate and not recipe.is_fresh:
             lost = np.stack(list(map(saturation_error, grid.integers(data), weight.integers)))
             errors = errors + lost * (grid.scale * weight.scale)
@@ -73,7 +84,8 @@ class Simulation:
     def weight(self, recipe: Recipe, channels: slice = slice(None)) -> Coded:
         if not recipe.is_fresh:
             return self._in_b.columns(channels)
-        exact = self._exact[..., channels] / np.reshape(self.factor(recipe), (-1, 1))
+        factor = self.factor(recipe)
+        exact = self._exact[..., channels] / np.where(factor > 0, factor, np.inf)[:, None]
         if isinstance(self.form, Blocked):
             nearest = grids.in_blocks(exact, recipe.bits, recipe.block_size, self.form.is_symmetric)
             return self._feedback.rounded(exact, nearest, recipe.bits) if recipe.feeds_back else nearest
@@ -82,16 +94,27 @@ class Simulation:
 
     def factor(self, recipe: Recipe) -> np.ndarray:
         """What each term of the data is multiplied by, and the weight's divided by, as in SmoothQuant."""
-        if not recipe.migration:
+        if not recipe.has_factor:
             return np.ones(1, np.float32)
-        data = np.maximum(self._seen.high, -self._seen.low)
-        # A term that the data has hardly woken must not be given a factor that other data would overrun.
-        data, weight = np.maximum(data, np.median(data) or 1), self._largest_of_terms
-        return (weight ** (1 - recipe.migration) / data**recipe.migration).astype(np.float32)
+        factor = np.ones(self._exact.shape[1], np.float32)
+        if recipe.migration:
+            data, weight = self._largest_of_terms
+            factor[:] = weight ** (1 - recipe.migration) / data**recipe.migration
+        factor[self.outliers(recipe)] = 0
+        return factor
+
+    def outliers(self, recipe: Recipe) -> np.ndarray:
+        """The terms with the largest products."""
+        if not recipe.outliers:
+            return np.empty(0, np.int64)
+        return np.sort(np.argsort(-np.multiply(*self._largest_of_terms))[: recipe.outliers]).astype(np.int64)
+
+    def exact_rows(self, terms: np.ndarray) -> np.ndarray:
+        return self._exact[0, terms]
 
     def grid(self, recipe: Recipe) -> Grid | None:
         """That of the data; None if it stays in floats."""
-        if not (self.form.is_dynamic or (recipe.migration and self._grid)):
+        if not (self.form.is_dynamic or (recipe.has_factor and self._grid)):
             return self._grid
         low, high = (ends * self.factor(recipe) for ends in (self._seen.low, self._seen.high))
         room = 1 if self.form.is_dynamic else grids.HEADROOM
@@ -101,7 +124,8 @@ class Simulation:
         """How far each channel's mean is off."""
         data, grid = self._rows * self.factor(recipe), self.grid(recipe)
         made = (grid.rounded(data) if grid else data).mean(axis=1, keepdims=True) @ weight.real()
-        return (made - self._rows.mean(axis=1, keepdims=True) @ self._exact).reshape(-1)
+        means = self._rows.mean(axis=1, keepdims=True) * (self.factor(recipe) > 0)
+        return (made - means @ self._exact).reshape(-1)
 
     def added_bytes(self, recipe: Recipe) -> int:
         return self._size(recipe) - self._size(self.as_in_b)
@@ -111,7 +135,9 @@ class Simulation:
         scales = (
             groups * channels * math.ceil(terms / (recipe.block_size or terms)) if recipe.per_channel else 1
         )
-        return (self._exact.size + scales) * recipe.bits // 8 + 4 * (scales + terms * bool(recipe.migration))
+        return (self._exact.size + scales) * recipe.bits // 8 + 4 * (
+            scales + terms * recipe.has_factor + recipe.outliers * (channels + 2)
+        )
 
     def _peaks(self, exact: np.ndarray) -> np.ndarray:
         """Which terms of a wide kernel are neighbours is up to the runtime, so any two must fit."""
@@ -127,9 +153,10 @@ class Simulation:
         return split.transpose(1, 0, 3, 2).reshape(groups, len(rows), -1)
 
     @cached_property
-    def _largest_of_terms(self) -> np.ndarray:
-        largest = np.abs(self._exact[0]).max(axis=1)
-        return np.maximum(largest, np.median(largest) / 10 or 1)
+    def _largest_of_terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """In the data and in the weight. Other data would overrun a term that has hardly been woken yet."""
+        data, weight = np.maximum(self._seen.high, -self._seen.low), np.abs(self._exact[0]).max(axis=1)
+        return np.maximum(data, np.median(data) or 1), np.maximum(weight, np.median(weight) / 10 or 1)
 
     @cached_property
     def _feedback(self) -> Feedback:
