@@ -46,7 +46,7 @@ def against_a_loop(a, b, form, tokenizer):
         rows = (plain_loop(*loaded, tokenizer.encode(prompt), STEPS, end) for prompt in PROMPTS)
         found["plain"] = [kl for each in rows for _, _, kl, _ in each]
 
-    own, peer = in_turns(2, ours, plain)
+    own, peer = in_turns(3, ours, plain)
     np.testing.assert_allclose(found["ours"], found["plain"], rtol=1e-6)
     measured = f"{own / peer:.2f}× a plain loop ({own:.0f} s), with the same KL at every step"
     return Row(
