@@ -72,7 +72,8 @@ def gathering(
         feeds, data = _sources(pair, inputs, worker)
         is_filled = data.is_single and options.fill != "random"  # Then all rows are alike.
         # The search and blame both need the alignment, and this process is idle while the worker runs.
-        pool.submit(changes.align)
+        if not options.steps:  # Those have no search, and keep this process busy.
+            pool.submit(changes.align)
         sampler = Sampler(pair, data, feeds, executor, bool(Seeder(pair).draws))
         samples, first, found = [], None, None
         recorded = Recording[Feed]()
