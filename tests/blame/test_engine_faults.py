@@ -124,6 +124,16 @@ def test_a_fault_that_shows_only_with_open_sizes_keeps_them_open(tmp_path):
     assert "needs fixed sizes" in result.minimize(tmp_path).reason and operators(tmp_path) == ["Relu"]
 
 
+def test_shrinking_does_not_slip_to_a_fault_that_needs_the_user_s_data(tmp_path):
+    def two_faults(path):
+        run = on_onnx_runtime(path)
+        return lambda feed: [each + (each.size > 2 or np.float32(-0.1234) in each) for each in run(feed)]
+
+    model = parse("g (float[6] x) => (float[6] y) { y = Neg(x) }")
+    result = compare(model, model, runtime_b=two_faults, inputs={"x": np.full(6, 0.1234, np.float32)})
+    assert result.minimize(tmp_path).inputs["shape"].tolist() == [(3,)]
+
+
 def test_two_models_shrink_to_the_nodes_that_differ(tmp_path):
     small = compare(chain(), chain(activation="Abs"), samples=1).minimize(tmp_path)
     assert (operators(tmp_path, "a"), operators(tmp_path)) == (["Relu"], ["Abs"])

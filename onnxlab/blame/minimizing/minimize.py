@@ -90,10 +90,14 @@ def _shrunk(worker: Worker, draft: Draft, fault: Fault, keep_weights: bool, mism
         return fault.is_like(specimen.observe(worker, fault)) and (not may_tie or mismatches(specimen))
 
     settings = values.settings_of(draft)
-    draft = sizes.shrunk(draft, settings, keeps_fault)
+    small = sizes.shrunk(draft, settings, keeps_fault)
     if keep_weights:
-        return draft
-    draft, left = values.made_up(draft, settings, keeps_fault)
+        return small
+    small, left = values.made_up(small, settings, keeps_fault)
+    # Shrinking may have slipped to a rarer fault, which needs one of the user's very values.
+    if left and (whole := values.all_made_up(draft, settings, keeps_fault)):
+        small, left = sizes.shrunk(whole, settings, keeps_fault), []
+    draft = small
     needed = ["data" if name in draft.inputs else "weights" for name in left] + values.learnt_attributes(
         draft
     )

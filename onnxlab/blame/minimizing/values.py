@@ -1,5 +1,6 @@
 """Replace a repro's weights and data with made-up numbers."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -50,20 +51,35 @@ def made_up(
     draft: Draft, settings: Collection[str], keeps_fault: Callable[[Draft], bool]
 ) -> tuple[Draft, list[str]]:
     """The draft with as many arrays replaced as the fault allows, and the user's arrays that are left."""
-    private = [name for name, array in draft.arrays.items() if name not in settings and array.size]
-    # Made-up values for a weight that only one model has would be a difference of their own.
-    unshared = [
-        name for name in private if name not in draft.inputs and name not in draft.reads(0) & draft.reads(-1)
-    ]
-    if len({name in draft.reads(0) for name in unshared}) < 2:
-        unshared = []  # One model has an extra weight, which stands for none of the other's.
-    left = [name for name in private if name not in unshared]
+    left, unshared = _private(draft, settings)
     for names in [list(left), *([name] for name in left)]:
         if set(names) <= set(left) and (
             found := next(filter(keeps_fault, _replacements(draft, names)), None)
         ):
             draft, left = found, [name for name in left if name not in names]
     return draft, [*unshared, *left]
+
+
+def all_made_up(
+    draft: Draft, settings: Collection[str], keeps_fault: Callable[[Draft], bool]
+) -> Draft | None:
+    """As `made_up`, but all arrays or none, and in the few tries that large ones allow."""
+    names, unshared = _private(draft, settings)
+    candidates = itertools.islice(_replacements(draft, names), _TRIES // 2)
+    return None if unshared else next(filter(keeps_fault, candidates), None)
+
+
+def _private(draft: Draft, settings: Collection[str]) -> tuple[list[str], list[str]]:
+    """The user's arrays: those that may be replaced, and the weights that differ between the two models.
+
+    Made-up values for those would be a difference of their own.
+    """
+    private = [name for name, array in draft.arrays.items() if name not in settings and array.size]
+    in_a, in_b = draft.reads(0), draft.reads(-1)
+    unshared = [name for name in private if name not in draft.inputs and name not in in_a & in_b]
+    if len({name in in_a for name in unshared}) < 2:
+        unshared = []  # One model has an extra weight, which stands for none of the other's.
+    return [name for name in private if name not in unshared], unshared
 
 
 def learnt_attributes(draft: Draft) -> list[str]:
