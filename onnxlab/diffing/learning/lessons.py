@@ -1,0 +1,212 @@
+"""Learn one rule for each distinct change, and find the regions that it explains."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from onnx import ModelProto
+
+from onnxlab.alignment import Alignment
+from onnxlab.diffing.learning import guards, terms, variations, writing
+from onnxlab.diffing.learning.excerpts import Cutter, Excerpt, Form, NoRule
+from onnxlab.diffing.learning.guards import KEEP, TIE, Guard
+from onnxlab.diffing.learning.trials import Case, Trials
+from onnxlab.errors import ModelError, PatternError, RewriteError
+from onnxlab.graph import Node, as_model, collector
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.traits import Trait
+from onnxlab.graph.ops import checks
+from onnxlab.patterns.language import parser
+from onnxlab.patterns.matching import search
+from onnxlab.patterns.rewriting import passes
+from onnxlab.runners.pool import borrow
+from onnxlab.runners.process.worker import Worker
+
+_CONTEXTS = (0, 1, 2, 4)  # rows of earlier nodes that may be why a change is right
+_MOST_GUESSES = 30  # at shapes that A's side takes
+_SECONDS = 30.0  # for one run of one side
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A distinct change. Its status is `holds`, `differs`, `untested` or `no rule`."""
+
+    status: str
+    regions: tuple[int, ...]
+    rule: str = ""
+    reason: str = ""
+    size: int = 0  # the nodes that the rule matches
+
+
+def learn(alignment: Alignment) -> list[Lesson]:
+    """Commonest first. Each region is in one lesson."""
+    cutter, settled = Cutter(alignment), dict[int, Lesson]()
+    pending = list(range(len(alignment.regions)))
+    if not pending:
+        return []
+    with borrow(_SECONDS) as worker, collector.paused():
+        for context in _CONTEXTS:
+            # What fails alone may be right after the nodes before it, as a Relu after a Relu is.
+            for lesson in _lessons(cutter, pending, context, worker):
+                if lesson.status == "holds" or not context:
+                    settled |= dict.fromkeys(lesson.regions, lesson)
+            pending = [number for number in pending if settled[number].status in ("differs", "untested")]
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for number, lesson in sorted(settled.items()):
+        kind = "" if lesson.rule else alignment.regions[number].kind
+        alike.setdefault((lesson.rule, lesson.reason, kind), []).append(number)
+    found = [replace(settled[numbers[0]], regions=tuple(numbers)) for numbers in alike.values()]
+    return sorted(found, key=lambda lesson: -len(lesson.regions))
+
+
+def _lessons(cutter: Cutter, numbers: list[int], context: int, worker: Worker) -> Iterator[Lesson]:
+    by_form: dict[Form, list[Excerpt]] = {}
+    for number in numbers:
+        try:
+            excerpt = cutter.cut(number, context)
+        except NoRule as error:
+            yield Lesson("no rule", (number,), reason=str(error))
+        else:
+            by_form.setdefault(excerpt.form, []).append(excerpt)
+    for excerpts in by_form.values():
+        excerpts.sort(key=lambda each: sum(tensor.size for tensor in each.tensors.values()))
+        while excerpts:
+            try:
+                lesson = _Learner(cutter.alignment, excerpts).lesson(worker)
+            except (NoRule, ModelError, PatternError) as error:
+                lesson = Lesson("no rule", (excerpts[0].region,), reason=str(error))
+            yield lesson
+            done = set(lesson.regions)
+            excerpts = [each for each in excerpts if each.region not in done]
+
+
+class _Learner:
+    """Learns from the first of some like excerpts, and sees which of the others that explains."""
+
+    def __init__(self, alignment: Alignment, excerpts: list[Excerpt]) -> None:
+        self._alignment, self._excerpts, self._first = alignment, excerpts, excerpts[0]
+        self._explained = terms.explain(self._first)
+        values = {key: self._first.value(key) for key in self._first.keys("ca")}
+        self._literals = [guards.keep(key, value) for key, value in values.items() if guards.can_keep(value)]
+
+    def lesson(self, worker: Worker) -> Lesson:
+        with Trials(self._first, self._explained, worker) as trials:
+            own, fault = self._own_case(trials)
+            if own is None and not fault:
+                return self._unproven("untested", "A's nodes cannot be run alone, so the rule is untested")
+            if own is None:
+                return self._unproven("differs", f"the change is wrong: tested alone, B's side {fault}")
+            try:
+                found = guards.find(self._first, self._explained, trials, own)
+            except NoRule as error:
+                return Lesson("no rule", _numbers(self._explaining(self._literals)), reason=str(error))
+            # The trials ran B's nodes. The text must do the same, or else be more modest.
+            for chosen in (found, found + self._literals):
+                if lesson := self._proven(chosen, trials, own):
+                    return lesson
+        return self._unproven("untested", "the rule's text does not give B's nodes")
+
+    def _own_case(self, trials: Trials) -> tuple[Case | None, str]:
+        """A case on which both sides agree, or else how they differ at the region's own sizes."""
+        fault = ""
+        for case, is_shrunk in itertools.islice(variations.own_cases(self._first), _MOST_GUESSES):
+            outcome = trials.run(case, thorough=True)
+            if outcome.ran and not outcome.fault:
+                return case, ""
+            fault = outcome.fault or fault
+            if outcome.ran and not is_shrunk:
+                break
+        return None, fault
+
+    def _unproven(self, status: str, reason: str) -> Lesson:
+        """Such a rule shows what was done, so it keeps its literals."""
+        shown = [guard for guard in self._literals if self._first.value(guard.keys[0]) is not None]
+        rule = writing.write(self._first, self._explained, shown)
+        outline = _outline(self._first)
+        alike = [each for each in self._explaining(self._literals) if _outline(each) == outline]
+        return Lesson(status, _numbers(alike), rule, reason)
+
+    def _proven(self, chosen: list[Guard], trials: Trials, own: Case) -> Lesson | None:
+        excerpts = self._explaining(chosen)
+        rule = writing.write(self._first, self._explained, chosen)
+        if (rewritten := self._rewritten(trials.specimen(own), chosen)) is None:
+            return None
+        if trials.run(own, rewritten=rewritten).fault:
+            return None
+        matches = self._matches(rule)
+        excerpts = [each for each in excerpts if frozenset(each.left) in matches]
+        if self._first not in excerpts:
+            return None
+        # A layer that others read too would be computed twice.
+        chosen = chosen + [each for each in self._single_uses(excerpts) if self._is_costly(each.keys[0])]
+        rule = writing.write(self._first, self._explained, self._narrowed(chosen, excerpts, matches))
+        return Lesson("holds", _numbers(excerpts), rule, size=len(self._first.left))
+
+    def _rewritten(self, specimen: ModelProto, chosen: list[Guard]) -> ModelProto | None:
+        """The case may have other sizes than the region, so only the literals count here."""
+        rule = writing.write(self._first, self._explained, [x for x in chosen if not x.text.startswith("dim")])
+        for node in self._first.right:  # The rule is tried in the opset that it needs.
+            for entry in specimen.opset_import:
+                if entry.domain == node.domain == "":
+                    entry.version = max(entry.version, node.version or 0)
+        try:
+            done = passes.run(as_model(checks.infer_types(specimen)), parser.parse(rule), None)
+        except RewriteError:
+            return None
+        return done.after.to_proto() if done.count else None
+
+    def _narrowed(self, chosen: list[Guard], excerpts: list[Excerpt], matches: set[frozenset[Node]]) -> list[Guard]:
+        """Where the rule also fits nodes that B has kept, add what tells the changed places from those."""
+
+        def strays(found: set[frozenset[Node]]) -> int:
+            return sum(self._alignment.region.keys().isdisjoint(nodes) for nodes in found)
+
+        def strays_with(extra: list[Guard]) -> int:
+            return strays(self._matches(writing.write(self._first, self._explained, chosen + extra)))
+
+        if not strays(matches) or not (count := strays_with([])):
+            return chosen
+        shared = [each for each in self._literals if all(_admits(each, excerpt) for excerpt in excerpts)]
+        for guard in (*self._single_uses(excerpts), *shared):
+            if count and (fewer := strays_with([guard])) < count:
+                chosen, count = [*chosen, guard], fewer
+        return chosen
+
+    def _single_uses(self, excerpts: list[Excerpt]) -> Iterator[Guard]:
+        form = self._first.form
+        lasting = {*itertools.chain(*form.ends), *(key for step in form.right for key in step.inputs)}
+        for key in self._first.keys("t"):
+            if key not in lasting and all(len(each.tensors[key].consumers) == 1 for each in excerpts):
+                yield Guard("single_use({0})", (key,), lambda _: True)
+
+    def _is_costly(self, key: str) -> bool:
+        producer = self._first.tensors[key].producer
+        return bool(producer and traits.has(producer.op, Trait.WEIGHTED))
+
+    def _matches(self, rule: str) -> set[frozenset[Node]]:
+        return {frozenset(each.nodes) for each in search.find(self._alignment.a, parser.parse(rule))}
+
+    def _explaining(self, chosen: list[Guard]) -> list[Excerpt]:
+        """The excerpts that have the same literals, and whose values in B follow from the same terms."""
+        literals = [guard for guard in chosen if guard.text in (KEEP, TIE)]
+        others = [each for each in self._excerpts[1:] if all(_admits(guard, each) for guard in literals)]
+        return [self._first, *(each for each in others if _follows(self._explained, each))]
+
+
+def _admits(guard: Guard, excerpt: Excerpt) -> bool:
+    return guard.admits({key: excerpt.value(key) for key in guard.keys})
+
+
+def _follows(explained: Mapping[str, terms.Term], excerpt: Excerpt) -> bool:
+    values = cache(excerpt.value)
+    return all(terms.fits(term, key, excerpt, values) for key, term in explained.items())
+
+
+def _outline(excerpt: Excerpt) -> list[object]:
+    """A change may be wrong for one type or shape, and right for another."""
+    return [(each.element_type, each.shape) for each in map(excerpt.known, excerpt.keys("xc"))]
+
+
+def _numbers(excerpts: list[Excerpt]) -> tuple[int, ...]:
+    return tuple(each.region for each in excerpts)
