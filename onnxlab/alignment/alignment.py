@@ -9,7 +9,7 @@ from onnxlab.alignment import blocks, interface, likeness, regions
 from onnxlab.alignment.nameless_graph import Flow
 from onnxlab.alignment.nodes import pair_differences, pairing
 from onnxlab.alignment.tensors import weight_pairs
-from onnxlab.alignment.tensors.counterparts import Counterparts
+from onnxlab.alignment.tensors.counterparts import Counterparts, Link
 from onnxlab.alignment.weight_ids import Values
 from onnxlab.graph import Model, Node, collector
 
@@ -48,7 +48,7 @@ class Alignment:
     def regions(self) -> list[regions.Region]:
         """The connected changes, in the order of the graphs."""
         with collector.paused():
-            return regions.find(*self.flows, self.pairs, self._counterparts.links)
+            return regions.find(*self.flows, self.pairs, self.links)
 
     @cached_property
     def region(self) -> dict[Node, int]:
@@ -65,6 +65,11 @@ class Alignment:
     def tensors(self) -> list[tuple[str, str]]:
         """The main-graph tensors that are meant to hold the same value, in B's order, each of B's once."""
         return self._counterparts.comparable(self.a, self.b)
+
+    @property
+    def links(self) -> list[Link]:
+        """The tensors of all scopes that stand for the same value, perhaps in another number format."""
+        return self._counterparts.links
 
     @cached_property
     def weights(self) -> list[weight_pairs.WeightPair]:

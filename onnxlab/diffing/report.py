@@ -9,7 +9,9 @@ import pandas as pd
 
 from onnxlab.alignment.tensors.weight_pairs import EQUAL
 from onnxlab.diffing.outline import Outline
+from onnxlab.errors import OnnxLabError
 from onnxlab.views.report import (
+    Code,
     Part,
     Picture,
     Section,
@@ -34,6 +36,8 @@ def parts(result: "Diff", full: bool) -> Iterator[Part]:
             yield Section("Overview", [Picture(result.draw, "Where the changes are")])
         for kind, regions in changes[["kind", "regions"]].head(6 if full else 1).itertuples(index=False):
             yield Section(f"Example: {kind}", [Picture(partial(result.draw, regions[0]), kind)])
+        if full:
+            yield rules(result)
     for title, table in _differences(result, full):
         yield Section.of_table(f"{title} ({len(table):,})", Table(table, 10, 500), folded=len(table) > 10)
     if full:
@@ -56,6 +60,14 @@ def headline(outline: Outline) -> Sentence:
     if outline.changed_blocks:
         facts.append(f"changes in {outline.changed_blocks}")
     return Sentence(word, "; ".join(facts), "good" if outline.same_graph else "warn")
+
+
+def rules(result: "Diff") -> Section:
+    """Learning them runs ONNX Runtime, so a short report has none."""
+    try:
+        return Section("Rules", [Code(result.to_rules().strip())] if len(result.regions) else [])
+    except OnnxLabError as error:
+        return Section("Rules", [Sentence("No rules", str(error), "warn")])
 
 
 def checker_failures(result: "Diff") -> Iterator[Sentence]:

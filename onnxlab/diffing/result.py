@@ -17,6 +17,8 @@ from onnxlab.diffing import (
     report,
     weight_table,
 )
+from onnxlab.diffing.learning import lessons
+from onnxlab.diffing.learning import table as rule_table
 from onnxlab.diffing.outline import Outline, Tally
 from onnxlab.diffing.tallies import Tallies
 from onnxlab.graph import ModelLike, as_model, blocks, collector
@@ -143,6 +145,26 @@ class Diff(Reported):
     def blocks(self) -> pd.DataFrame:
         """A row for each block, parents included, with its nodes, how many of them differ, and its bytes."""
         return self._table("blocks", block_table.rows, block_table.COLUMNS)
+
+    @property
+    def rules(self) -> pd.DataFrame:
+        """A row for each distinct change, commonest first, with the rule that makes it or a `reason`.
+
+        Each rule is tested alone in ONNX Runtime, and `status` says whether it `holds`.
+        """
+        return frame(rule_table.rows(self._alignment, self._lessons), rule_table.COLUMNS)
+
+    def to_rules(self) -> str:
+        """The rules that hold, as one text for `rewrite`. A comment names each change that is left out.
+
+        Example:
+            >>> rewrite("other.onnx", diff("model.onnx", "fused.onnx").to_rules())
+        """
+        return rule_table.text(self._alignment, self._lessons)
+
+    @cached_property
+    def _lessons(self) -> list[lessons.Lesson]:
+        return lessons.learn(self._alignment)
 
     def to_networkx(self, region: int | str | None = None) -> "DiGraph":
         """Both models as one graph, in which a pair of nodes is one node.

@@ -14,7 +14,7 @@ from onnxlab.patterns.language import spelling
 
 _LONGEST_LIST = 16  # items
 _LONGEST_INPUT = 32  # characters; a longer constant is a weight, and gets a name
-_RESERVED = {"where", "not", "inf", "nan"}
+RESERVED = {"where", "not", "inf", "nan"}
 
 
 def write(model: Model, nodes: list[Node]) -> str:
@@ -25,6 +25,12 @@ def write(model: Model, nodes: list[Node]) -> str:
     lines = [writer.line(node) for node in writer.nodes]
     conditions = ", ".join(f"const({name})" for name in writer.weights)
     return "\n".join([*lines, f"where {conditions}"] if conditions else lines)
+
+
+def operator(node: Node) -> str:
+    """In quotes, unless it is a plain name."""
+    plain = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", node.label) and node.label not in RESERVED
+    return node.label if plain else json.dumps(node.label)
 
 
 class _Writer:
@@ -67,8 +73,7 @@ class _Writer:
     def line(self, node: Node) -> str:
         inputs = ", ".join(self._operand(node, position) for position in range(len(node.inputs)))
         outputs = ", ".join(self._variable(name, node.op.lower()) if name else "?" for name in node.outputs)
-        plain = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", node.label) and node.label not in _RESERVED
-        return f"{outputs} = {node.label if plain else json.dumps(node.label)}{_attributes(node)}({inputs})"
+        return f"{outputs} = {operator(node)}{_attributes(node)}({inputs})"
 
     def _operand(self, node: Node, position: int) -> str:
         if not (name := node.inputs[position]):
@@ -86,7 +91,7 @@ class _Writer:
         if tensor not in self.variables:
             stem = re.sub("[^a-z]", "", stem) or "t"
             self.counts[stem] += 1
-            numbered = self.counts[stem] > 1 or stem in _RESERVED
+            numbered = self.counts[stem] > 1 or stem in RESERVED
             self.variables[tensor] = f"{stem}{self.counts[stem]}" if numbered else stem
         return self.variables[tensor]
 

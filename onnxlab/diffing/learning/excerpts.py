@@ -81,7 +81,8 @@ class Excerpt:
         """The first node that has a key, and the position or the attribute's name under which it has it."""
         steps = zip((*self.form.left, *self.form.right), (*self.left, *self.right), strict=True)
         for step, node in steps:
-            for place, each in (*enumerate(step.inputs), *step.attributes):
+            places: list[tuple[int | str, str]] = [*enumerate(step.inputs), *step.attributes]
+            for place, each in places:
                 if each == key:
                     return node, place
         return self.left[-1], ""
@@ -135,7 +136,11 @@ class Cutter:
         made = {recipe(each, each.operands): each for each in reversed(flow_b.vertices) if each.node}
         for vertex in flow_a.vertices:
             operands = (found.get(each, [each])[0] for each in vertex.operands)
-            if vertex.node and vertex.op not in schemas.RANDOM and (twin := made.get(recipe(vertex, operands))):
+            if (
+                vertex.node
+                and vertex.op not in schemas.RANDOM
+                and (twin := made.get(recipe(vertex, operands)))
+            ):
                 for x, y in zip(vertex.results, twin.results, strict=False):
                     found.setdefault(x, [y])
         return found
@@ -233,8 +238,8 @@ class Cutter:
             read = {x for each in left for x in each.operands}
             lone = [x for x in needed if x.producer not in left and x not in read]
             inputs = [*self._inputs(left), *lone]
-            theirs = [self.counterparts.get(x, [x])[0] for x in inputs]
-            open_ = [x for x, y in zip(inputs, theirs, strict=True) if theirs.count(y) > 1]
+            made = [x for each in left for x in each.results]
+            open_ = [x for x in inputs if any(self._are_one(x, other, left) for other in (*inputs, *made))]
             if not open_ and not lone and self._is_connected(left):
                 return
             producers = [x.producer for x in open_ or inputs if x.producer and x.producer.node]
@@ -242,6 +247,15 @@ class Cutter:
                 break
             left.add(max(producers, key=lambda each: each.index))
         raise NoRule("B's nodes draw on a part of the model that is too far away for one rule")
+
+    def _are_one(self, x: Tensor, other: Tensor, left: set[Vertex]) -> bool:
+        """Whether B has one tensor for both, other than by dropping the node between them."""
+        if x is other or self.counterparts.get(x, [x])[0] is not self.counterparts.get(other, [other])[0]:
+            return False
+        maker = other.producer
+        return maker not in left or bool(
+            maker and x.producer and maker.setting == x.producer.setting and x not in maker.operands
+        )
 
     def _is_connected(self, left: set[Vertex]) -> bool:
         if len(left) == 1:
@@ -318,6 +332,8 @@ def _settings(node: Node) -> Iterator[tuple[str, Any]]:
     """Every attribute that a node could have, also in a later opset, since a pattern matches there too."""
     own = schemas.schema(node.domain, node.op, node.version)
     later = schemas.schema(node.domain, node.op, schemas.DEFAULT_OPSET) if own else None
+    if node.domain == "com.microsoft" and node.op.startswith("Fused"):
+        later = schemas.schema("", node.op.removeprefix("Fused"), schemas.DEFAULT_OPSET)
     given = schemas.defaults(node.domain, node.op, node.version) | attributes.non_default(node)
     names = {*given, *(own.attributes if own else ()), *(later.attributes if later else ())} - _NEEDLESS
     if node.label in opsets.MOVED and (node.input(1) or given.get("axes")):

@@ -25,6 +25,7 @@ class Guard(NamedTuple):
     text: str
     keys: tuple[str, ...]
     admits: Callable[[Case], bool]
+    is_narrow: bool = False  # It names a size that other models are unlikely to have.
 
 
 def find(excerpt: Excerpt, explained: Mapping[str, terms.Term], trials: Trials, own: Case) -> list[Guard]:
@@ -46,23 +47,39 @@ def find(excerpt: Excerpt, explained: Mapping[str, terms.Term], trials: Trials, 
             if not useful:
                 raise NoRule("it holds only for these weights or sizes, which no condition can ask for")
             good = [each for _, each in passed if is_admitted(each)]
-            chosen.append(max(useful, key=lambda guard: sum(map(guard.admits, good))))
+            chosen.append(max(useful, key=lambda guard: (not guard.is_narrow, sum(map(guard.admits, good)))))
 
     every = list(variations.variations(excerpt, own))
     learn_from(every)
-    # What no trial has varied with success is not known to be free.
-    good = [case for _, case in passed if is_admitted(case)]
-    derived = {key for term in explained.values() if isinstance(term, terms.Apply) for key in terms.leaves(term)}
-    for guard in options:
-        is_owed = guard.text == KEEP or (guard.text.startswith("rank({0}) == ") and guard.keys[0] in derived)
-        if is_owed and all(map(guard.admits, good)):
-            chosen.append(guard)
+    chosen += _precautions(excerpt, explained, options, [case for _, case in passed if is_admitted(case)])
     # Two changes may be harmless one by one, and one may make another possible.
     draw, harmless = random.Random(0), [vary for vary, case in passed if is_admitted(case)]
     if harmless:
-        pairs = [(draw.choice(harmless), draw.choice(every if n % 2 else harmless)) for n in range(_COMBINATIONS)]
+        pairs = [
+            (draw.choice(harmless), draw.choice(every if n % 2 else harmless)) for n in range(_COMBINATIONS)
+        ]
         learn_from([partial(_both, *pair) for pair in pairs])
     return _without_needless(chosen)
+
+
+def _precautions(
+    excerpt: Excerpt, explained: Mapping[str, terms.Term], options: list[Guard], passed: list[Case]
+) -> Iterator[Guard]:
+    """What no trial has varied with success is not known to be free."""
+    used = {key for term in explained.values() for key in terms.leaves(term)}
+    computed = (term for term in explained.values() if isinstance(term, terms.Apply))
+    derived = {key for term in computed for key in terms.leaves(term)}
+    # A fused operator first does what the plain one did, whatever the attributes are.
+    fused = [key for key in excerpt.keys("b") if excerpt.reader(key)[0].op.startswith("Fused")]
+    passed_on = {explained[key] for key in fused}
+    for guard in options:
+        key = guard.keys[0]
+        if guard.text == TIE and used.isdisjoint(guard.keys):
+            yield guard  # B drops one of two like nodes, and their being alike is the likeliest reason.
+        is_literal = guard.text == KEEP and not (key[0] == "a" and key in passed_on)
+        is_rank = guard.text.startswith("rank({0}) == ") and key in derived
+        if (is_literal or is_rank) and all(map(guard.admits, passed)):
+            yield guard
 
 
 def _both(first: variations.Variation, second: variations.Variation, case: Case) -> Case:
@@ -79,6 +96,8 @@ def _without_needless(guards: list[Guard]) -> list[Guard]:
             return guard.keys[1] in kept
         if guard.text.startswith(("floating", "not known_double")):
             return ("dtype({0})", guard.keys) in exact
+        if guard.text.endswith(") > 1"):
+            return (guard.text.removesuffix(" > 1"), guard.keys) in exact
         return guard.text.startswith(("rank({0}) >", "rank({0}) <")) and ("rank({0})", guard.keys) in exact
 
     return [guard for guard in unique.values() if not is_implied(guard)]
@@ -141,7 +160,9 @@ def _about_type(excerpt: Excerpt, own: Case, key: str) -> Iterator[Guard]:
     if element := excerpt.known(key).element_type:
         if terms.is_float(own[key]):
             yield Guard("floating({0})", (key,), lambda case: terms.is_float(case[key]))
-        yield Guard(f"dtype({{0}}) == {types.dtype_name(element)}", (key,), lambda case: case[key].dtype == dtype)
+        yield Guard(
+            f"dtype({{0}}) == {types.dtype_name(element)}", (key,), lambda case: case[key].dtype == dtype
+        )
 
 
 def _about_shapes(excerpt: Excerpt, own: Case, keys: list[str]) -> Iterator[Guard]:
@@ -161,7 +182,9 @@ def _about_shapes(excerpt: Excerpt, own: Case, keys: list[str]) -> Iterator[Guar
     for place, size in sizes.items():
         if isinstance(size, int):
             text = f"dim({{0}}, {place[1]}) == {size}"
-            yield Guard(text, place[:1], partial(_has_size, place, _size(place, own)))
+            yield Guard(text, place[:1], partial(_has_size, place, _size(place, own)), is_narrow=size > 1)
+            if size > 1:
+                yield Guard(f"dim({{0}}, {place[1]}) > 1", place[:1], partial(_is_long, place))
 
 
 def _has_rank(key: str, least: int, most: int, case: Case) -> bool:
@@ -175,6 +198,10 @@ def _size(place: tuple[str, int], case: Case) -> int | None:
 
 def _has_size(place: tuple[str, int], size: int | None, case: Case) -> bool:
     return _size(place, case) == size
+
+
+def _is_long(place: tuple[str, int], case: Case) -> bool:
+    return (_size(place, case) or 0) > 1
 
 
 def _have_one_size(first: tuple[str, int], second: tuple[str, int], case: Case) -> bool:

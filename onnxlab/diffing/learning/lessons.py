@@ -11,11 +11,12 @@ from onnxlab.alignment import Alignment
 from onnxlab.diffing.learning import guards, terms, variations, writing
 from onnxlab.diffing.learning.excerpts import Cutter, Excerpt, Form, NoRule
 from onnxlab.diffing.learning.guards import KEEP, TIE, Guard
-from onnxlab.diffing.learning.trials import Case, Trials
+from onnxlab.diffing.learning.trials import EVERY_DRAW, Case, Trials
 from onnxlab.errors import ModelError, PatternError, RewriteError
 from onnxlab.graph import Node, as_model, collector
 from onnxlab.graph.analysis import traits
 from onnxlab.graph.analysis.traits import Trait
+from onnxlab.graph.editing.upgrade import upgrade
 from onnxlab.graph.ops import checks
 from onnxlab.patterns.language import parser
 from onnxlab.patterns.matching import search
@@ -109,13 +110,19 @@ class _Learner:
 
     def _own_case(self, trials: Trials) -> tuple[Case | None, str]:
         """A case on which both sides agree, or else how they differ at the region's own sizes."""
-        fault = ""
-        for case, is_shrunk in itertools.islice(variations.own_cases(self._first), _MOST_GUESSES):
-            outcome = trials.run(case, thorough=True)
-            if outcome.ran and not outcome.fault:
+        excerpt, fault = self._first, ""
+        known = [excerpt.known(key) for key in excerpt.keys("x")]
+        is_sure = all(x.rank is not None and None not in map(x.size, range(x.rank)) for x in known)
+        for case in itertools.islice(variations.own_cases(excerpt), _MOST_GUESSES):
+            small, is_huge = variations.shrunk(excerpt, case), variations.is_huge(excerpt, case)
+            if small and trials.run(small, EVERY_DRAW).agrees and (is_huge or trials.run(case, 1).agrees):
+                return small, ""
+            if is_huge:
+                continue
+            if (outcome := trials.run(case, EVERY_DRAW)).agrees:
                 return case, ""
-            fault = outcome.fault or fault
-            if outcome.ran and not is_shrunk:
+            fault = fault or outcome.fault
+            if fault and is_sure:
                 break
         return None, fault
 
@@ -145,18 +152,20 @@ class _Learner:
 
     def _rewritten(self, specimen: ModelProto, chosen: list[Guard]) -> ModelProto | None:
         """The case may have other sizes than the region, so only the literals count here."""
-        rule = writing.write(self._first, self._explained, [x for x in chosen if not x.text.startswith("dim")])
-        for node in self._first.right:  # The rule is tried in the opset that it needs.
-            for entry in specimen.opset_import:
-                if entry.domain == node.domain == "":
-                    entry.version = max(entry.version, node.version or 0)
+        rule = writing.write(
+            self._first, self._explained, [x for x in chosen if not x.text.startswith("dim")]
+        )
         try:
             done = passes.run(as_model(checks.infer_types(specimen)), parser.parse(rule), None)
-        except RewriteError:
+            if done.needs_opset:
+                done = passes.run(upgrade(done.before, done.needs_opset), parser.parse(rule), None)
+        except (ModelError, RewriteError):
             return None
         return done.after.to_proto() if done.count else None
 
-    def _narrowed(self, chosen: list[Guard], excerpts: list[Excerpt], matches: set[frozenset[Node]]) -> list[Guard]:
+    def _narrowed(
+        self, chosen: list[Guard], excerpts: list[Excerpt], matches: set[frozenset[Node]]
+    ) -> list[Guard]:
         """Where the rule also fits nodes that B has kept, add what tells the changed places from those."""
 
         def strays(found: set[frozenset[Node]]) -> int:

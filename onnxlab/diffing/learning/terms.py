@@ -90,7 +90,9 @@ def is_spellable(value: Any) -> bool:
     array = spelling.as_array(value)
     if array is None:
         return value is None
-    return array.dtype.kind != "c" and (array.size == 1 or (array.ndim == 1 and array.size <= _LONGEST_LITERAL))
+    return array.dtype.kind != "c" and (
+        array.size == 1 or (array.ndim == 1 and array.size <= _LONGEST_LITERAL)
+    )
 
 
 def equal(a: Any, b: Any) -> bool:
@@ -234,7 +236,11 @@ def _folded_norms(excerpt: Excerpt, rank: int) -> Iterator[Term]:
     makers = {step.outputs[0]: step for step in excerpt.form.left}
     for norm in (step for step in excerpt.form.left if step.label == "BatchNormalization"):
         layer = makers.get(norm.inputs[0])
-        if layer is None or len(layer.inputs) < 2 or any(key[:1] != "c" for key in layer.inputs[1:] + norm.inputs[1:]):
+        if (
+            layer is None
+            or len(layer.inputs) < 2
+            or any(key[:1] != "c" for key in layer.inputs[1:] + norm.inputs[1:])
+        ):
             continue
         scale, bias, mean, variance = norm.inputs[1:]
         epsilon = dict(norm.attributes)["epsilon"]

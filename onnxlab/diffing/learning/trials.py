@@ -1,8 +1,8 @@
 """Run both sides of an excerpt on one case, and say whether they agree."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -24,7 +24,9 @@ from onnxlab.runners.process.worker import Worker
 Case = dict[str, Any]
 Feed = dict[str, np.ndarray]
 
-_SCALES = (1.0, 8.0, 1e-3, 1e3, 1e-6, 1e6)  # An epsilon shows among tiny values, and a limit among huge ones.
+# An epsilon shows among tiny values, and a limit among huge ones.
+_SCALES = (1.0, 8.0, 1e-3, 1e3, 1e-6, 1e6)
+EVERY_DRAW, _USUAL_DRAWS = len(_SCALES), 4
 _ROUNDINGS = 64  # how many units in the last place of the largest result two spellings may differ by
 _HALF_ROUNDINGS = 8
 
@@ -35,6 +37,10 @@ class Outcome(NamedTuple):
     ran: bool
     fault: str = ""
 
+    @property
+    def agrees(self) -> bool:
+        return self.ran and not self.fault
+
 
 class Trials(ExitStack):
     """All tensors are fed, so that one session serves all cases with the same attributes and types."""
@@ -44,30 +50,23 @@ class Trials(ExitStack):
         self._excerpt, self._explained, self._worker = excerpt, explained, worker
         self._sides: dict[Any, ModelRunner | RunError] = {}
 
-    def run(self, case: Case, thorough: bool = False, rewritten: ModelProto | None = None) -> Outcome:
-        """`rewritten` stands in for B's side."""
+    def run(self, case: Case, draws: int = 0, rewritten: ModelProto | None = None) -> Outcome:
+        """`draws` is the number of inputs to try. `rewritten` stands in for B's side."""
         progress.tick()
-        ran = False
-        for feed in self._feeds(case, thorough):
-            try:
-                expected = self._results(0, case | feed)
-            except (RunError, Unfit):
-                continue
-            floats = [each for each in expected if terms.is_float(each)]
-            if floats and not any(np.isfinite(each).any() for each in floats):
-                continue
-            ran = True
-            try:
-                if rewritten:
-                    got = list(self._loaded(rewritten).run(feed).values())
-                else:
-                    derived = {key: terms.evaluate(term, case.get) for key, term in self._explained.items()}
-                    got = self._results(1, case | feed | derived)
-            except (RunError, Unfit, ValueError):
-                return Outcome(True, "does not run")
-            if fault := self._fault(case, feed, expected, got):
-                return Outcome(True, fault)
-        return Outcome(ran)
+        taken = self._taken(case, draws)
+        if not taken:
+            return Outcome(False)
+        feeds = [feed for feed, _ in taken]
+        try:
+            if rewritten:
+                results = [list(each.values()) for each in self._loaded(rewritten).run_each(feeds)]
+            else:
+                derived = {key: terms.evaluate(term, case.get) for key, term in self._explained.items()}
+                results = self._results(1, case | derived, feeds)
+        except (RunError, Unfit, ValueError):
+            return Outcome(True, "does not run")
+        faults = (self._fault(case, *each, got) for each, got in zip(taken, results, strict=True))
+        return Outcome(True, next(filter(None, faults), ""))
 
     def specimen(self, case: Case) -> ModelProto:
         """A's side as a model like any other, with shapes and stored constants."""
@@ -75,16 +74,25 @@ class Trials(ExitStack):
         del proto.graph.input[:]
         for key in self._excerpt.keys("x"):
             proto.graph.input.append(_declared(key, case[key], case[key].shape))
-        proto.graph.initializer.extend(numpy_helper.from_array(case[key], key) for key in self._excerpt.keys("c"))
+        proto.graph.initializer.extend(
+            numpy_helper.from_array(case[key], key) for key in self._excerpt.keys("c")
+        )
         return proto
 
-    def _feeds(self, case: Case, thorough: bool) -> Iterator[Feed]:
+    def _taken(self, case: Case, draws: int) -> list[tuple[Feed, list[np.ndarray]]]:
+        """The inputs of which A's side makes numbers, each with its results."""
         inputs = {key: case[key] for key in self._excerpt.keys("x")}
-        has_integers = not all(map(terms.is_float, inputs.values()))
-        draws = len(_SCALES) if thorough or has_integers else 3
-        for number in range(draws if inputs else 1):
+        has_integers = any(each.dtype.kind in "iu" for each in inputs.values())
+        feeds = []
+        for number in range((draws or (EVERY_DRAW if has_integers else _USUAL_DRAWS)) if inputs else 1):
             random = np.random.default_rng(number)
-            yield {key: _draw(like, number, random) for key, like in inputs.items()}
+            feeds.append({key: _draw(like, number, random) for key, like in inputs.items()})
+        taken: list[tuple[Feed, list[np.ndarray]]] = []
+        # Only integers can be refused for their values.
+        for batch in ([each] for each in feeds) if has_integers else [feeds]:
+            with suppress(RunError, Unfit):
+                taken += zip(batch, self._results(0, case, batch), strict=True)
+        return [(feed, results) for feed, results in taken if not all(map(_is_void, results))]
 
     def _fault(self, case: Case, feed: Feed, expected: list[np.ndarray], got: list[np.ndarray]) -> str:
         for place, (a, b) in enumerate(zip(expected, got, strict=True)):
@@ -99,7 +107,9 @@ class Trials(ExitStack):
             unit = max(*(float(ml_dtypes.finfo(each.dtype).eps) for each in arrays), 2.0**-23)
             size = float(np.abs(a).max(initial=0, where=np.isfinite(a)))
             allowed = unit * ((_ROUNDINGS if unit < 1e-4 else _HALF_ROUNDINGS) * size + 2)
-            if (gap := _gap(a, b)) > allowed and gap > allowed + self._sensitivity(case, feed, place, a, unit):
+            if (gap := _gap(a, b)) > allowed and gap > allowed + self._sensitivity(
+                case, feed, place, a, unit
+            ):
                 return "gives other values"
         return ""
 
@@ -113,16 +123,14 @@ class Trials(ExitStack):
                 if terms.is_float(x)
             }
         try:
-            moved = self._results(0, case | feed | nudged)[place]
+            moved = self._results(0, case, [feed | nudged])[0][place]
         except RunError:
             return 0.0
         gap = _gap(result, moved) if moved.shape == result.shape else 0.0
         return 4 * gap if math.isfinite(gap) else 0.0
 
-    def _results(self, side: int, values: Case) -> list[np.ndarray]:
-        key = side, *(
-            value.dtype if name[0] in "xck" else repr(value) for name, value in values.items()
-        )
+    def _results(self, side: int, values: Case, feeds: list[Feed]) -> list[list[np.ndarray]]:
+        key = side, *(value.dtype if name[0] in "xck" else repr(value) for name, value in values.items())
         if key not in self._sides:
             try:
                 self._sides[key] = self._loaded(self._model(side, values))
@@ -130,8 +138,8 @@ class Trials(ExitStack):
                 self._sides[key] = error
         if isinstance(runner := self._sides[key], RunError):
             raise runner
-        results = list(runner.run(values).values())
-        if not all(isinstance(each, np.ndarray) for each in results):
+        results = [list(each.values()) for each in runner.run_each([values | feed for feed in feeds])]
+        if not all(isinstance(each, np.ndarray) for each in results[0]):
             raise RunError("It gives something other than tensors.")
         return results
 
@@ -162,9 +170,9 @@ class Trials(ExitStack):
 
 def _node(step: Step, like: Node, values: Case) -> NodeProto:
     node = helper.make_node(like.op, step.inputs, step.outputs, domain=like.domain)
-    kinds = {each.name: each.type for each in like.proto.attribute}
+    kinds: dict[str, Any] = {each.name: each.type for each in like.proto.attribute}
     if schema := schemas.schema(like.domain, like.op, like.version):
-        kinds |= {name: int(each.type) for name, each in schema.attributes.items()}  # type: ignore[misc]
+        kinds |= {name: each.type.value for name, each in schema.attributes.items()}
     for name, key in step.attributes:
         if values[key] is not None:
             node.attribute.append(literals.attribute(name, values[key], kinds.get(name)))
@@ -181,13 +189,21 @@ def _draw(like: np.ndarray, number: int, random: np.random.Generator) -> np.ndar
     values: Any
     if terms.is_float(like):
         # Sums of 16-bit floats overflow long before the largest scale.
-        values = random.standard_normal(like.shape) * (_SCALES[number] if like.itemsize > 2 else _SCALES[number % 2])
+        values = random.standard_normal(like.shape) * (
+            _SCALES[number] if like.itemsize > 2 else _SCALES[number % 2]
+        )
     elif like.dtype.kind == "b":
         values = random.integers(0, 2, like.shape) if like.size > 1 else np.full(like.shape, number % 2)
     else:
-        low, high = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0) if like.size < 8 else (-300, 300))[number]
+        low, high = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0) if like.size < 8 else (-300, 300))[
+            number
+        ]
         values = random.integers(low, high, like.shape)
     return np.asarray(values).astype(like.dtype)
+
+
+def _is_void(result: np.ndarray) -> bool:
+    return terms.is_float(result) and result.size > 0 and not np.isfinite(result).any()
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> float:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,15 +28,21 @@ _WORDS = {
 }
 
 
-def own_cases(excerpt: Excerpt) -> Iterator[tuple[Case, bool]]:
-    """Guesses at the region's own case, whose shapes may be partly unknown, and whether each is shrunk."""
+def own_cases(excerpt: Excerpt) -> Iterator[Case]:
+    """The region's own case. Where its shapes are not fixed, these are guesses."""
     case = {key: excerpt.value(key) for key in excerpt.keys("ca")}
     known = {key: excerpt.known(key) for key in excerpt.keys("x")}
     floats = (x.dtype for x in map(case.get, excerpt.keys("c")) if x is not None and terms.is_float(x))
     usual = next(floats, _TYPES[0])
-    dtypes = {key: helper.tensor_dtype_to_np_dtype(x.element_type) if x.element_type else usual for key, x in known.items()}
-    widths = sorted({size for key in excerpt.keys("c") if not is_light(excerpt.tensors[key]) for size in case[key].shape})
+    dtypes = {
+        key: helper.tensor_dtype_to_np_dtype(x.element_type) if x.element_type else usual
+        for key, x in known.items()
+    }
+    widths = sorted(
+        {size for key in excerpt.keys("c") if not is_light(excerpt.tensors[key]) for size in case[key].shape}
+    )
     ranks = (3, 2, 4, 1, 0) if any(x.shape is None for x in known.values()) else (0,)
+    seen = []
     for rank, guess in itertools.product(ranks, (None, 1, 4, *widths)):
         names: dict[Any, int] = {}
         shapes = {}
@@ -49,13 +56,13 @@ def own_cases(excerpt: Excerpt) -> Iterator[tuple[Case, bool]]:
                 sizes.append(size)
             shapes[key] = sizes
         whole = case | {key: np.broadcast_to(np.zeros((), dtypes[key]), shapes[key]) for key in known}
-        for each in (_shrunk(excerpt, whole), whole):
-            if each and all(each[key].size <= _MOST_ELEMENTS for key in known):
-                yield each, each is not whole
+        if (guessed := list(shapes.values())) not in seen:
+            seen.append(guessed)
+            yield whole
 
 
-def _shrunk(excerpt: Excerpt, case: Case) -> Case | None:
-    """Equal sizes stay equal, and unequal ones unequal."""
+def shrunk(excerpt: Excerpt, case: Case) -> Case | None:
+    """A case that is quick to run, if this one is not. Equal sizes stay equal, and unequal ones unequal."""
     keys = _shaped(excerpt)
     sizes = {size for key in keys for size in case[key].shape}
     spare = (size for size in itertools.count(6, 2) if size not in sizes)
@@ -63,6 +70,10 @@ def _shrunk(excerpt: Excerpt, case: Case) -> Case | None:
     if not short:
         return None
     return case | {key: _resized(case[key], [short.get(n, n) for n in case[key].shape]) for key in keys}
+
+
+def is_huge(excerpt: Excerpt, case: Case) -> bool:
+    return any(case[key].size > _MOST_ELEMENTS for key in _shaped(excerpt))
 
 
 def variations(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
@@ -93,7 +104,11 @@ def twins(excerpt: Excerpt, case: Case) -> list[list[str]]:
 def _other_values(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
     for group in twins(excerpt, case):
         first = group[0]
-        others = _other_constants(excerpt, case, first) if first[0] == "c" else _other_settings(excerpt, case, first)
+        others = (
+            _other_constants(excerpt, case, first)
+            if first[0] == "c"
+            else _other_settings(excerpt, case, first)
+        )
         for value in others:
             if not terms.equal(value, case[first]):
                 for keys in [group, *([key] for key in group if len(group) > 1)]:
@@ -129,7 +144,13 @@ def _other_settings(excerpt: Excerpt, case: Case, key: str) -> list[Any]:
     value, (node, name) = case[key], excerpt.reader(key)
     schema = schemas.schema(node.domain, node.op, node.version)
     if name == "to":
-        return [TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL]
+        return [
+            TensorProto.FLOAT,
+            TensorProto.FLOAT16,
+            TensorProto.INT32,
+            TensorProto.INT64,
+            TensorProto.BOOL,
+        ]
     if isinstance(value, str):
         return list(_WORDS.get(str(name), ()))
     if isinstance(value, float):
@@ -165,16 +186,30 @@ def _other_shapes(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
         yield partial(_reshaped, chosen, lambda shape: [*shape, 1])
         yield partial(_reshaped, chosen, lambda shape: [*shape, *shape[-1:]])
         for count in range(1, max((case[key].ndim for key in chosen), default=0) + 1):
-            yield partial(_reshaped, chosen, lambda shape, count=count: shape[count:])
+            yield partial(_reshaped, chosen, itemgetter(slice(count, None)))
     for key in keys:
         shape = case[key].shape
         for axis, size in enumerate(shape):
-            for new in dict.fromkeys((1, size + 2) if size > 1 else (3, *(n for each in inputs for n in case[each].shape))):
+            for new in dict.fromkeys(
+                (1, size + 2) if size > 1 else (3, *(n for each in inputs for n in case[each].shape))
+            ):
                 if new != size:
-                    yield partial(_reshaped, (key,), lambda old, at=axis, new=new: [*old[:at], new, *old[at + 1 :]])
+                    yield partial(_reshaped, (key,), partial(_with_axis, axis, new))
+    # An integer may be a limit that only a long axis reaches, as the end of a Slice is.
+    numbers = (np.ravel(case[key]) for key in excerpt.keys("ca") if key not in keys and case[key] is not None)
+    limits = {
+        abs(int(n))
+        for each in numbers
+        if each.dtype.kind == "i"
+        for n in each
+        if 2 < abs(int(n)) < _MOST_ELEMENTS
+    }
+    for key, limit in itertools.product(inputs, sorted(limits)[-2:]):
+        for axis in range(case[key].ndim):
+            yield partial(_reshaped, (key,), partial(_with_axis, axis, limit + 1))
     for size in {size for key in keys for size in case[key].shape}:
         for new in {1, 2 * size + 2} - {size}:
-            yield partial(_reshaped, keys, lambda old, size=size, new=new: [new if n == size else n for n in old])
+            yield partial(_reshaped, keys, partial(_with_size, size, new))
 
 
 def _shaped(excerpt: Excerpt) -> list[str]:
@@ -184,6 +219,14 @@ def _shaped(excerpt: Excerpt) -> list[str]:
 
 def _with(changes: Case, case: Case) -> Case:
     return case | changes
+
+
+def _with_axis(axis: int, new: int, shape: list[int]) -> list[int]:
+    return [*shape[:axis], new, *shape[axis + 1 :]]
+
+
+def _with_size(old: int, new: int, shape: list[int]) -> list[int]:
+    return [new if size == old else size for size in shape]
 
 
 def _reshaped(keys: Any, new_shape: Callable[[list[int]], list[int]], case: Case) -> Case:

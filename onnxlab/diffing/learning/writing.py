@@ -15,6 +15,7 @@ from onnxlab.graph import Node
 from onnxlab.graph.ops import schemas, types
 from onnxlab.patterns import writer
 from onnxlab.patterns.language import spelling
+from onnxlab.patterns.rewriting import opsets
 
 _WIDTH = 88  # of a line of conditions
 _VAGUE = {"a", "b", "c", "x", "y", "input", "inputs", "data", "data_0"}
@@ -40,7 +41,9 @@ class _Writer:
         self._helpers: dict[str, str] = {}  # the name for each expression that has a line
         self._heir = self._find_heir()
         passed_on = self._inherited(self._heir[1]) if self._heir else ()
-        used = (key for name, term in explained.items() if name not in passed_on for key in terms.leaves(term))
+        used = (
+            key for name, term in explained.items() if name not in passed_on for key in terms.leaves(term)
+        )
         self._used = {*used, *self._leaders, *self._leaders.values()}
 
     def rule(self) -> str:
@@ -73,7 +76,11 @@ class _Writer:
     def _inherited(self, place: int, old: int | None = None) -> list[str]:
         """The attributes of a right line that have the value of their namesakes."""
         old = terms.ancestor(self._excerpt, self._excerpt.right[place]) if old is None else old
-        return [key for name, key in self._form.right[place].attributes if self._explained[key] == f"a{old}_{name}"]
+        return [
+            key
+            for name, key in self._form.right[place].attributes
+            if self._explained[key] == f"a{old}_{name}"
+        ]
 
     def _left_line(self, place: int) -> str:
         step, is_open = self._form.left[place], bool(self._heir and self._heir[0] == place)
@@ -131,9 +138,16 @@ class _Writer:
             return _literal(value, term, exact=True) if is_literal else self._name(term)
         if not isinstance(term, Apply):
             return _literal(term.value, "", exact=True)
-        operands = [self._term(each, each.op.lower() if isinstance(each, Apply) else "", captured) for each in term.operands]
-        settings = ", ".join(f"{name}={_literal(value, f'_{name}')}" for name, value in term.attributes.items())
-        return self._helper(f"{term.op}{f'<{settings}>' * bool(settings)}({', '.join(operands)})", stem, captured)
+        operands = [
+            self._term(each, each.op.lower() if isinstance(each, Apply) else "", captured)
+            for each in term.operands
+        ]
+        settings = ", ".join(
+            f"{name}={_literal(value, f'_{name}')}" for name, value in term.attributes.items()
+        )
+        return self._helper(
+            f"{term.op}{f'<{settings}>' * bool(settings)}({', '.join(operands)})", stem, captured
+        )
 
     def _helper(self, expression: str, stem: str, captured: bool) -> str:
         if expression not in self._helpers:
@@ -147,7 +161,14 @@ class _Writer:
                 self._names[key] = self._fresh(_short(node.op))
         outputs = ", ".join(self._names[key] if key else "?" for key in step.outputs)
         settings = f"<{', '.join(attributes)}>" if attributes else ""
-        return f"{outputs} = {writer.operator(node)}{settings}({', '.join(inputs)})"
+        op = writer.operator(node)
+        if (
+            step in self._form.right
+            and op in schemas.EARLY_OPERATORS
+            and not schemas.schema("", op, node.version)
+        ):
+            op = f"{opsets.RUNTIME}.{op}"
+        return f"{outputs} = {op}{settings}({', '.join(inputs)})"
 
     def _conditions(self) -> list[str]:
         excerpt, texts = self._excerpt, []
@@ -187,7 +208,7 @@ class _Writer:
             return "x"
         if any(node.op.endswith(("Conv", "Gemm", "Normalization")) and place == 2 for node, place in places):
             return "bias"
-        return _ROLES.get(places[-1][0].op, "w")
+        return _ROLES.get(places[-1][0].op, "value" if is_light(self._excerpt.tensors[key]) else "w")
 
     def _fresh(self, stem: str) -> str:
         stem = re.sub(r"[^a-z_]", "", stem.lower()) or "t"

@@ -48,7 +48,9 @@ def _check(proto: ModelProto, full: bool) -> str | None:
 def _move_runtime_operators(proto: ModelProto) -> bool:
     """Put them in a domain that the checker passes over. Returns whether there were any."""
     nodes = (node for body in walk.bodies(proto) for node in body.node)
-    moved = [node for node in nodes if node.op_type in schemas.RUNTIME_OPERATORS and not node.domain]
+    opset = next((entry.version for entry in proto.opset_import if not schemas.domain(entry.domain)), None)
+    early = {op for op in schemas.EARLY_OPERATORS if not schemas.schema("", op, opset)}
+    moved = [node for node in nodes if node.op_type in schemas.RUNTIME_OPERATORS | early and not node.domain]
     for node in moved:
         node.domain = _RUNTIME_DOMAIN
     for opsets in (proto.opset_import, *(function.opset_import for function in proto.functions)):

@@ -32,6 +32,8 @@ RUNTIME_OPERATORS = frozenset(
     }
     | {"MultilevelCropAndResize_TRT", "PyramidROIAlign_TRT"}
 )
+# ONNX Runtime also runs these in the opsets before ONNX had them, and its optimizer writes them there.
+EARLY_OPERATORS = frozenset({"LayerNormalization"})
 
 
 def domain(name: str) -> str:

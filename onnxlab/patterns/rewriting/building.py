@@ -62,6 +62,9 @@ class _Builder:
     def _draft(self, line: Line) -> NodeProto:
         line = self._without_cast_like(line)
         node = _empty_node(line)
+        if node.domain == opsets.RUNTIME and node.op_type in schemas.EARLY_OPERATORS:
+            node.ClearField("domain")
+            self.inference.early.add(node.op_type)
         if self.last.name:
             node.name = self.fresh(self.model, "/".join([*self.last.name.split("/")[:-1], node.op_type]))
         node.output.extend("" if name == ANY else self._output(name) for name in line.outputs)

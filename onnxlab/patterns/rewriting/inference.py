@@ -27,6 +27,7 @@ class Inference:
         self.types: dict[str, TypeProto | None] = {}
         self.data: dict[str, TensorProto] = {}
         self.retyped = False  # whether a redefined tensor is known to get another type or shape
+        self.early: set[str] = set()  # the operators that the rule asks for in any opset
 
     def type_of(self, name: str) -> TypeProto | None:
         if name not in self.types:
@@ -51,6 +52,8 @@ class Inference:
         schema = schemas.schema(domain, op, version)
         if schema or not standard or (domain, op, node.overload) in self.model.functions:
             return schema
+        if op in self.early:
+            return defs.get_schema(op)
         if op in standard:
             first = next(v for v in range(version, newest + 1) if schemas.schema(domain, op, v))
             raise Unfit(
@@ -73,7 +76,8 @@ class Inference:
         """Raises `Unfit` if the node is invalid."""
         inputs = {name: self.type_of(name) for name in node.input if name}
         schema, inferred = self.schema(node), {}
-        if schema and not any(walk.subgraphs(node)):  # Bodies are left to the check of the whole model.
+        # Bodies are left to the check of the whole model, and so is what the opset may not know.
+        if schema and not any(walk.subgraphs(node)) and node.op_type not in self.early:
             try:
                 inferred = self._infer(schema, node, inputs)
             except checks.REFUSALS as error:

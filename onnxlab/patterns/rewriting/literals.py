@@ -130,7 +130,7 @@ def attribute(name: str, value: Any, kind: Any) -> AttributeProto:
             items = converted(as_array(value), (_SCALARS | _LISTS)[kind]).reshape(-1).tolist()
             value = items[0] if kind in _SCALARS and len(items) == 1 else items
         elif isinstance(value, np.ndarray):
-            value = value.tolist()
+            value = value.item() if value.size == 1 and value.dtype.kind == "f" else value.tolist()
         return helper.make_attribute(name, value, attr_type=kind)
     except (TypeError, ValueError, OverflowError, NotImplementedError, AssertionError) as error:
         raise Unfit(f"{spelling.spell(value)} does not fit the attribute {name}") from error

@@ -8,8 +8,9 @@ from onnx.defs import OpSchema
 
 from onnxlab.graph import Model, Node
 from onnxlab.graph.ops import constants, schemas
+from onnxlab.graph.ops.attributes import non_default
 from onnxlab.patterns.language import spelling
-from onnxlab.patterns.language.syntax import ABSENT, ANY, Line, Operand, is_variable
+from onnxlab.patterns.language.syntax import ABSENT, ANY, Line, Literal, Operand, is_variable
 
 
 class Moved(NamedTuple):
@@ -33,6 +34,8 @@ MOVED = {
     "Upsample": Moved(9, ("scales",)),
 }
 
+RUNTIME = "onnxruntime"  # Written as the domain of one of `EARLY_OPERATORS`, it asks for it in any opset.
+
 # Attributes that a later opset added, with the value at which the operator does what it did before.
 _IMPLIED = {"allowzero": 0, "ceil_mode": 0, "count_include_pad": 0, "noop_with_empty_axes": 0}
 _IMPLIED |= {"select_last_index": 0, "training_mode": 0}
@@ -46,14 +49,15 @@ class Reading(NamedTuple):
 
 
 def attributes(node: Node, wanted: Mapping[str, Operand]) -> dict[str, Any]:
-    """A node's attributes, and those of the `wanted` that its opset does not have yet."""
+    """A node's attributes, and those of the `wanted` that its opset lacks or that are to be unset."""
     found = node.attributes
     for name in wanted.keys() & (_IMPLIED.keys() - found.keys()):
         if name in schemas.defaults(node.domain, node.op, schemas.DEFAULT_OPSET):
             # Before it had the attribute, a BatchNormalization trained when it had further outputs.
             trains = name == "training_mode" and len(node.outputs) > 1
             found[name] = 1 if trains else _IMPLIED[name]
-    return found
+    unset = [name for name, operand in wanted.items() if operand == Literal("")]
+    return found | {name: "" for name in unset if name not in non_default(node)}
 
 
 def is_implied(schema: OpSchema | None, name: str, value: Any) -> bool:
