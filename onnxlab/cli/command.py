@@ -164,7 +164,7 @@ def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
     )
     if not flags.json:
         if flags.struct or not run:
-            show(found.structure(flags.detail))
+            show(found.structure(flags.detail, with_rules=flags.markdown))
         show(found.verdict(flags.detail))
     if flags.profile and found.comparison is not None and not found.error:
         found.time()

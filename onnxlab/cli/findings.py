@@ -11,7 +11,7 @@ import pandas as pd
 from onnxlab.comparing import Comparison, compare
 from onnxlab.comparing.subject import Subject
 from onnxlab.diffing import diff
-from onnxlab.diffing.report import checker_failures
+from onnxlab.diffing.report import checker_failures, rules
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model, walk
 from onnxlab.graph.storage import weights
@@ -75,13 +75,15 @@ class Findings:
         options = {name: value for name, value in (self._options or {}).items() if name in _TIMING}
         self._profile = profile(self._a, self._b, **options)
 
-    def structure(self, full: bool) -> Iterator[Part]:
+    def structure(self, full: bool, with_rules: bool = False) -> Iterator[Part]:
         headline, *rest = describe(self.diff, full)
         if self._withheld and self.diff.same_graph:
             headline = Sentence("Same structure", "no difference in what could be compared.")
         yield from (headline, *rest)
         if not full:  # A full report has them already.
             yield from checker_failures(self.diff)
+            if with_rules and not self.diff.same_graph:
+                yield rules(self.diff)
 
     def verdict(self, full: bool) -> Iterator[Part]:
         if self._withheld:

@@ -13,7 +13,7 @@ from onnxlab.alignment.regions import Region
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import traits
 from onnxlab.graph.analysis.traits import Trait
-from onnxlab.graph.ops import attributes, constants, schemas
+from onnxlab.graph.ops import attributes, constants, schemas, types
 from onnxlab.graph.storage import weights
 from onnxlab.patterns.matching import functions
 from onnxlab.patterns.rewriting import opsets
@@ -61,6 +61,18 @@ class Excerpt:
     right: list[Node] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # the attributes; None for an absent one
+    boundary: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # in A and in B
+
+    def is_retyped(self) -> bool:
+        """Whether B holds what goes in or comes out in another type."""
+        pairs = (
+            (
+                types.element_type(self.a.type_of(x.name, x.scope)),
+                types.element_type(self.b.type_of(y.name, y.scope)),
+            )
+            for x, y in self.boundary
+        )
+        return any(old and new and old != new for old, new in pairs)
 
     def keys(self, kinds: str) -> list[str]:
         return [key for key in (*self.tensors, *self.settings) if key[0] in kinds]
@@ -102,8 +114,8 @@ class Cutter:
     def __init__(self, alignment: Alignment) -> None:
         self.alignment = alignment
 
-    def cut(self, number: int, context: int = 0) -> Excerpt:
-        """`context` takes in that many rows of the nodes before the region. Raises `NoRule`."""
+    def cut(self, number: int, before: int = 0, after: int = 0) -> Excerpt:
+        """It takes in that many rows of the nodes before and after the region. Raises `NoRule`."""
         region = self.alignment.regions[number]
         if region.status == "reweighted" and not all(map(is_light, _constants(region.b))):
             raise NoRule("only weights differ, which no rule can say")
@@ -111,8 +123,14 @@ class Cutter:
             raise NoRule("B is quantized here, and its integers and scales are no simple function of A's")
         left, right = self._seed(region)
         ends = self._ends(left, right)
+        for _ in range(after):
+            readers = {each for x in ends for each in x.consumers if each.partner and _is_context(each)}
+            readers = {each for each in readers if each.node and not traits.decides(each.node)}
+            left |= readers
+            right |= {each.partner for each in readers if each.partner}
+            ends = self._ends(left, right)
         replaced = set(left)
-        for _ in range(context):
+        for _ in range(before):
             left |= {x.producer for x in self._inputs(left) if x.producer and _is_context(x.producer)}
         right, needed = self._right_side(left, replaced, right, ends)
         self._connect(left, needed.values())
@@ -221,7 +239,8 @@ class Cutter:
             if y.producer is None or y.producer in right:
                 continue
             x = at_hand.get(y) or self._origins.get(y)
-            if x and x.producer not in replaced and y.producer not in changed:
+            is_converted = y.producer.adapter and not y.producer.pair  # It stands for `x`, in another type.
+            if x and x.producer not in replaced and y.producer not in changed and not is_converted:
                 needed[y] = x
             elif y.producer.node is None:
                 raise NoRule("B reads an input that A does not have")
@@ -287,6 +306,7 @@ class _Naming:
             self._key(vertex.results[0], 0)
         self._keys |= {y: self._keys[x] for y, x in self._needed.items()}
         pairs = tuple((self._keys[x], self._key(y, 1)) for x, y in ends.items())
+        self._made.boundary = [*((x, y) for y, x in self._needed.items()), *ends.items()]
         self._made.form = Form(tuple(self._steps[0]), tuple(self._steps[1]), pairs)
         return self._made
 

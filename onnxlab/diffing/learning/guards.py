@@ -25,7 +25,7 @@ class Guard(NamedTuple):
     text: str
     keys: tuple[str, ...]
     admits: Callable[[Case], bool]
-    is_narrow: bool = False  # It names a size that other models are unlikely to have.
+    narrowness: int = 0  # 1 if it asks for a fixed size, and 2 if for one that other models will not have
 
 
 def find(excerpt: Excerpt, explained: Mapping[str, terms.Term], trials: Trials, own: Case) -> list[Guard]:
@@ -47,7 +47,7 @@ def find(excerpt: Excerpt, explained: Mapping[str, terms.Term], trials: Trials, 
             if not useful:
                 raise NoRule("it holds only for these weights or sizes, which no condition can ask for")
             good = [each for _, each in passed if is_admitted(each)]
-            chosen.append(max(useful, key=lambda guard: (not guard.is_narrow, sum(map(guard.admits, good)))))
+            chosen.append(max(useful, key=lambda guard: (-guard.narrowness, sum(map(guard.admits, good)))))
 
     every = list(variations.variations(excerpt, own))
     learn_from(every)
@@ -182,9 +182,9 @@ def _about_shapes(excerpt: Excerpt, own: Case, keys: list[str]) -> Iterator[Guar
     for place, size in sizes.items():
         if isinstance(size, int):
             text = f"dim({{0}}, {place[1]}) == {size}"
-            yield Guard(text, place[:1], partial(_has_size, place, _size(place, own)), is_narrow=size > 1)
+            yield Guard(text, place[:1], partial(_has_size, place, _size(place, own)), 1 + (size > 1))
             if size > 1:
-                yield Guard(f"dim({{0}}, {place[1]}) > 1", place[:1], partial(_is_long, place))
+                yield Guard(f"dim({{0}}, {place[1]}) > 1", place[:1], partial(_is_long, place), 1)
 
 
 def _has_rank(key: str, least: int, most: int, case: Case) -> bool:

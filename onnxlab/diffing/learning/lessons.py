@@ -24,9 +24,12 @@ from onnxlab.patterns.rewriting import passes
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 
-_CONTEXTS = (0, 1, 2, 4)  # rows of earlier nodes that may be why a change is right
+# The rows of nodes before and after a region that may be why its change is right.
+_ALONE = (0, 0)
+_CONTEXTS = (_ALONE, (1, 0), (0, 1), (2, 2), (4, 0))
 _MOST_GUESSES = 30  # at shapes that A's side takes
 _SECONDS = 30.0  # for one run of one side
+_MOST_BYTES = 2 << 30  # Made-up sizes may ask for any amount of memory.
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,11 @@ def learn(alignment: Alignment) -> list[Lesson]:
     pending = list(range(len(alignment.regions)))
     if not pending:
         return []
-    with borrow(_SECONDS) as worker, collector.paused():
+    with borrow(_SECONDS, _MOST_BYTES) as worker, collector.paused():
         for context in _CONTEXTS:
-            # What fails alone may be right after the nodes before it, as a Relu after a Relu is.
+            # What fails alone may be right among its neighbours, as dropping a Relu after a Relu is.
             for lesson in _lessons(cutter, pending, context, worker):
-                if lesson.status == "holds" or not context:
+                if lesson.status == "holds" or context == _ALONE:
                     settled |= dict.fromkeys(lesson.regions, lesson)
             pending = [number for number in pending if settled[number].status in ("differs", "untested")]
     alike: dict[tuple[str, ...], list[int]] = {}
@@ -61,11 +64,13 @@ def learn(alignment: Alignment) -> list[Lesson]:
     return sorted(found, key=lambda lesson: -len(lesson.regions))
 
 
-def _lessons(cutter: Cutter, numbers: list[int], context: int, worker: Worker) -> Iterator[Lesson]:
+def _lessons(
+    cutter: Cutter, numbers: list[int], context: tuple[int, int], worker: Worker
+) -> Iterator[Lesson]:
     by_form: dict[Form, list[Excerpt]] = {}
     for number in numbers:
         try:
-            excerpt = cutter.cut(number, context)
+            excerpt = cutter.cut(number, *context)
         except NoRule as error:
             yield Lesson("no rule", (number,), reason=str(error))
         else:
@@ -96,6 +101,9 @@ class _Learner:
             own, fault = self._own_case(trials)
             if own is None and not fault:
                 return self._unproven("untested", "A's nodes cannot be run alone, so the rule is untested")
+            if own is None and self._first.is_retyped():
+                reason = "B has another type here, and a rule keeps the types at its ends"
+                return Lesson("no rule", self._alike(), reason=reason)
             if own is None:
                 return self._unproven("differs", f"the change is wrong: tested alone, B's side {fault}")
             try:
@@ -130,9 +138,12 @@ class _Learner:
         """Such a rule shows what was done, so it keeps its literals."""
         shown = [guard for guard in self._literals if self._first.value(guard.keys[0]) is not None]
         rule = writing.write(self._first, self._explained, shown)
+        return Lesson(status, self._alike(), rule, reason)
+
+    def _alike(self) -> tuple[int, ...]:
+        """The regions on which the first one's test would go the same way."""
         outline = _outline(self._first)
-        alike = [each for each in self._explaining(self._literals) if _outline(each) == outline]
-        return Lesson(status, _numbers(alike), rule, reason)
+        return _numbers([each for each in self._explaining(self._literals) if _outline(each) == outline])
 
     def _proven(self, chosen: list[Guard], trials: Trials, own: Case) -> Lesson | None:
         excerpts = self._explaining(chosen)

@@ -1,20 +1,23 @@
 """Run both sides of an excerpt on one case, and say whether they agree."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab import progress
 from onnxlab.diffing.learning import terms
 from onnxlab.diffing.learning.excerpts import Excerpt, Step
 from onnxlab.errors import RunError
 from onnxlab.graph import Node
+from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.ops import schemas
+from onnxlab.patterns.language import spelling
 from onnxlab.patterns.rewriting import literals
 from onnxlab.patterns.rewriting.inference import Unfit
 from onnxlab.runners import ModelRunner, Runtime
@@ -25,7 +28,9 @@ Case = dict[str, Any]
 Feed = dict[str, np.ndarray]
 
 # An epsilon shows among tiny values, and a limit among huge ones.
-_SCALES = (1.0, 8.0, 1e-3, 1e3, 1e-6, 1e6)
+_SCALES = (1.0, 8.0, 1e-3, 1e3, 1e-6, 1e6, 1e-15)
+_RANGES = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0))
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 EVERY_DRAW, _USUAL_DRAWS = len(_SCALES), 4
 _ROUNDINGS = 64  # how many units in the last place of the largest result two spellings may differ by
 _HALF_ROUNDINGS = 8
@@ -49,6 +54,11 @@ class Trials(ExitStack):
         super().__init__()
         self._excerpt, self._explained, self._worker = excerpt, explained, worker
         self._sides: dict[Any, ModelRunner | RunError] = {}
+        # Where B computes in 16 bits, their rounding is part of the change.
+        targets = [node.attributes.get("to") for node in excerpt.right if node.op == "Cast"]
+        self._narrowed = [helper.tensor_dtype_to_np_dtype(to) for to in _HALVES if to in targets]
+        ops = [node.op for node in (*excerpt.left, *excerpt.right)]
+        self._adds_one = any(traits.has(op, Trait.ADDS_ONE) or op in ("Exp", "Tanh", "Cos") for op in ops)
 
     def run(self, case: Case, draws: int = 0, rewritten: ModelProto | None = None) -> Outcome:
         """`draws` is the number of inputs to try. `rewritten` stands in for B's side."""
@@ -61,8 +71,7 @@ class Trials(ExitStack):
             if rewritten:
                 results = [list(each.values()) for each in self._loaded(rewritten).run_each(feeds)]
             else:
-                derived = {key: terms.evaluate(term, case.get) for key, term in self._explained.items()}
-                results = self._results(1, case | derived, feeds)
+                results = self._results(1, case | self._derived(case), feeds)
         except (RunError, Unfit, ValueError):
             return Outcome(True, "does not run")
         faults = (self._fault(case, *each, got) for each, got in zip(taken, results, strict=True))
@@ -83,10 +92,11 @@ class Trials(ExitStack):
         """The inputs of which A's side makes numbers, each with its results."""
         inputs = {key: case[key] for key in self._excerpt.keys("x")}
         has_integers = any(each.dtype.kind in "iu" for each in inputs.values())
+        is_half = self._unit(inputs.values()) > 1e-4
         feeds = []
         for number in range((draws or (EVERY_DRAW if has_integers else _USUAL_DRAWS)) if inputs else 1):
             random = np.random.default_rng(number)
-            feeds.append({key: _draw(like, number, random) for key, like in inputs.items()})
+            feeds.append({key: _draw(like, number, is_half, random) for key, like in inputs.items()})
         taken: list[tuple[Feed, list[np.ndarray]]] = []
         # Only integers can be refused for their values.
         for batch in ([each] for each in feeds) if has_integers else [feeds]:
@@ -102,24 +112,39 @@ class Trials(ExitStack):
                 if not np.array_equal(a, b):
                     return "gives other values"
                 continue
-            # Attributes are float32, so float64 is no more exact than that.
-            arrays = (each for each in (a, *feed.values()) if terms.is_float(each))
-            unit = max(*(float(ml_dtypes.finfo(each.dtype).eps) for each in arrays), 2.0**-23)
+            unit = self._unit([a, *feed.values()])
             size = float(np.abs(a).max(initial=0, where=np.isfinite(a)))
-            allowed = unit * ((_ROUNDINGS if unit < 1e-4 else _HALF_ROUNDINGS) * size + 2)
-            if (gap := _gap(a, b)) > allowed and gap > allowed + self._sensitivity(
-                case, feed, place, a, unit
-            ):
+            allowed = unit * ((_HALF_ROUNDINGS if unit > 1e-4 else _ROUNDINGS) * size + 2 * self._adds_one)
+            gap = _gap(a, b)
+            if gap > allowed and gap > allowed + self._sensitivity(case, feed, place, a, unit):
                 return "gives other values"
         return ""
 
+    def _unit(self, arrays: Iterable[np.ndarray]) -> float:
+        """The rounding of the narrowest float. Attributes are float32, so nothing is more exact than that."""
+        dtypes = [np.float32, *self._narrowed, *(each.dtype for each in arrays if terms.is_float(each))]
+        return max(float(ml_dtypes.finfo(each).eps) for each in dtypes)
+
+    def _derived(self, case: Case) -> Case:
+        """B's values. A number that is written out takes the type of the floats around it."""
+        found = {key: terms.evaluate(term, case.get) for key, term in self._explained.items()}
+        usual = next((case[key].dtype for key in self._excerpt.keys("x") if terms.is_float(case[key])), None)
+        for key in self._excerpt.keys("k"):
+            found[key] = array = np.asarray(spelling.as_array(found[key]))
+            is_written = not any(each[0] == "c" for each in terms.leaves(self._explained[key]))
+            if usual and is_written and array.dtype == np.float32 and not self._narrowed:
+                found[key] = array.astype(usual)
+        return found
+
     def _sensitivity(self, case: Case, feed: Feed, place: int, result: np.ndarray, unit: float) -> float:
-        """How far A's own result moves when its inputs are rounded otherwise."""
+        """How far A's own result moves when its inputs and constants are rounded otherwise."""
         random = np.random.default_rng(0)
         with np.errstate(all="ignore"):
             nudged = {
-                key: np.asarray(x * (1 + 4 * unit * random.choice([-1, 1], x.shape))).astype(x.dtype)
-                for key, x in feed.items()
+                key: x
+                if _is_exponent(self._excerpt, key)
+                else np.asarray(x * (1 + 4 * unit * random.choice([-1, 1], x.shape))).astype(x.dtype)
+                for key, x in ({key: case[key] for key in self._excerpt.keys("c")} | feed).items()
                 if terms.is_float(x)
             }
         try:
@@ -172,7 +197,8 @@ def _node(step: Step, like: Node, values: Case) -> NodeProto:
     node = helper.make_node(like.op, step.inputs, step.outputs, domain=like.domain)
     kinds: dict[str, Any] = {each.name: each.type for each in like.proto.attribute}
     if schema := schemas.schema(like.domain, like.op, like.version):
-        kinds |= {name: each.type.value for name, each in schema.attributes.items()}
+        declared: Any = schema.attributes
+        kinds |= {name: int(each.type) for name, each in declared.items()}
     for name, key in step.attributes:
         if values[key] is not None:
             node.attribute.append(literals.attribute(name, values[key], kinds.get(name)))
@@ -184,22 +210,25 @@ def _declared(key: str, array: np.ndarray, shape: Any = None) -> Any:
     return helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
 
-def _draw(like: np.ndarray, number: int, random: np.random.Generator) -> np.ndarray:
+def _draw(like: np.ndarray, number: int, is_half: bool, random: np.random.Generator) -> np.ndarray:
     """Integers may be sizes or indices, so several ranges are tried, of which A's side takes some."""
     values: Any
     if terms.is_float(like):
-        # Sums of 16-bit floats overflow long before the largest scale.
-        values = random.standard_normal(like.shape) * (
-            _SCALES[number] if like.itemsize > 2 else _SCALES[number % 2]
-        )
+        # 16-bit floats hold only the first scales.
+        values = random.standard_normal(like.shape) * _SCALES[number % 2 if is_half else number]
     elif like.dtype.kind == "b":
         values = random.integers(0, 2, like.shape) if like.size > 1 else np.full(like.shape, number % 2)
     else:
-        low, high = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0) if like.size < 8 else (-300, 300))[
-            number
-        ]
+        far = np.iinfo(like.dtype).min >> 20 if like.dtype.kind == "i" else 255
+        low, high = (*_RANGES, (far, far + 1))[number]
         values = random.integers(low, high, like.shape)
     return np.asarray(values).astype(like.dtype)
+
+
+def _is_exponent(excerpt: Excerpt, key: str) -> bool:
+    """A negative number has no power that is nearly whole."""
+    node, place = excerpt.reader(key)
+    return (node.op, place) == ("Pow", 1)
 
 
 def _is_void(result: np.ndarray) -> bool:

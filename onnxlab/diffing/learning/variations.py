@@ -195,6 +195,10 @@ def _other_shapes(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
             ):
                 if new != size:
                     yield partial(_reshaped, (key,), partial(_with_axis, axis, new))
+    for key in keys:  # One operand may be what gives the result its leading axes.
+        others = [each for each in inputs if each != key]
+        yield partial(_spread, key, others, lambda shape: [2, *shape])
+        yield partial(_spread, key, others, lambda shape: [max(size, 2) for size in shape])
     # An integer may be a limit that only a long axis reaches, as the end of a Slice is.
     numbers = (np.ravel(case[key]) for key in excerpt.keys("ca") if key not in keys and case[key] is not None)
     limits = {
@@ -219,6 +223,11 @@ def _shaped(excerpt: Excerpt) -> list[str]:
 
 def _with(changes: Case, case: Case) -> Case:
     return case | changes
+
+
+def _spread(key: str, others: list[str], wider: Callable[[list[int]], list[int]], case: Case) -> Case:
+    narrow = _reshaped(others, lambda shape: [1] * (len(shape) - 1) + shape[-1:], case)
+    return _reshaped([key], wider, narrow)
 
 
 def _with_axis(axis: int, new: int, shape: list[int]) -> list[int]:

@@ -23,6 +23,12 @@ def unpack(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]
     return values, names
 
 
+def held_as(name: str) -> Variable | None:
+    """The notebook's variable of that name, which may have a magic's `$` before it."""
+    shell, name = get_ipython(), name.removeprefix("$")
+    return Variable(name, shell.user_ns[name]) if shell and name in shell.user_ns else None
+
+
 def _name_of(value: Any) -> str | None:
     """Text needs no variable, since it can be written out. Nor does a path."""
     shell = get_ipython()

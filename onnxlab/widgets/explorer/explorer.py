@@ -26,6 +26,7 @@ from onnxlab.widgets.explorer.fed_shapes import FedShapes
 from onnxlab.widgets.explorer.labs import Labs
 from onnxlab.widgets.explorer.page import Page
 from onnxlab.widgets.explorer.repair_page import RepairPage
+from onnxlab.widgets.explorer.rules_page import RulesPage
 from onnxlab.widgets.explorer.run_pages import InputsPage, OutputsPage
 from onnxlab.widgets.explorer.speed_page import SpeedPage
 from onnxlab.widgets.explorer.steps_page import StepsPage
@@ -125,7 +126,7 @@ class Explorer(Panel):
         self._verdict, self._advice = Verdict(), Text("onnxlab-result")
         self._structure, self._summary = Text(), Text("onnxlab-summary")
         self._controls = Controls(options, self._restart) if run else None
-        self._labs = Labs(variables, self._synchronous, self._request)
+        self._labs = Labs(variables, self._synchronous, self._host)
         self._viewer: Viewer | None = None
         self._shapes = FedShapes(self._runs)
         if self._diff is not None:
@@ -154,7 +155,7 @@ class Explorer(Panel):
 
     @property
     def lab(self) -> PatternLab | None:
-        """The pattern lab that "Open as pattern" opened last, if any."""
+        """The pattern lab that was opened last, if any."""
         return next(iter(self._labs.all), None)
 
     def retire(self) -> None:
@@ -169,6 +170,7 @@ class Explorer(Panel):
         if self._diff is not None and viewer:
             changes = [ChangesPage(self._diff, viewer, host)]
             listings = [NodesPage(self._diff, viewer, host), WeightsPage(self._diff, viewer, host)]
+            listings.append(RulesPage(self._diff, viewer, host, self._open_rule))
         if culprits is None:
             return changes + listings
         outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host, viewer is not None)
@@ -247,8 +249,14 @@ class Explorer(Panel):
     def _open_lab(self) -> None:
         assert self._viewer
         piece = self._viewer.piece()
-        options = self._runs.options(self._controls.chosen) if self._controls else {}
-        self._labs.open(self._sources[piece.side.upper()], piece, options)
+        self._labs.open(self._sources[piece.side.upper()], piece, self._options)
+
+    def _open_rule(self, rule: str) -> None:
+        self._labs.open_rule(self._sources["A"], rule, self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return self._runs.options(self._controls.chosen) if self._controls else {}
 
     def _heading(self) -> str:
         return self._subject.title
