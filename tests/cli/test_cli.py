@@ -156,7 +156,7 @@ def test_a_data_set_is_judged_by_a_requirement(capsys):
 def test_markdown_folds_its_tables(capsys):
     assert main(["a", "abs", "--markdown", "--layers"]) == 1
     page = MarkdownIt("commonmark").enable("table").render(capsys.readouterr().out)
-    tags = {"p", "strong", "code", "details", "summary", "table", "thead", "tbody", "tr", "th", "td"}
+    tags = {"p", "strong", "code", "pre", "details", "summary", "table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", page)) == tags and "<strong>Mismatch</strong>" in page
     assert "<summary>Culprits (1)</summary>" in page and page.count("<table>") == page.count("<details>")
 

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import networkx as nx
-
 from onnxlab.alignment import Alignment
 from onnxlab.alignment.nameless_graph import Tensor, Vertex
 from onnxlab.alignment.regions import Region
-from onnxlab.graph import Model, Node
+from onnxlab.graph import Model, Node, Scope
 from onnxlab.graph.analysis import traits
 from onnxlab.graph.analysis.traits import Trait
-from onnxlab.graph.ops import attributes, constants, schemas, types
+from onnxlab.graph.ops import attributes, checks, constants, schemas, types
 from onnxlab.graph.storage import weights
 from onnxlab.patterns.matching import functions
 from onnxlab.patterns.rewriting import opsets
@@ -117,6 +115,8 @@ class Cutter:
     def cut(self, number: int, before: int = 0, after: int = 0) -> Excerpt:
         """It takes in that many rows of the nodes before and after the region. Raises `NoRule`."""
         region = self.alignment.regions[number]
+        if not self._broken.isdisjoint(each.scope for each in region.vertices):
+            raise NoRule("the graph is broken: see `validity`")
         if region.status == "reweighted" and not all(map(is_light, _constants(region.b))):
             raise NoRule("only weights differ, which no rule can say")
         if _quantizers(region.b) - _quantizers(region.a):
@@ -162,6 +162,10 @@ class Cutter:
                 for x, y in zip(vertex.results, twin.results, strict=False):
                     found.setdefault(x, [y])
         return found
+
+    @cached_property
+    def _broken(self) -> set[Scope]:
+        return set(filter(checks.wiring_faults, (*self.alignment.a.scopes, *self.alignment.b.scopes)))
 
     @cached_property
     def _origins(self) -> dict[Tensor, Tensor]:
@@ -277,13 +281,18 @@ class Cutter:
         )
 
     def _is_connected(self, left: set[Vertex]) -> bool:
-        if len(left) == 1:
-            return True
-        graph = nx.Graph((each, x) for each in left for x in each.results)
-        shared = ((each, x) for each in left for x in each.operands)
-        graph.add_edges_from((each, x) for each, x in shared if not (self.is_constant(x) and is_light(x)))
-        graph.add_edges_from((each, x) for each in left for x in each.operands if x.producer in left)
-        return nx.is_connected(graph)
+        """A number is written out, so sharing one connects nothing."""
+        touched = {
+            each: {x for x in (*each.operands, *each.results) if x.producer in left or not self._is_number(x)}
+            for each in left
+        }
+        reached = touched.popitem()[1]
+        while joining := [each for each, tensors in touched.items() if not reached.isdisjoint(tensors)]:
+            reached.update(*map(touched.pop, joining))
+        return not touched
+
+    def _is_number(self, tensor: Tensor) -> bool:
+        return self.is_constant(tensor) and is_light(tensor)
 
 
 class _Naming:
