@@ -24,7 +24,7 @@ _SMALL = 1 << 21  # bytes of model times samples, below which every sample is al
 # Dropping pieces that cost no bytes stops after this many runs of all samples, or, if that is more, after
 # this many bytes of model times samples.
 _PATIENT_ROUNDS, _PATIENT_BYTES = 4, 5 << 30
-_RESOLVED, _DRIFT = 10, 1.25  # With fewer misses allowed, pruning may raise the error by this factor.
+_RESOLVED, _DRIFT = 10, 1.25  # misses that a share must allow; how far the error may rise otherwise
 _CLOSE = 1.03  # Errors within this factor of each other are not worth another run on all samples.
 
 
@@ -94,9 +94,12 @@ class Tester:
         guess = self._guess(rest := choice.difference(parts))
         if rest not in self.points and self._errors.get(rest, "not run") == self._errors.get(choice):
             guess = rest not in self._refuted  # These parts change no digit of the figures.
-        elif self._is_past_resolution and rest in self._errors:
+        elif not saves_bytes and self._is_flattered(parts) and rest in self._errors:
             first = next(point.choice for point in self.points.values() if point.is_safe)
-            guess = self._errors[rest].rel_l2 <= _DRIFT * self._errors[first].rel_l2
+            quick = self._errors[rest]
+            guess = quick.rel_l2 <= _DRIFT * self._errors[first].rel_l2 and (
+                quick.passed or not self._is_per_sample
+            )
         elif guess is None or (guess and not self._is_per_sample):
             # A mean can hang on a few rows near a tie, of which the few samples know nothing.
             guess = self.confirm(rest, gives_up=not self._is_small)
@@ -121,13 +124,19 @@ class Tester:
             self._on_point()
         return self.points[choice].is_safe
 
+    def _is_flattered(self, parts: Collection[Part]) -> bool:
+        """Whether passing here says so little about new rows that the error itself must stay as it was."""
+        return bool(self._holdout.samples) and (
+            self._is_past_resolution or any(part.is_fitted for part in parts)
+        )
+
     @cached_property
     def _is_past_resolution(self) -> bool:
-        """A share that allows only a few misses passes by luck. Then the error itself must stay as it was."""
+        """A share that allows only a few misses passes by luck."""
         rows = sum(trial.sample.rows * max(len(trial.sample.steps), 1) for trial in self._trials)
         metrics, required = self._target.pair.options.metrics, self._target.criteria.required
         misses = (rows * (1 - each.limit) for each in required if is_share(metrics[each.metric]))
-        return bool(self._holdout.samples) and min(misses, default=math.inf) < _RESOLVED
+        return min(misses, default=math.inf) < _RESOLVED
 
     def _guess(self, choice: Choice) -> bool | None:
         """What the few samples say; None if it takes all of them."""

@@ -159,9 +159,17 @@ def test_a_region_that_never_ran_is_a_match_only_if_it_agrees_alone():
 def test_coverage_follows_the_inputs_that_were_given():
     a, b = branching("", inputs=", bool c"), branching("n = Neg(x) m = Neg(n)", "Abs", inputs=", bool c")
     off, on = (compare(a, b, inputs={"c": flag}) for flag in (False, True))
-    assert off.verdict == "inconclusive" and sorted(off.coverage.status) == ["agrees", "unreached"]
+    assert off and "never ran" in off.reason and sorted(off.coverage.status) == ["agrees", "unreached"]
     assert sorted(on.coverage.status) == ["agrees", "differs"]
-    assert compare(a, b, inputs={"c": False}, search=False)
+
+
+def test_a_setting_that_is_given_rules_a_branch_out_and_data_does_not():
+    rate = "c = Equal(rate, far)"
+    a, b = (branching(rate, then, inputs=", int64 rate") for then in ("Neg", "Abs"))
+    assert compare(a, b, inputs={"rate": 16000}) and not compare(a, b)
+    large = "m = ReduceMax<keepdims = 0>(x) n = Cast<to = 7>(m) c = Greater(n, far)"
+    a, b, data = branching(large), branching(large, "Abs"), {"x": np.ones((2, 4), np.float32)}
+    assert compare(a, b, inputs=data).verdict == "inconclusive" and compare(a, b, inputs=data, search=False)
 
 
 def test_a_body_inside_a_loop_and_a_function_is_seen_to_run():

@@ -71,7 +71,7 @@ _BINARY: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "GreaterOrEqual": np.greater_equal,
 }
 _FIXED = {
-    **dict.fromkeys(("Softmax", "Hardmax", "HardSigmoid", "Equal", "Xor", "IsNaN", "IsInf"), _TRUTH),
+    **dict.fromkeys(("Softmax", "Hardmax", "HardSigmoid", "Xor", "IsNaN", "IsInf"), _TRUTH),
     **dict.fromkeys(("Sin", "Cos", "Erf", "Softsign", "LpNormalization"), Range(-1, 1)),
     **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin", "NonZero"), Range(0)),
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), Range(0)),
@@ -177,6 +177,9 @@ class Ranges:
         x, *rest = (self.of(name, node.scope) if name else Range() for name in node.inputs)
         if (op == "Mul" and len(set(node.inputs)) == 1) or (op == "Pow" and rest == [Range(2, 2)]):
             return _unary(np.square, x)
+        if op == "Equal":
+            (y,) = rest
+            return Range(x.low == x.high == y.low == y.high, x.low <= y.high and y.low <= x.high)
         if op in _UNARY:
             return _unary(_UNARY[op], x)
         if op in _BINARY:

@@ -159,6 +159,7 @@ class Requantizer:
                 how,
                 before - error,
                 before,
+                recipe.feeds_back,
                 grows,
             )
             self.parts.append(part)

@@ -125,10 +125,11 @@ class Differences:
         return ranges_in(self.cutter.pair.a.model, self._space)
 
 
-def ranges_in(model: Model, space: InputSpace) -> Ranges:
-    """What a model's tensors can hold while its inputs keep to the user's `ranges`."""
+def ranges_in(model: Model, space: InputSpace, settings: Mapping[str, Range] | None = None) -> Ranges:
+    """What a model's tensors can hold while its inputs keep to the user's `ranges`, and to `settings`."""
     given = space.feeds.ranges.items()
-    return Ranges(model, {name: Range(*ends) for port, ends in given for name in (port.a, port.b) if name})
+    limits = {name: Range(*ends) for port, ends in given for name in (port.a, port.b) if name}
+    return Ranges(model, {**limits, **(settings or {})})
 
 
 def _signature(model: Model, nodes: Sequence[Node]) -> Hashable:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from onnxlab import progress
 from onnxlab.errors import OptionError, RunError
+from onnxlab.graph.analysis.ranges import Range
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed, TooLarge
 from onnxlab.runners.process.worker import Worker
@@ -13,7 +14,7 @@ from onnxlab.verdict.alone.aiming import FollowUp
 from onnxlab.verdict.alone.cutting_out import Cutter
 from onnxlab.verdict.alone.differences import Difference, Differences, ranges_in
 from onnxlab.verdict.alone.routes import Route
-from onnxlab.verdict.changes import Changes, Region
+from onnxlab.verdict.changes import Body, Changes, Region
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.records import Alone
 from onnxlab.verdict.search import Search
@@ -32,10 +33,11 @@ def for_verdict(judge: Judge, search: Search, worker: Worker) -> dict[int, Alone
     Where the user chose what is fed, or admits more than rounding, only those that never ran are tested.
     """
     evidence, space, found = judge.evidence, search.space, dict[int, Alone]()
-    unreached = evidence.changes.unreached(evidence.visited | search.visited)
-    regions = evidence.changes.regions if space.pair.options.search and not admits_more(judge) else unreached
+    unreached = evidence.changes.unreached(visited := evidence.visited | search.visited)
+    is_searched = bool(space.pair.options.search) and not admits_more(judge)
+    regions = evidence.changes.regions if is_searched else unreached
     # A simplifier rightly drops an If whose sizes are fixed. The search has tried the other sizes.
-    tests = _Tests(judge, space, worker, unreached, doubts_sizes=search.was_short_of_room)
+    tests = _Tests(judge, space, worker, visited, is_searched, doubts_sizes=search.was_short_of_room)
     for number, alone in tests.results(regions, FollowUp(search, evidence)):
         found[number] = max(found.get(number, alone), alone, key=lambda each: each.weight)
         if search.found:
@@ -48,7 +50,7 @@ def for_coverage(
 ) -> dict[int, Alone]:
     """The same for a verdict that stands already, so that nothing is followed up."""
     evidence, found = judge.evidence, dict[int, Alone]()
-    tests = _Tests(judge, space, worker, evidence.changes.unreached(evidence.visited), trusted=trusted)
+    tests = _Tests(judge, space, worker, evidence.visited, trusted=trusted)
     for number, alone in tests.results(regions, lambda *_: Alone("differs")):
         found[number] = max(found.get(number, alone), alone, key=lambda each: each.weight)
     return found
@@ -60,45 +62,61 @@ def admits_more(judge: Judge) -> bool:
     return any(ruling and ruling.failing for ruling in rulings)
 
 
+def _settings(judge: Judge) -> dict[str, Range]:
+    """A single value that the user gives, such as a sample rate or a flag, rules out the other branch."""
+    pair, seen = judge.evidence.pair, dict[str, list[float]]()
+    for sample in () if pair.options.search else judge.evidence.samples:
+        for fed in sample.fed:
+            if fed.why == "given" and fed.shape in ((), (1,)) and fed.range and "float" not in fed.dtype:
+                seen.setdefault(fed.name, []).extend(each for each in fed.range if not isinstance(each, str))
+    ports = (port for port in pair.inputs if port.name in seen)
+    return {name: Range.around(seen[port.name]) for port in ports for name in (port.a, port.b) if name}
+
+
 class _Tests:
     def __init__(
         self,
         judge: Judge,
         space: InputSpace,
         worker: Worker,
-        unreached: Sequence[Region],
+        visited: frozenset[Body],
+        is_searched: bool = True,
         doubts_sizes: bool = False,
         trusted: Collection[Port] = (),
     ) -> None:
         self._space, self._worker, self._tolerances = space, worker, judge.criteria.tolerances
         self._changes, self._models = judge.evidence.changes, (space.pair.a.model, space.pair.b.model)
-        self._never_ran = {region.number for region in unreached}
-        self._doubts_sizes, self._trusted = doubts_sizes, trusted
+        self._visited, self._is_searched = visited, is_searched
+        self._doubts_sizes, self._trusted, self._settings = doubts_sizes, trusted, _settings(judge)
 
     def results(self, regions: Sequence[Region], meaning: _Meaning) -> Iterator[tuple[int, Alone]]:
         """A region in a body has several: with the node that runs the body, and on the body's own inputs."""
-        by_route: dict[Route, list[Region]] = {frozenset(): []}
+        by_route: dict[Route, list[Region]] = {
+            frozenset(): [each for each in regions if each.has_run(self._visited)]
+        }
+        never_ran: dict[Route, set[int]] = {}
         for region in regions:
-            if region.always_runs or region.number not in self._never_ran:
-                by_route[frozenset()].append(region)
-            for route in routes.routes(self._models, self._changes, region):
+            for route, bodies in routes.routes(self._models, self._changes, region).items():
                 by_route.setdefault(route, []).append(region)
+                if not bodies.isdisjoint(region.bodies - self._visited):
+                    never_ran.setdefault(route, set()).add(region.number)
         for route, inside in by_route.items():
-            if inside and self._may_be_taken(route):
-                yield from self._on_route(route, inside, meaning)
+            idle = never_ran.get(route, set())
+            if inside and (idle or self._is_searched) and self._may_be_taken(route):
+                yield from self._on_route(route, inside, idle, meaning)
 
     def _may_be_taken(self, route: Route) -> bool:
         if routes.is_about_sizes(self._models, route):
             is_shared = all(node in self._changes.partner for node, _ in route)
             return bool(self._space.sizes) and (is_shared or self._doubts_sizes)
         return not routes.conditions(route) or not any(
-            routes.is_closed(model, route, ranges_in(model, self._space)) for model in self._models
+            routes.is_closed(model, route, ranges_in(model, self._space, self._settings))
+            for model in self._models
         )
 
     def _on_route(
-        self, route: Route, regions: Sequence[Region], meaning: _Meaning
+        self, route: Route, regions: Sequence[Region], never_ran: set[int], meaning: _Meaning
     ) -> Iterator[tuple[int, Alone]]:
-        never_ran = self._never_ran if route else set()
         agreeing, untested = {region.number for region in regions}, set[int]()
         try:
             differences, owners = self._flattened(route, regions)

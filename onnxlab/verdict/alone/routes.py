@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow
 from onnxlab.graph.analysis.ranges import Range, Ranges
-from onnxlab.verdict.changes import Changes, Region
+from onnxlab.verdict.changes import Body, Changes, Region
+from onnxlab.verdict.pair import Letter
 
 # The Ifs, Loops and Scans of both models on the way. An If has its condition, and the others have True.
 Route = frozenset[tuple[Node, bool]]
+_LETTERS: tuple[Letter, Letter] = "A", "B"
 
 
-def routes(models: tuple[Model, Model], changes: Changes, region: Region) -> set[Route]:
-    """One for each body that holds some of a region's nodes. A function needs none, since it is inlined."""
-    found = set()
-    for model, nodes in zip(models, (region.a, region.b), strict=True):
+def routes(models: tuple[Model, Model], changes: Changes, region: Region) -> dict[Route, set[Body]]:
+    """The bodies that hold a region's nodes, by their route. A function needs none, since it is inlined."""
+    found: dict[Route, set[Body]] = {}
+    for letter, model, nodes in zip(_LETTERS, models, (region.a, region.b), strict=True):
         for node in {node.scope: node for node in nodes}.values():
             steps = list(_enclosing(model, node))
             partners = [(changes.partner.get(each, each), way) for each, way in steps]
-            found.add(frozenset(steps + [(each, way) for each, way in partners if each.bodies]))
-    return found - {frozenset()}
+            if route := frozenset(steps + [(each, way) for each, way in partners if each.bodies]):
+                found.setdefault(route, set()).add(Body(letter, node.scope.path))
+    return found
 
 
 def _enclosing(model: Model, node: Node) -> Iterator[tuple[Node, bool]]:
