@@ -17,7 +17,6 @@ from onnxlab.diffing import (
     report,
     weight_table,
 )
-from onnxlab.diffing.learning import lessons
 from onnxlab.diffing.learning import table as rule_table
 from onnxlab.diffing.outline import Outline, Tally
 from onnxlab.diffing.tallies import Tallies
@@ -29,6 +28,8 @@ from onnxlab.views.tables import frame
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from networkx import DiGraph
+
+    from onnxlab.diffing.learning.lessons import Lesson
 
 
 def diff(a: ModelLike, b: ModelLike) -> "Diff":
@@ -163,8 +164,10 @@ class Diff(Reported):
         return rule_table.text(self._alignment, self._lessons)
 
     @cached_property
-    def _lessons(self) -> list[lessons.Lesson]:
-        return lessons.learn(self._alignment)
+    def _lessons(self) -> "list[Lesson]":
+        from onnxlab.diffing.learning.lessons import learn  # A plain diff needs no patterns and no runner.
+
+        return learn(self._alignment)
 
     def to_networkx(self, region: int | str | None = None) -> "DiGraph":
         """Both models as one graph, in which a pair of nodes is one node.

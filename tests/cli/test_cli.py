@@ -158,7 +158,8 @@ def test_markdown_folds_its_tables(capsys):
     page = MarkdownIt("commonmark").enable("table").render(capsys.readouterr().out)
     tags = {"p", "strong", "code", "pre", "details", "summary", "table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", page)) == tags and "<strong>Mismatch</strong>" in page
-    assert "<summary>Culprits (1)</summary>" in page and page.count("<table>") == page.count("<details>")
+    assert "<summary>Culprits (1)</summary>" in page and "<summary>Rules</summary>" in page
+    assert page.count("<table>") + page.count("<pre>") == page.count("<details>")
 
 
 def test_detail_prints_the_full_report(capsys):

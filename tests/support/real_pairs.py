@@ -197,6 +197,19 @@ def blocked(source, target):
     onnxruntime.InferenceSession(str(source), options, providers=["CPUExecutionProvider"])
 
 
+def optimized(source, level, folder):
+    """The path of a model after ONNX Runtime's `basic` or `extended` optimizations."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    levels = onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = getattr(levels, f"ORT_ENABLE_{level.upper()}")
+    options.optimized_model_filepath = str(target := folder / f"{Path(source).stem}_{level}.onnx")
+    onnxruntime.InferenceSession(str(source), options, providers=["CPUExecutionProvider"])
+    return target
+
+
 def sentences(count, seed=0):
     """Film reviews of mixed feeling, put together from model-written parts."""
     subjects = "The film|This sequel|Her debut|The script|The acting|The ending|Its score|The whole story"

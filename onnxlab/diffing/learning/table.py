@@ -1,11 +1,13 @@
 """The rules of a diff, as a table and as one text."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxlab.alignment import Alignment
-from onnxlab.diffing.learning.lessons import Lesson
 from onnxlab.wording import count, plain
+
+if TYPE_CHECKING:
+    from onnxlab.diffing.learning.lessons import Lesson
 
 COLUMNS = {
     "rule": "string",
@@ -17,14 +19,14 @@ COLUMNS = {
 }
 
 
-def rows(alignment: Alignment, lessons: list[Lesson]) -> Iterator[tuple[Any, ...]]:
+def rows(alignment: Alignment, lessons: "list[Lesson]") -> Iterator[tuple[Any, ...]]:
     for lesson in lessons:
         rule = lesson.rule and f"# {_heading(alignment, lesson)}\n{lesson.rule}"
         kind = alignment.regions[lesson.regions[0]].kind
         yield rule, len(lesson.regions), lesson.regions, lesson.reason, lesson.status, kind
 
 
-def text(alignment: Alignment, lessons: list[Lesson]) -> str:
+def text(alignment: Alignment, lessons: "list[Lesson]") -> str:
     """Of two rules that overlap the earlier one wins, so the larger ones come first."""
     sound = sorted((each for each in lessons if each.status == "holds"), key=lambda each: -each.size)
     rules = "\n---\n".join(f"# {_heading(alignment, each)}\n{each.rule}" for each in sound)
@@ -36,7 +38,7 @@ def text(alignment: Alignment, lessons: list[Lesson]) -> str:
     return "\n\n".join(filter(None, (rules, "\n".join(notes)))) + "\n" if lessons else "# No nodes differ.\n"
 
 
-def _heading(alignment: Alignment, lesson: Lesson) -> str:
+def _heading(alignment: Alignment, lesson: "Lesson") -> str:
     kind = alignment.regions[lesson.regions[0]].kind
     return f"{_on_one_line(kind)} ({count(len(lesson.regions), 'place')})"
 
