@@ -127,8 +127,12 @@ def find(model: Model, state: Mapping[str, str]) -> Decoder | None:
             and (role := _role(model, each, inputs, tokens))
         ):
             roles.setdefault(role, each)
-    pads_right = "mask" in roles and any(node.op == "GroupQueryAttention" for node in model.nodes)
-    return Decoder(roles, logits, pads_right)
+    return Decoder(roles, logits, pads_right="mask" in roles and reads_only_a_length(model))
+
+
+def reads_only_a_length(model: Model) -> bool:
+    """Whether its attention takes the number of tokens in place of a mask."""
+    return any(node.op == "GroupQueryAttention" for node in model.nodes)
 
 
 def _driven(model: Model, name: str) -> Driven:

@@ -82,6 +82,9 @@ class Dimensions:
         """The dimensions whose size neither a model nor the user has settled."""
         return [name for name in self.names if name not in self._settled()]
 
+    def need_one_row(self) -> None:
+        self._needed |= {name: 1 for name, role in self.roles.items() if role.kind == "batch"}
+
     def cached(self, sizes: Mapping[str, int]) -> int:
         """How many tokens a decoder's cache holds; 0 for other models."""
         return sizes[self._caches[0]] if self._caches else 0

@@ -46,6 +46,11 @@ class Interfaces(NamedTuple):
         return self.a if letter == "A" else self.b
 
     @property
+    def takes_no_padding(self) -> bool:
+        """After a cache, GroupQueryAttention takes several tokens only in one row, without padding."""
+        return any(each.links and each.decoder and each.decoder.pads_right for each in self)
+
+    @property
     def has_state(self) -> bool:
         return bool(self.a.links or self.b.links)
 

@@ -24,6 +24,9 @@ class WarmFeeds(Feeds):
     def __init__(self, pair: Pair, worker: Worker) -> None:
         options, models = pair.options, (pair.a.model, pair.b.model)
         super().__init__(models, pair.inputs, options.seed, options.dims, options.ranges, options.fill)
+        self._is_unpadded = pair.interfaces.takes_no_padding
+        if self._is_unpadded:
+            self.dimensions.need_one_row()
         self._worker, self._side = worker, pair.a if pair.a.is_onnx else pair.b
         self._runner: ModelRunner | None = None
         self._interface = pair.interfaces.a if pair.interfaces.a.links else pair.interfaces.b
@@ -45,8 +48,11 @@ class WarmFeeds(Feeds):
             }
         feed = super().make(sample, choice, supplied, wished)
         values, why = feed.values(), dict(feed.why)
+        if self._is_unpadded:
+            masks = (port for port in values if self.specs[port].role == "mask" and why[port] != "given")
+            values |= {port: np.ones_like(values[port]) for port in masks}
         if not (drawn := [port for port in self._links if port in self.state and why[port] != "given"]):
-            return feed
+            return self.assemble(values, why, feed.sizes)
         made = self._warmed(feed, sample, choice) if self._is_shared else None
         for port in drawn:
             values[port] = (

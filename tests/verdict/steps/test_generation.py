@@ -95,6 +95,12 @@ def test_sides_that_pad_differently_are_blamed_on_one_row():
     assert culprits[["name_b", "step"]].values.tolist() == [["present.0.value", 0]]
 
 
+def test_grouped_attention_is_fed_what_it_takes_without_steps():
+    result = compare(A, decoder(grouped=True))
+    assert result, result.reason
+    assert compare(A, decoder("leak", grouped=True)).verdict == "mismatch"
+
+
 def test_state_that_is_not_given_is_still_found():
     result = run(A, decoder("leak"), state={"present.1.*": "past_key_values.1.*"})
     assert "first at step 1" in result.reason and result.coverage.status.tolist() == ["differs"]

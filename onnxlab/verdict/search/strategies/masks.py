@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnxlab.inputs import decoder
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import Attempt, EdgeCase, each, filled, first_row
 from onnxlab.verdict.search.input_space import InputSpace
 
 
 def edges(space: InputSpace) -> Iterator[EdgeCase]:
+    if any(map(decoder.reads_only_a_length, space.models)):
+        return
     masks = space.ports("mask")
     left = each(
         masks, "{0} {1} padded on the left", lambda array, _: np.flip(array, -1) if array.ndim else array

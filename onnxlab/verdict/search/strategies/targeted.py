@@ -136,9 +136,9 @@ class Targeting:
     def _sizes(self, node: Node, aim: Aim, source: Endpoint) -> Iterator[Attempt]:
         if aim.edge not in ("limits", "large integers"):
             return
-        space = self._space
-        name = source.name and space.feeds.dimensions.main(source.name)
-        if name in space.feeds.dimensions.roles and name not in space.feeds.dimensions.following():
+        space, dimensions = self._space, self._space.feeds.dimensions
+        name = source.name and dimensions.main(source.name)
+        if name in dimensions.roles and name not in dimensions.following():
             names = [name] if name in space.sizes else []
         else:
             names = (space.dims("other", "image", "audio") or list(space.sizes))[:_MOST_GUESSED_DIMS]
@@ -149,7 +149,9 @@ class Targeting:
             return
         for size in sorted({int(size) for size in np.ceil(values[np.isfinite(values)])}):
             for name in names:
-                if size >= (0 if provides_for_empty else 1) and self._is_new(name, size):
+                # A decoder is never called without a token.
+                may_be_empty = provides_for_empty and (dimensions.is_cache(name) or not dimensions.has_cache)
+                if size >= (0 if may_be_empty else 1) and self._is_new(name, size):
                     yield Attempt(
                         f"{{0}} {{1}} {size:,}",
                         sizes={name: size},
