@@ -80,6 +80,8 @@ def _parser() -> Parser:
     form("--markdown", action="store_true", help="print Markdown, for a pull request's comment")
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained report")
     parser.add_argument("--repair", metavar="FILE", help="mend B until it meets the tolerances, and save it")
+    parser.add_argument("--holdout", type=float, metavar="SHARE", help="of the rows, to confirm a repair on")
+    parser.add_argument("--restore-only", action="store_true", help="let a repair quantize no layer anew")
     parser.add_argument("--profile", action="store_true", help="also time both models")
     parser.add_argument("--minimize", metavar="FOLDER", help="on a mismatch, write a minimal bug report")
     parser.add_argument("--keep-weights", action="store_true", help="let it hold your weights and data")
@@ -171,7 +173,7 @@ def _run(a: "str | Model", b: "str | Model", flags: argparse.Namespace) -> int:
     if flags.minimize and found.comparison is not None and not found.error:
         found.minimize(flags.minimize, flags.keep_weights)
     if target and found.comparison is not None and not found.error:
-        found.mend(target)
+        found.mend(target, not flags.restore_only, flags.holdout)
     if not flags.json:
         show(found.speed_and_repair(flags.detail))
     if flags.html:

@@ -55,9 +55,9 @@ class Findings:
         except OnnxLabError as error:
             self.error = error
 
-    def mend(self, target: Path) -> None:
+    def mend(self, target: Path, requantize: bool, holdout: float | None) -> None:
         """Repair B, and save the result if it meets the target."""
-        self.repair = repair(self._a, self._b, **self._options or {})
+        self.repair = repair(self._a, self._b, requantize=requantize, holdout=holdout, **self._options or {})
         if self.repair:
             self.repair.graph.save(target)
             self._saved = target
