@@ -81,11 +81,14 @@ def test_a_wrong_change_is_named_and_left_out():
             "m = Mul(x, x) e = Add(m, tiny) s = Sqrt(e) y = Div(x, s)",
             "m = Mul(x, x) s = Sqrt(m) y = Div(x, s)",
         ),
+        ("y = Round(x)", "h = Add(x, half) y = Floor(h)"),
+        ("c = Less(x, big) y = Where(c, x, half)", "c = LessOrEqual(x, big) y = Where(c, x, half)"),
+        ("c = IsNaN(x) y = Where(c, half, x)", "y = Identity(x)"),
         ("y = Sin(x)", "s = Sin(x) y = Relu(s)"),
     ],
 )
 def test_subtle_faults_do_not_hold(before, after):
-    result = diff(*(model(body, big=100.0, tiny=1e-9) for body in (before, after)))
+    result = diff(*(model(body, big=100.0, half=0.5, tiny=1e-9) for body in (before, after)))
     assert result.rules.status.tolist() == ["differs"]
 
 

@@ -45,7 +45,7 @@ def find(excerpt: Excerpt, explained: Mapping[str, terms.Term], trials: Trials, 
         for case in filter(is_admitted, failed):
             useful = [guard for guard in options if not guard.admits(case)]
             if not useful:
-                raise NoRule("it holds only for these weights or sizes, which no condition can ask for")
+                raise NoRule("it is wrong for some sizes or weights, and no condition can rule those out")
             good = [each for _, each in passed if is_admitted(each)]
             chosen.append(max(useful, key=lambda guard: (-guard.narrowness, sum(map(guard.admits, good)))))
 

@@ -9,9 +9,10 @@ from onnx import ModelProto
 
 from onnxlab.alignment import Alignment
 from onnxlab.diffing.learning import guards, terms, variations, writing
+from onnxlab.diffing.learning.draws import Effort
 from onnxlab.diffing.learning.excerpts import Cutter, Excerpt, Form, NoRule
 from onnxlab.diffing.learning.guards import KEEP, TIE, Guard
-from onnxlab.diffing.learning.trials import EVERY_DRAW, Case, Trials
+from onnxlab.diffing.learning.trials import Case, Trials
 from onnxlab.errors import ModelError, PatternError, RewriteError
 from onnxlab.graph import Node, as_model, collector
 from onnxlab.graph.analysis import traits
@@ -95,6 +96,9 @@ class _Learner:
         self._explained = terms.explain(self._first)
         values = {key: self._first.value(key) for key in self._first.keys("ca")}
         self._literals = [guards.keep(key, value) for key, value in values.items() if guards.can_keep(value)]
+        used = {key for term in self._explained.values() for key in terms.leaves(term)}
+        if not all(key in used or guards.can_keep(values[key]) for key in self._first.keys("a")):
+            raise NoRule("B drops an attribute that is too large to write out")
 
     def lesson(self, worker: Worker) -> Lesson:
         with Trials(self._first, self._explained, worker) as trials:
@@ -120,14 +124,22 @@ class _Learner:
         """A case on which both sides agree, or else how they differ at the region's own sizes."""
         excerpt, fault = self._first, ""
         known = [excerpt.known(key) for key in excerpt.keys("x")]
+        if any(
+            (kind := excerpt.a.type_of(x.name, x.scope)) and not kind.HasField("tensor_type") for x in known
+        ):
+            return None, ""
         is_sure = all(x.rank is not None and None not in map(x.size, range(x.rank)) for x in known)
         for case in itertools.islice(variations.own_cases(excerpt), _MOST_GUESSES):
             small, is_huge = variations.shrunk(excerpt, case), variations.is_huge(excerpt, case)
-            if small and trials.run(small, EVERY_DRAW).agrees and (is_huge or trials.run(case, 1).agrees):
+            if (
+                small
+                and trials.run(small, Effort.THOROUGH).agrees
+                and (is_huge or trials.run(case, Effort.GLANCE).agrees)
+            ):
                 return small, ""
             if is_huge:
                 continue
-            if (outcome := trials.run(case, EVERY_DRAW)).agrees:
+            if (outcome := trials.run(case, Effort.THOROUGH)).agrees:
                 return case, ""
             fault = fault or outcome.fault
             if fault and is_sure:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -10,7 +11,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab import progress
-from onnxlab.diffing.learning import terms
+from onnxlab.diffing.learning import draws, terms
+from onnxlab.diffing.learning.draws import Effort, Feed
 from onnxlab.diffing.learning.excerpts import Excerpt, Step
 from onnxlab.errors import RunError
 from onnxlab.graph import Node
@@ -25,13 +27,8 @@ from onnxlab.runners.process.worker import Worker
 
 # A value for each of A's constants and attributes. An input's array only gives its type and its shape.
 Case = dict[str, Any]
-Feed = dict[str, np.ndarray]
 
-# An epsilon shows among tiny values, and a limit among huge ones.
-_SCALES = (1.0, 8.0, 1e-3, 1e3, 1e-6, 1e6, 1e-15)
-_RANGES = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0))
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-EVERY_DRAW, _USUAL_DRAWS = len(_SCALES), 4
 _ROUNDINGS = 64  # how many units in the last place of the largest result two spellings may differ by
 _HALF_ROUNDINGS = 8
 
@@ -57,13 +54,20 @@ class Trials(ExitStack):
         # Where B computes in 16 bits, their rounding is part of the change.
         targets = [node.attributes.get("to") for node in excerpt.right if node.op == "Cast"]
         self._narrowed = [helper.tensor_dtype_to_np_dtype(to) for to in _HALVES if to in targets]
-        ops = [node.op for node in (*excerpt.left, *excerpt.right)]
-        self._adds_one = any(traits.has(op, Trait.ADDS_ONE) or op in ("Exp", "Tanh", "Cos") for op in ops)
+        nodes = (*excerpt.left, *excerpt.right)
+        self._decides = any(map(traits.decides, nodes))
+        self._tests_for_nan = any(
+            x.op in ("IsNaN", "IsInf", "Equal") or x.domain == "ai.onnx.ml" for x in nodes
+        )
+        self._written = [term.value for term in explained.values() if isinstance(term, terms.Fixed)]
+        self._adds_one = any(
+            traits.has(x.op, Trait.ADDS_ONE) or x.op in ("Exp", "Tanh", "Cos") for x in nodes
+        )
 
-    def run(self, case: Case, draws: int = 0, rewritten: ModelProto | None = None) -> Outcome:
-        """`draws` is the number of inputs to try. `rewritten` stands in for B's side."""
+    def run(self, case: Case, effort: Effort = Effort.USUAL, rewritten: ModelProto | None = None) -> Outcome:
+        """`rewritten` stands in for B's side."""
         progress.tick()
-        taken = self._taken(case, draws)
+        taken = self._taken(case, effort)
         if not taken:
             return Outcome(False)
         feeds = [feed for feed, _ in taken]
@@ -88,21 +92,26 @@ class Trials(ExitStack):
         )
         return proto
 
-    def _taken(self, case: Case, draws: int) -> list[tuple[Feed, list[np.ndarray]]]:
+    def _taken(self, case: Case, effort: Effort) -> list[tuple[Feed, list[np.ndarray]]]:
         """The inputs of which A's side makes numbers, each with its results."""
         inputs = {key: case[key] for key in self._excerpt.keys("x")}
         has_integers = any(each.dtype.kind in "iu" for each in inputs.values())
         is_half = self._unit(inputs.values()) > 1e-4
-        feeds = []
-        for number in range((draws or (EVERY_DRAW if has_integers else _USUAL_DRAWS)) if inputs else 1):
-            random = np.random.default_rng(number)
-            feeds.append({key: _draw(like, number, is_half, random) for key, like in inputs.items()})
+        feeds = list(draws.feeds(inputs, is_half, effort, partial(self._landmarks, case)))
         taken: list[tuple[Feed, list[np.ndarray]]] = []
         # Only integers can be refused for their values.
         for batch in ([each] for each in feeds) if has_integers else [feeds]:
             with suppress(RunError, Unfit):
                 taken += zip(batch, self._results(0, case, batch), strict=True)
         return [(feed, results) for feed, results in taken if not all(map(_is_void, results))]
+
+    def _landmarks(self, case: Case) -> list[float]:
+        """The numbers that either side names. NaN and the infinities count where a node asks about them."""
+        values = [*(case[key] for key in self._excerpt.keys("ca")), *self._written]
+        arrays = (each for each in map(spelling.as_array, values) if each is not None)
+        numbers = [float(n) for x in arrays if x.size <= 16 and x.dtype.kind in "fiu" for n in x.ravel()]
+        finite = [each for each in dict.fromkeys(numbers) if math.isfinite(each)]
+        return finite + [math.nan, math.inf, -math.inf] * self._tests_for_nan
 
     def _fault(self, case: Case, feed: Feed, expected: list[np.ndarray], got: list[np.ndarray]) -> str:
         for place, (a, b) in enumerate(zip(expected, got, strict=True)):
@@ -138,6 +147,8 @@ class Trials(ExitStack):
 
     def _sensitivity(self, case: Case, feed: Feed, place: int, result: np.ndarray, unit: float) -> float:
         """How far A's own result moves when its inputs and constants are rounded otherwise."""
+        if self._decides:  # A jump would excuse any difference at a tie.
+            return 0.0
         random = np.random.default_rng(0)
         with np.errstate(all="ignore"):
             nudged = {
@@ -208,21 +219,6 @@ def _node(step: Step, like: Node, values: Case) -> NodeProto:
 
 def _declared(key: str, array: np.ndarray, shape: Any = None) -> Any:
     return helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
-
-
-def _draw(like: np.ndarray, number: int, is_half: bool, random: np.random.Generator) -> np.ndarray:
-    """Integers may be sizes or indices, so several ranges are tried, of which A's side takes some."""
-    values: Any
-    if terms.is_float(like):
-        # 16-bit floats hold only the first scales.
-        values = random.standard_normal(like.shape) * _SCALES[number % 2 if is_half else number]
-    elif like.dtype.kind == "b":
-        values = random.integers(0, 2, like.shape) if like.size > 1 else np.full(like.shape, number % 2)
-    else:
-        far = np.iinfo(like.dtype).min >> 20 if like.dtype.kind == "i" else 255
-        low, high = (*_RANGES, (far, far + 1))[number]
-        values = random.integers(low, high, like.shape)
-    return np.asarray(values).astype(like.dtype)
 
 
 def _is_exponent(excerpt: Excerpt, key: str) -> bool:

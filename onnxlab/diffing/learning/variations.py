@@ -200,7 +200,9 @@ def _other_shapes(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
         yield partial(_spread, key, others, lambda shape: [2, *shape])
         yield partial(_spread, key, others, lambda shape: [max(size, 2) for size in shape])
     # An integer may be a limit that only a long axis reaches, as the end of a Slice is.
-    numbers = (np.ravel(case[key]) for key in excerpt.keys("ca") if key not in keys and case[key] is not None)
+    light = (key for key in excerpt.keys("ck") if is_light(excerpt.tensors[key]))
+    values = map(excerpt.value, (*light, *excerpt.keys("ab")))
+    numbers = (np.ravel(each) for each in values if isinstance(each, int | list | np.ndarray))
     limits = {
         abs(int(n))
         for each in numbers
