@@ -38,7 +38,7 @@ def test_rules_carry_over_to_another_model(source, tmp_path):
     text = learnt(source("minilm"), tmp_path)[2].to_rules()
     other = real_pairs.optimized(source("distilbert"), "basic", tmp_path)
     replayed = rewrite(other, text)
-    assert operators(replayed.graph)["BiasGelu"] == replayed.count == 6
+    assert operators(replayed.graph)["com.microsoft.BiasGelu"] == replayed.count == 6
     assert compare(other, replayed.graph, samples=1, search=False)
 
 

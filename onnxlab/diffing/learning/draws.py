@@ -55,8 +55,9 @@ def feeds(
     if effort is Effort.THOROUGH:
         for sign in (1, -1):
             yield {key: np.asarray(sign * abs(x)) if is_float(x) else x for key, x in first.items()}
-        for number in (*_TIES, *named):
-            yield among([number])
+        yield from (among([number]) for number in _TIES)
+        for number in named:
+            yield from (among([each]) for each in (number, number + 1, 2 * number))
             yield among([number, number + 1, number - 1])
 
 
@@ -66,7 +67,7 @@ def _random(like: np.ndarray, number: int, is_half: bool, random: np.random.Gene
     if like.dtype.kind == "b":
         return random.integers(0, 2, like.shape) if like.size > 1 else np.full(like.shape, number % 2)
     far = np.iinfo(like.dtype).min >> 20 if like.dtype.kind == "i" else 255  # for a Cast that narrows
-    return random.integers(*(*_RANGES, (far, far + 1))[number], like.shape)
+    return random.integers(*(*_RANGES, (far - 200, far))[number], like.shape)
 
 
 def _fitting(numbers: list[float], like: np.ndarray, is_half: bool) -> list[float]:

@@ -134,6 +134,8 @@ class Cutter:
             left |= {x.producer for x in self._inputs(left) if x.producer and _is_context(x.producer)}
         right, needed = self._right_side(left, replaced, right, ends)
         self._connect(left, needed.values())
+        if (before or after) and any(each.adapter and not each.pair for each in right):
+            raise NoRule("the rounding of another number format could hide a fault")
         if any(each.node is None or each.node.bodies for each in left | right):
             raise NoRule("a node with a subgraph changes, and a rule cannot hold one")
         if len({each.scope for each in left}) > 1 or len({each.scope for each in right}) > 1:

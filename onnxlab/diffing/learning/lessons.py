@@ -8,6 +8,7 @@ from functools import cache
 from onnx import ModelProto
 
 from onnxlab.alignment import Alignment
+from onnxlab.alignment.regions import Region
 from onnxlab.diffing.learning import guards, terms, variations, writing
 from onnxlab.diffing.learning.draws import Effort
 from onnxlab.diffing.learning.excerpts import Cutter, Excerpt, Form, NoRule
@@ -56,13 +57,22 @@ def learn(alignment: Alignment) -> list[Lesson]:
             for lesson in _lessons(cutter, pending, context, worker):
                 if lesson.status == "holds" or context == _ALONE:
                     settled |= dict.fromkeys(lesson.regions, lesson)
-            pending = [number for number in pending if settled[number].status in ("differs", "untested")]
+            failed = (number for number in pending if settled[number].status in ("differs", "untested"))
+            pending = [number for number in failed if _may_rest_on_neighbours(alignment.regions[number])]
     alike: dict[tuple[str, ...], list[int]] = {}
     for number, lesson in sorted(settled.items()):
         kind = "" if lesson.rule else alignment.regions[number].kind
         alike.setdefault((lesson.rule, lesson.reason, kind), []).append(number)
     found = [replace(settled[numbers[0]], regions=tuple(numbers)) for numbers in alike.values()]
     return sorted(found, key=lambda lesson: -len(lesson.regions))
+
+
+def _may_rest_on_neighbours(region: Region) -> bool:
+    """Neighbours also hide a fault that few values show: at a tie, or between two settings of a node."""
+    before, after = ([each.op for each in side] for side in (region.a, region.b))
+    return before != after and not any(
+        each.node and traits.decides(each.node) and each.op != "Cast" for each in region.vertices
+    )
 
 
 def _lessons(

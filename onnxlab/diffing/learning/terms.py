@@ -28,6 +28,7 @@ _OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "Sqrt": np.sqrt,
     "Reciprocal": np.reciprocal,
     "Gather": np.take,
+    "Expand": lambda x, shape: np.full(shape, x),
     "Cast": lambda x, to: x.astype(helper.tensor_dtype_to_np_dtype(to)),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Reshape": np.reshape,
@@ -109,11 +110,17 @@ def explain(excerpt: Excerpt) -> dict[str, Term]:
     for key in excerpt.keys("bk"):
         candidates = _candidates(excerpt, key, values, set(map(str, found.values())))
         if (term := next((each for each in candidates if fits(each, key, excerpt, values)), None)) is None:
-            if not is_spellable(values(key)):
-                raise NoRule("a constant of B is no simple function of A's")
-            term = Fixed(values(key))
+            term = _written(key, values(key))
         found[key] = term
     return found
+
+
+def _written(key: str, value: Any) -> Term:
+    if is_spellable(value):
+        return Fixed(value)
+    if key[0] == "k" and value.dtype.kind != "O" and np.unique(value).size == 1:
+        return _apply("Expand", Fixed(np.asarray(value.flat[0])), Fixed(np.array(value.shape, np.int64)))
+    raise NoRule("a constant of B is no simple function of A's")
 
 
 def fits(term: Term, key: str, excerpt: Excerpt, values: Values) -> bool:

@@ -99,10 +99,12 @@ class Trials(ExitStack):
         is_half = self._unit(inputs.values()) > 1e-4
         feeds = list(draws.feeds(inputs, is_half, effort, partial(self._landmarks, case)))
         taken: list[tuple[Feed, list[np.ndarray]]] = []
-        # Only integers can be refused for their values.
-        for batch in ([each] for each in feeds) if has_integers else [feeds]:
-            with suppress(RunError, Unfit):
-                taken += zip(batch, self._results(0, case, batch), strict=True)
+        try:
+            taken += zip(feeds, self._results(0, case, feeds), strict=True)
+        except (RunError, Unfit):  # Integers can be refused for their values, and then the others count.
+            for feed in feeds if has_integers else ():
+                with suppress(RunError, Unfit):
+                    taken.append((feed, self._results(0, case, [feed])[0]))
         return [(feed, results) for feed, results in taken if not all(map(_is_void, results))]
 
     def _landmarks(self, case: Case) -> list[float]:

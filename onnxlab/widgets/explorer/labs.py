@@ -46,7 +46,7 @@ class Labs:
         self._other = w.Text(description="model", placeholder="another model's path or variable")
         button = host.button("Try there", self._try_other, "Open the lab's text on that model", self._trouble)
         self.widget = box(
-            "onnxlab-stack", box("onnxlab-saver", self._other, button), self._trouble, self._stack
+            "onnxlab-stack", box("onnxlab-actions", self._other, button), self._trouble, self._stack
         )
         show(self.widget, False)
 
