@@ -37,7 +37,7 @@ STATUSES = {
     "culprit": Look(RED, "!"),
     "inherited": Look(BLUE, "↓"),
     **dict.fromkeys(("harmless", "cancelled"), Look(GREY, "≈")),
-    "agrees": TONES["good"],
+    **dict.fromkeys(("agrees", "holds"), TONES["good"]),
     "warning": TONES["warn"],
     "unreached": Look(ORANGE, "?"),
     **dict.fromkeys(("failed", "shape", "type", "nonfinite", "differs"), TONES["bad"]),

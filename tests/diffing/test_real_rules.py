@@ -4,9 +4,19 @@ from collections import Counter
 
 import onnx
 import pytest
-from support import real_pairs
+from support import real_pairs, unavailable
 
 from onnxlab import Graph, compare, diff, examples, rewrite
+
+
+@pytest.fixture
+def resnet():
+    pytest.importorskip("transformers")
+    try:
+        real_pairs.resnet("export")
+    except OSError as error:
+        unavailable(f"cannot download a test model: {error}")
+    return real_pairs.resnet
 
 
 @pytest.fixture

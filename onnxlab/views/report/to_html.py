@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnxlab.views import html, steps
+from onnxlab.views import html
 from onnxlab.views.report.parts import Code, Notes, Part, Picture, Remark, Section, Sentence, Table, Texts
 
 
@@ -27,6 +27,8 @@ def _element(part: Part, full: bool) -> html.Html:
 
             return html.image(png(part.draw()), part.alt)
         case Texts():
+            from onnxlab.views import steps  # It draws, and plain reports load no drawing library.
+
             return steps.side_by_side(part.tokens, part.rest)
         case Section():
             body = as_html(part.parts, full)
