@@ -12,7 +12,8 @@ from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
 from onnxlab.metrics import elements
 from onnxlab.verdict import output_stats
-from onnxlab.verdict.execution.executor import Executor, Task
+from onnxlab.verdict.execution.executor import Executor
+from onnxlab.verdict.execution.task import Task
 from onnxlab.verdict.options import DEFAULT_SAMPLES
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Context, Trial

@@ -17,7 +17,8 @@ from onnxlab.inputs.feeds import Feeds
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict.alone.cutting_out import Cutter, Excerpt
 from onnxlab.verdict.changes import Changes, Region
-from onnxlab.verdict.execution.executor import LocalExecutor, Task
+from onnxlab.verdict.execution.executor import LocalExecutor
+from onnxlab.verdict.execution.task import Task
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.options import Tolerances

@@ -21,8 +21,9 @@ from onnxlab.errors import OptionError, RunError
 from onnxlab.inputs.feeds import Feed
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict.changes import Body, Changes
-from onnxlab.verdict.execution.executor import Executor, LocalExecutor, Task
+from onnxlab.verdict.execution.executor import Executor, LocalExecutor
 from onnxlab.verdict.execution.shared_runs import SharedRuns
+from onnxlab.verdict.execution.task import Task
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.pair import Side
 from onnxlab.verdict.records import Trial

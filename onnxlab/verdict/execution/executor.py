@@ -1,81 +1,38 @@
-"""Run both sides on one feed."""
+"""Turn a task into a trial: run both sides, read their outputs, and have the referee rule on them."""
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
-from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
-
-import numpy as np
-from onnx import ModelProto
+from typing import Protocol
 
 from onnxlab.errors import RunError
-from onnxlab.graph import Model
 from onnxlab.graph.ports import Port
-from onnxlab.inputs.feeds import Feed
-from onnxlab.metrics import measure
-from onnxlab.runners import ModelRunner, OutOfMemory, Runtime, Timeout, Unavailable, retry_after_crash
+from onnxlab.runners import OutOfMemory, Timeout
 from onnxlab.runners.function import FunctionRunner
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Body, Changes
-from onnxlab.verdict.execution import branch_coverage, float16, seeding
+from onnxlab.verdict.execution import branch_coverage
+from onnxlab.verdict.execution.overflow import Overflow
 from onnxlab.verdict.execution.shared_runs import Member
+from onnxlab.verdict.execution.sides import Ran, Sides
+from onnxlab.verdict.execution.task import Task
 from onnxlab.verdict.judging.criteria import Criteria
 from onnxlab.verdict.options import DEFAULT_SAMPLES
-from onnxlab.verdict.pair import Letter, Side
-from onnxlab.verdict.records import Context, Outputs, Sample, Trial
+from onnxlab.verdict.pair import Letter
+from onnxlab.verdict.records import Context, Sample, Trial
 from onnxlab.verdict.referee.referee import Referee, is_gross
 from onnxlab.verdict.steps import sequences, tracing
 from onnxlab.verdict.steps.sequences import Generation, Length, Stream
 from onnxlab.verdict.steps.stepping import Stepper
 from onnxlab.verdict.tasks import postprocess
-from onnxlab.wording import count, quote
-
-# An `ordinary` sample is also run in real float16, and so is a `candidate` for B on one. On an `edge`, a
-# function may raise. For a `glance` at an edge, random operators carry on from the last run, which spares
-# loading the models again.
-Purpose = Literal["ordinary", "candidate", "edge", "glance"]
+from onnxlab.wording import count
 
 _LONGEST_BURST = 16  # samples
 _QUICK_SECONDS = 0.5  # A burst that takes longer would hold back the progress, and much memory.
-_Maker = Callable[[Model], Model | ModelProto]
 _NO_BODIES: frozenset[Body] = frozenset()  # shared, since each new one would add to every sample's record
 _NO_SECONDS: Mapping[Letter, Sequence[float]] = {}
-
-
-class Task(NamedTuple):
-    """One sample to run."""
-
-    number: int
-    feed: Feed
-    context: Context
-    draw: int = 0  # picks the seeds of the random operators
-    purpose: Purpose = "ordinary"
-    known: Mapping[Letter, Outputs] = {}  # the outputs of a side that need not run again
-    is_unoptimized: bool = False  # whether to run it with the optimizers off
-    is_second_look: bool = False  # whether that is only to confirm that the plain sessions agree
-    is_thorough: bool = False  # whether to run it both ways, even if that is not cheap
-    length: Length | None = None  # of the sequence that starts from the feed; None for a single call
-
-    @property
-    def is_usual(self) -> bool:
-        return self.purpose in ("ordinary", "candidate")
-
-
-class _Ran(NamedTuple):
-    """What both sides made of a task."""
-
-    task: Task
-    a: Outputs
-    b: Outputs
-    errors: dict[Letter, RunError]
-
-    @property
-    def timed_out(self) -> bool:
-        return any(isinstance(error, Timeout) for error in self.errors.values())
 
 
 class Executor(Protocol):
@@ -88,10 +45,7 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    """Keeps the models loaded in one worker. It also watches whether the given `bodies` ever run.
-
-    As the `member` of a group of comparisons, it shares A's runs with them.
-    """
+    """Runs tasks in one worker. It also watches whether the given `bodies` ever run."""
 
     def __init__(
         self,
@@ -104,21 +58,15 @@ class LocalExecutor:
         self._member = member
         self._criteria, self._pair, self._worker = criteria, criteria.pair, worker
         self._unvisited = set(bodies)
-        self._seeder = seeding.Seeder(self._pair)
+        self._sides = Sides(self._pair, worker, member)
+        self._seeder, self._overflow = self._sides.seeder, Overflow(self._pair, self._sides)
         self._referee = Referee(self._pair, changes, worker, bool(self._seeder.draws))
         self._stepper = Stepper(criteria, worker, self._referee, bool(self._seeder.draws))
-        self._runners: dict[tuple[Letter, str], ModelRunner] = {}
-        self._loaded_for: int | None = None  # the draw that the sessions of random models were seeded with
-        self._refusals: dict[Letter, RunError] = {}
         self._burst_size = 1
 
     def close(self) -> None:
         self._referee.close()
-        self._unload()
-
-    def _unload(self) -> None:
-        while self._runners:
-            self._runners.popitem()[1].close()
+        self._sides.close()
 
     def execute_all(self, tasks: Iterable[Task]) -> Iterator[Trial]:
         """Quick samples go in bursts, since a trip to the worker costs a tenth of a small model's run."""
@@ -127,25 +75,27 @@ class LocalExecutor:
             yield from map(self.execute, waiting)
         while burst := list(itertools.islice(waiting, self._burst_size)):
             start = time.monotonic()
-            yield from map(self._both_ways, self._run_together(burst) or map(self._run_both, burst))
+            yield from map(
+                self._both_ways, self._sides.run_together(burst) or map(self._sides.run_both, burst)
+            )
             is_quick = time.monotonic() - start < _QUICK_SECONDS
             self._burst_size = min(2 * self._burst_size, _LONGEST_BURST) if is_quick else 1
 
     def execute(self, task: Task) -> Trial:
         if task.length is None:
-            return self._both_ways(self._run_both(task))
+            return self._both_ways(self._sides.run_both(task))
         lives, trial = self._worker.lives, self._in_steps(task, task.length)
         # The worker may have been killed from outside, and the state went with it.
         has_crashed = lives != self._worker.lives and not trial.sample.timed_out
         return self._in_steps(task, task.length) if has_crashed else trial
 
     def _in_steps(self, task: Task, length: Length) -> Trial:
-        self._reseed(task)
+        self._sides.reseed(task)
         sequence = sequences.of(self._pair, task.feed, length, task.context.rows)
         label = f"Running both models, sample {task.number}" if task.is_usual else "Searching: steps"
         with self._member.sharing_steps() if self._member else nullcontext():
             steps, readings, worst, errors = self._stepper.run(
-                sequence, lambda side: self._loaded(side, task), label
+                sequence, lambda side: self._sides.loaded(side, task), label
             )
         sample = Sample(
             task.number,
@@ -164,30 +114,24 @@ class LocalExecutor:
 
     def _looked_into(self, task: Task, trial: Trial, sequence: Generation | Stream) -> Trial:
         """The first two calls show which bodies run with and without state, and what float16 would do."""
-        may_overflow = self._may_overflow and task.number < DEFAULT_SAMPLES
+        may_overflow = self._overflow.is_possible and task.number < DEFAULT_SAMPLES
         if not (may_overflow or self._unvisited):
             return trial
-        runners = {side.letter: runner for side in self._pair.sides if (runner := self._loaded(side, task))}
+        runners = {
+            side.letter: runner for side in self._pair.sides if (runner := self._sides.loaded(side, task))
+        }
         for feed in tracing.first_calls(sequence, self._worker, runners, min(len(trial.sample.steps), 2)):
             call = task._replace(feed=feed, length=None, context=Context(sequence.rows))
             visited = trial.sample.visited | self._visited(call, ())
             trial = trial._replace(sample=trial.sample._replace(visited=visited))
             if may_overflow and not trial.unoptimized and self._pair.has_two_graphs:
-                ran = self._run_both(call)
+                ran = self._sides.run_both(call)
                 with suppress(RunError):
-                    if not ran.errors and self._in_float16(call, ran.a, ran.b)[1]:
+                    if not ran.errors and self._overflow.find(call, ran.a, ran.b)[1]:
                         trial = trial._replace(unoptimized=self._read(ran))
         return trial
 
-    def _loaded(self, side: Side, task: Task) -> ModelRunner | None:
-        if not side.is_onnx:
-            return None
-        runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
-        if not self._refusal(side, runner):  # The first step then fails in the same way.
-            retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
-        return runner
-
-    def _both_ways(self, ran: _Ran) -> Trial:
+    def _both_ways(self, ran: Ran) -> Trial:
         """An optimizer can hide a difference as well as make one, so what agrees also runs without them."""
         task, pair = ran.task, self._pair
         if task.is_unoptimized or not pair.options.as_deployed or ran.timed_out:
@@ -203,7 +147,7 @@ class LocalExecutor:
             return self._against_unoptimized_a(again, ran) or trial
         if ran.errors or not self._deserves_second_run(task, trial):
             return trial
-        second = self._read(self._run_both(again._replace(is_second_look=True)))
+        second = self._read(self._sides.run_both(again._replace(is_second_look=True)))
         differs = "A" not in second.sample.errors and any(
             self._criteria.is_new_error(finding, trial.sample.readings[finding.port].gap.max_abs)
             for finding in self._criteria.findings(second.sample)
@@ -211,12 +155,12 @@ class LocalExecutor:
         sample = trial.sample._replace(was_run_twice=True)
         return trial._replace(sample=sample, unoptimized=second if differs else None)
 
-    def _against_unoptimized_a(self, task: Task, ran: _Ran) -> Trial | None:
+    def _against_unoptimized_a(self, task: Task, ran: Ran) -> Trial | None:
         """Where an optimizer breaks A outright, A's own meaning is the reference. B may share its fate."""
         known = dict(task.known)
         if "B" not in ran.errors:
             known["B"] = ran.b
-        again = self._run_both(task._replace(known=known))
+        again = self._sides.run_both(task._replace(known=known))
         trial = self._read(again._replace(task=again.task._replace(is_unoptimized="B" in ran.errors)))
         if again.errors or _a_is_broken(trial.sample):
             return None
@@ -238,38 +182,12 @@ class LocalExecutor:
     def _is_cheap(self, task: Task) -> bool:
         return self._pair.is_cheap(sum(getattr(value, "size", 1) for value in task.feed.a.values()))
 
-    def _run_together(self, tasks: Sequence[Task]) -> list[_Ran] | None:
-        """None if the tasks must run one by one, which also tells on which of them a model fails."""
-        for_a, for_b = (
-            self._runners.get((each.letter, each.runtime.optimization)) for each in self._pair.sides
-        )
-        if len(tasks) == 1 or self._seeder.draws or self._refusals or not (for_a and for_b):
-            return None
-        try:
-            in_a = for_a.run_each([task.feed.a for task in tasks])
-            in_b = for_b.run_each([task.feed.b for task in tasks])
-        except RunError:
-            return None
-        return [_Ran(task, a, b, {}) for task, a, b in zip(tasks, in_a, in_b, strict=True)]
-
-    def _run_both(self, task: Task) -> _Ran:
-        self._reseed(task)
-        outputs: dict[Letter, Outputs] = {"A": {}, "B": {}, **task.known}
-        errors: dict[Letter, RunError] = {}
-        for side in (side for side in self._pair.sides if side.letter not in task.known):
-            try:
-                outputs[side.letter] = self._run(side, task, errors)
-            except Timeout as error:
-                errors = {side.letter: error}
-                break
-        return _Ran(task, outputs["A"], outputs["B"], errors)
-
-    def _read(self, ran: _Ran) -> Trial:
+    def _read(self, ran: Ran) -> Trial:
         task, a, b, errors = ran
         spoilt, overflow, notes = None, "", list(self._surplus())
-        if task.is_usual and not errors and self._may_overflow:
+        if task.is_usual and not errors and self._overflow.is_possible:
             try:
-                spoilt, overflow = self._in_float16(task, a, b)
+                spoilt, overflow = self._overflow.find(task, a, b)
             except RunError as error:
                 notes.append(f"B could not be run in real float16, so an overflow may be hidden: {error}")
         errors = dict(errors)
@@ -304,106 +222,10 @@ class LocalExecutor:
         processed = judged if self._pair.options.postprocess else None
         return Trial(sample, task.feed, a, b, spoilt, task.context.labels, task.draw, processed=processed)
 
-    def _run(self, side: Side, task: Task, errors: dict[Letter, RunError]) -> Outputs:
-        """The outputs; or none, and an entry in `errors`. A model that cannot be loaded raises."""
-        feed = _feed(side, task)
-        if side.stand_in is not None:
-            try:
-                # NumPy's warnings about the search's NaNs and overflows would only puzzle the user.
-                with np.errstate(all=None if task.is_usual else "ignore"):
-                    if self._member and not self._pair.is_stored:
-                        return self._member.call(side.letter, side.stand_in, feed)
-                    return side.stand_in.run(feed)
-            except Exception as error:  # the user's own code
-                if task.is_usual:
-                    raise
-                kind = OutOfMemory if isinstance(error, MemoryError) else RunError
-                errors[side.letter] = kind(f"{type(error).__name__}: {str(error)[:300]}")
-                return {}
-        side = side.unoptimized if task.is_unoptimized else side
-        runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
-        try:
-            if refusal := self._refusal(side, runner):
-                errors[side.letter] = refusal
-                return {}
-            retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
-        except RunError as error:
-            # If the optimizers decide whether a model loads, that is a finding and no error.
-            if isinstance(error, Timeout) or not self._pair.options.as_deployed:
-                raise
-            if not task.is_unoptimized:
-                plain = self._runner(side, "none", task.draw, lambda model: model, side.unoptimized.runtime)
-                retry_after_crash(lambda: plain.load(f"{side.letter} ({side.model.name})"))
-            errors[side.letter] = error
-            return {}
-        try:
-            return retry_after_crash(lambda: runner.run(feed))
-        except Timeout:
-            raise
-        except RunError as error:
-            errors[side.letter] = error
-            return {}
-
-    def _refusal(self, side: Side, runner: ModelRunner) -> RunError | None:
-        """That another engine cannot load a model is a finding. It is not asked again for each sample."""
-        if not side.runtime.is_built_in and side.letter not in self._refusals:
-            try:
-                retry_after_crash(lambda: runner.load(f"{side.letter} ({side.model.name})"))
-            except (Timeout, Unavailable):
-                raise
-            except RunError as error:
-                self._refusals[side.letter] = error
-        return self._refusals.get(side.letter)
-
-    def _runner(self, side: Side, form: str, draw: int, make: _Maker, runtime: Runtime) -> ModelRunner:
-        if (key := (side.letter, form)) not in self._runners:
-            model = make(self._seeder.model(side, draw))
-            if self._member:
-                shared_as = form if side.letter == "A" and not self._seeder.draws else None
-                is_timed = form == (self._pair.a if side.letter == "A" else self._pair.b).runtime.optimization
-                runner = self._member.runner(
-                    side.letter, model, runtime, shared_as and (form, repr(runtime)), is_timed
-                )
-            else:
-                runner = ModelRunner(self._worker, model, runtime, reusable=not self._seeder.draws)
-            self._runners[key] = runner
-        return self._runners[key]
-
-    def _reseed(self, task: Task) -> None:
-        """Models that draw random numbers get new sessions, so that no sample depends on earlier ones."""
-        if self._seeder.draws and not (task.purpose == "glance" and self._loaded_for == task.draw):
-            self._unload()
-            self._loaded_for = task.draw
-
     def _surplus(self) -> Iterator[str]:
         for side in self._pair.sides:
             if isinstance(side.stand_in, FunctionRunner) and (surplus := side.stand_in.surplus):
                 yield f"{side.letter} returns {count(surplus, 'more result')} than the model has outputs."
-
-    @cached_property
-    def _may_overflow(self) -> bool:
-        a, b = self._pair.sides
-        return self._uses_float16(b) and not (self._pair.is_one_model and a.runtime == b.runtime)
-
-    def _uses_float16(self, side: Side) -> bool:
-        return side.is_onnx and any("float16" in side.floats(name) for name in side.model.main.outputs)
-
-    def _in_float16(self, task: Task, a: Outputs, b: Outputs) -> tuple[Outputs | None, str]:
-        """B's outputs in real float16 and what went wrong there, if an overflow spoils them."""
-        ports = [port for port in self._pair.outputs if port.a in a and port.b in b]
-        held = self._run_altered(self._pair.b, task, "float16", float16.held)
-        changed = [port for port in ports if float16.differs_grossly(b[port.b or ""], held[port.b or ""])]
-        if changed and self._uses_float16(self._pair.a):  # An overflow that A shares is no difference.
-            held_a = self._run_altered(self._pair.a, task, "float16", float16.held)
-            changed = [p for p in changed if float16.differs_grossly(held_a[p.name], held[p.b or ""])]
-        if not changed:
-            return None, ""
-        model = self._seeder.model(self._pair.b, task.draw)
-        sums = self._run_altered(self._pair.b, task, "float16 sums", float16.with_sums)
-        if name := float16.first_overflow(model, sums):
-            return held, f"{quote(name)} overflows"
-        is_lost = any(measure(b[port.b or ""], held[port.b or ""]).unmatched for port in changed)
-        return (held, "a tensor overflows") if is_lost else (None, "")
 
     def _worth_measuring(self, task: Task, sample: Sample) -> Collection[Port]:
         """The outputs for which the referee may run A again."""
@@ -426,11 +248,6 @@ class LocalExecutor:
             return refereed
         return refereed | {each.port for each in self._criteria.findings(sample) if each.status == "mismatch"}
 
-    def _run_altered(self, side: Side, task: Task, form: str, make: _Maker) -> Outputs:
-        """Run the `form` that `make` gives a model. No optimizer may undo it."""
-        runner = self._runner(side, form, task.draw, make, replace(side.runtime, optimization="none"))
-        return retry_after_crash(lambda: runner.run(_feed(side, task)))
-
     def _visited(self, task: Task, errors: Collection[Letter]) -> frozenset[Body]:
         """The watched bodies that this task is the first to run."""
         found = set()
@@ -438,7 +255,9 @@ class LocalExecutor:
             watched = {body for body in self._unvisited if body.side == side.letter}
             if watched and side.letter not in errors and "A" not in errors:
                 with suppress(RunError):  # Then they count as never run, which is the safe side to err on.
-                    *_, report = self._run_altered(side, task, "visits", branch_coverage.reporting).values()
+                    *_, report = self._sides.run_altered(
+                        side, task, "visits", branch_coverage.reporting
+                    ).values()
                     idle = branch_coverage.idle(self._seeder.model(side, task.draw), report)
                     found |= {body for body in watched if body.path not in idle}
         self._unvisited -= found
@@ -448,7 +267,3 @@ class LocalExecutor:
 def _a_is_broken(sample: Sample) -> bool:
     gaps = (reading.gap for reading in sample.readings.values())
     return "A" in sample.errors or any(gap.nonfinite_a > gap.nonfinite_b for gap in gaps)
-
-
-def _feed(side: Side, task: Task) -> Outputs:
-    return task.feed.a if side.letter == "A" else task.feed.b

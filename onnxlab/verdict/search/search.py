@@ -11,7 +11,8 @@ from onnxlab.inputs.feeds import Feed, TooLarge
 from onnxlab.metrics import elements
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Body
-from onnxlab.verdict.execution.executor import Executor, Purpose, Task
+from onnxlab.verdict.execution.executor import Executor
+from onnxlab.verdict.execution.task import Purpose, Task
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.records import Context, EdgeCaseResult, SearchResult, Trial
 from onnxlab.verdict.search.edge_cases import Attempt, EdgeCase
