@@ -112,14 +112,14 @@ def keep(key: str, value: Any) -> Guard:
     def admits(case: Case) -> bool:
         given = case[key]
         if not terms.is_spellable(value):
-            return spelling.equals(items[0], np.unique(given))
+            return terms.is_uniform(given) and spelling.equals(items[0], np.asarray(given.flat[0]))
         return given.shape == value.shape and spelling.equals(items, given.ravel())
 
     return Guard(KEEP, (key,), admits)
 
 
 def can_keep(value: Any) -> bool:
-    return terms.is_spellable(value) or (isinstance(value, np.ndarray) and np.unique(value).size == 1)
+    return terms.is_spellable(value) or terms.is_uniform(value)
 
 
 def _options(excerpt: Excerpt, own: Case) -> Iterator[Guard]:

@@ -96,6 +96,13 @@ def is_spellable(value: Any) -> bool:
     )
 
 
+def is_uniform(value: Any) -> bool:
+    """Whether it is an array that holds one number throughout."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "Oc" or not value.size:
+        return False
+    return bool((value == value.flat[0]).all())
+
+
 def equal(a: Any, b: Any) -> bool:
     first, second = spelling.as_array(a), spelling.as_array(b)
     if first is None or second is None:
@@ -118,7 +125,7 @@ def explain(excerpt: Excerpt) -> dict[str, Term]:
 def _written(key: str, value: Any) -> Term:
     if is_spellable(value):
         return Fixed(value)
-    if key[0] == "k" and value.dtype.kind != "O" and np.unique(value).size == 1:
+    if key[0] == "k" and is_uniform(value):
         return _apply("Expand", Fixed(np.asarray(value.flat[0])), Fixed(np.array(value.shape, np.int64)))
     raise NoRule("a constant of B is no simple function of A's")
 
@@ -218,8 +225,14 @@ def _combined(arrays: dict[str, np.ndarray], wanted: np.ndarray) -> Iterator[Ter
     if is_float(wanted):
         yield from (_apply(op, key) for key in whole for op in ("Reciprocal", "Neg", "Sqrt"))
         for first, second in ((x, y) for x in whole for y in arrays if x != y):
-            operands: list[Term] = [second]
-            if arrays[second].size > 1 and wanted.shape[:1] == (arrays[second].size,):
+            sizes = zip(arrays[second].shape[::-1], arrays[first].shape[::-1], strict=False)
+            # Other sizes would multiply the elements, and might fill the memory.
+            operands: list[Term] = [second] if all(size in (1, other) for size, other in sizes) else []
+            if (
+                arrays[second].size > 1
+                and wanted.shape[:1] == (arrays[second].size,)
+                and arrays[first].shape == wanted.shape
+            ):
                 operands.append(along_first(second))
             yield from (_apply(op, first, each) for each in operands for op in ("Mul", "Div", "Add", "Sub"))
             if wanted.ndim == 2 and arrays[first].shape == wanted.shape[::-1]:
