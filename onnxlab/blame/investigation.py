@@ -222,7 +222,7 @@ def _within(inner: Label, body: Scope) -> Label:
 
 
 def _notes_on(case: Case, layers: list[Layer]) -> Iterator[str]:
-    yield f"Layers compare {count(len(layers), 'paired tensor')} on sample {case.sample}, the least alike."
+    yield f"Layers compare {count(len(layers), 'paired tensor')}."
     alone_a = computed_names(case.a.model) - {layer.piece.pair.name_a for layer in layers}
     alone_b = computed_names(case.b.model) - {layer.piece.pair.name_b for layer in layers}
     if alone_a or alone_b:

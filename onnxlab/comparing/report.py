@@ -18,7 +18,6 @@ from onnxlab.wording import count
 if TYPE_CHECKING:
     from onnxlab.comparing.result import Comparison
 
-_TONES = {"match": "good", "mismatch": "bad", "inconclusive": "warn"}
 _LAYERS = [
     *("name_a", "name_b", "op", "op_b", "status", "own_rel_l2", "own_steps", "rel_l2", "max_abs"),
     *("span", "scope", "follows_spec", "detail", "step"),
@@ -29,12 +28,13 @@ def parts(
     result: "Comparison", full: bool, regions: pd.DataFrame | None, steps: Iterable[Part] = ()
 ) -> Iterator[Part]:
     """It runs no model, so it has the culprits only if they were computed."""
-    yield headline(result.verdict, result.reason)
-    yield Section.of_table("Outputs", Table(brief_outputs(result.outputs)))
+    yield headline(result)
+    yield Section.of_table("Outputs, at their worst", Table(brief_outputs(result.worst_figures)))
     yield from scores(result)
     yield from steps
     if full:
-        yield Section.of_table("Tolerances", Table(result.tolerances.dropna(axis=1, how="all")))
+        limits = result.tolerances.dropna(thresh=2).dropna(axis=1, how="all")  # The name is one of the two.
+        yield Section.of_table("Tolerances", Table(limits))
     if result.has_layers:
         yield from _culprits(result)
     yield edges(result.edges)
@@ -44,8 +44,16 @@ def parts(
     yield Notes(result.notes)
 
 
-def headline(verdict: str, reason: str) -> Sentence:
-    return Sentence(verdict.capitalize(), reason, _TONES[verdict])
+def headline(result: "Comparison", text: str | None = None) -> Sentence:
+    """The verdict, with its reason or another text."""
+    return Sentence(result.verdict.capitalize(), text or result.reason, tone(result))
+
+
+def tone(result: "Comparison") -> str:
+    """Only a match without reservations is green."""
+    if result.verdict == "mismatch":
+        return "bad"
+    return "good" if result and not result.reservations else "warn"
 
 
 def brief_outputs(outputs: pd.DataFrame) -> pd.DataFrame:
@@ -91,15 +99,24 @@ def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:
     )
 
 
-def scores(result: "Comparison", rows: int = 10) -> Iterator[Part]:
-    """The metrics, and the rows on which the models choose different classes or find other boxes."""
-    flipped = result.flipped.dropna(axis=1, how="all")
+def scores(result: "Comparison") -> Iterator[Part]:
     yield Section.of_table("Scores", Table(result.scores, 50))
     if result.can_draw:
         yield Picture(result.draw, "What both models made of the worst image")
+    for (title, rows), is_folded in ((other_boxes(result), False), (flipped(result), True)):
+        yield Section.of_table(title, Table(rows, 10), folded=is_folded)
+
+
+def other_boxes(result: "Comparison") -> tuple[str, pd.DataFrame]:
+    """A title, and the images in which the models find other boxes."""
     changed = (boxes := result.boxes)[boxes.lost + boxes.new > 0]
-    yield Section.of_table(f"{count(len(changed), 'image')} with other boxes", Table(changed, rows))
-    yield Section.of_table(f"{count(len(flipped), 'row')} flipped", Table(flipped, rows), folded=True)
+    return f"{count(len(changed), 'image')} with other boxes", changed
+
+
+def flipped(result: "Comparison") -> tuple[str, pd.DataFrame]:
+    """A title, and the rows on which the models choose different classes."""
+    rows = result.flipped.dropna(axis=1, how="all")
+    return f"{count(len(rows), 'row')} flipped", rows
 
 
 def edges(table: pd.DataFrame) -> Section:

@@ -22,10 +22,10 @@ from onnxlab.inputs.feeds import Feed
 from onnxlab.runners import Run
 from onnxlab.verdict.execution.seeding import Seeder
 from onnxlab.verdict.judging import requirements
-from onnxlab.verdict.judging.criteria import Criteria
+from onnxlab.verdict.judging.criteria import UNMEASURED, Criteria
 from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.judging.notes import notes
-from onnxlab.verdict.judging.reason import reason
+from onnxlab.verdict.judging.reason import reason, reservations
 from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pipeline import feed_again
 from onnxlab.verdict.records import Evidence, Sample
@@ -98,6 +98,17 @@ class Comparison(LayerMembers, StepMembers, Reported):
         return reason(self._judge)
 
     @property
+    def reservations(self) -> list[str]:
+        """The clauses of `reason` that qualify a match, such as that a changed region never ran."""
+        return reservations(self._judge)
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether these tolerances, from `rejudge`, call for runs that only a new `compare` makes."""
+        is_unsearched = self.verdict == "match" and self._evidence.search_is_due
+        return is_unsearched or any(each.detail == UNMEASURED for each in self._judge.outputs)
+
+    @property
     def subject(self) -> Subject:
         """What was compared, and with which options."""
         return self._subject
@@ -111,6 +122,11 @@ class Comparison(LayerMembers, StepMembers, Reported):
     def outputs(self) -> pd.DataFrame:
         """A row per output, with the figures of its worst sample."""
         return tables.outputs(self._judge.outputs)
+
+    @property
+    def worst_figures(self) -> pd.DataFrame:
+        """As `outputs`, but each figure is the worst of any sample. Reports and views show this."""
+        return tables.worst_figures(self._judge)
 
     @property
     def samples(self) -> pd.DataFrame:
@@ -129,7 +145,10 @@ class Comparison(LayerMembers, StepMembers, Reported):
 
     @property
     def tolerances(self) -> pd.DataFrame:
-        """A row per output, with the tolerances in force for its worst sample. Both are 0 for exact types."""
+        """A row per output, with the tolerances in force for its worst sample.
+
+        `atol` and `rtol` are 0 for exact types, and missing where another test has replaced them.
+        """
         return tables.tolerances(self._judge)
 
     @property
@@ -172,6 +191,9 @@ class Comparison(LayerMembers, StepMembers, Reported):
         if self._blamed.sample != self.worst_sample and self._blamed.step is None:
             blamed = self._blamed.sample
             found.append(f"Blame looks into sample {blamed}, since sample {self.worst_sample} was not kept.")
+        elif self.has_layers and len(self._evidence.samples) > 1:
+            which = ", the least alike" * (self._blamed.sample == self.worst_sample)
+            found.append(f"Blame looks into sample {self._blamed.sample}{which}.")
         return [plain(note) for note in (*found, *self._inquiry.notes)]
 
     def feed(self, sample: int | None = None, inputs: Inputs | None = None) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The tables of a comparison."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -21,6 +23,9 @@ OUTPUTS = {
     **dict.fromkeys(("max_abs", "max_rel", "rel_l2", "cosine", "mismatch_fraction"), "float64"),
     **dict.fromkeys(("nonfinite_a", "nonfinite_b"), "int64"),
 }
+_WORST = {"cosine": min} | dict.fromkeys(
+    ("max_abs", "max_rel", "rel_l2", "mismatch_fraction", "nonfinite_a", "nonfinite_b"), max
+)
 SAMPLES = {"sample": "int64", **OUTPUTS}
 INPUTS = {
     "sample": "int64",
@@ -43,12 +48,33 @@ BOXES = dict.fromkeys(("sample", "row", "kept", "lost", "new"), "int64")
 
 
 def tolerances(judge: Judge) -> pd.DataFrame:
-    rows = ((each.port.name, *judge.criteria.limits(each.port, each.reading)) for each in judge.outputs)
+    criteria, rows = judge.criteria, []
+    for _, port, reading, *_ in judge.outputs:
+        limits = criteria.limits(port, reading)
+        is_exact = not reading.gap.bits and not criteria.is_covered(port, reading)
+        if not (is_exact or criteria.has_element_test(port, reading)):
+            limits = limits._replace(atol=math.nan, rtol=math.nan)
+        rows.append((port.name, *limits))
     return frame(rows, TOLERANCES)
 
 
 def outputs(findings: Sequence[Finding]) -> pd.DataFrame:
     return frame(map(_finding, findings), OUTPUTS)
+
+
+def worst_figures(judge: Judge) -> pd.DataFrame:
+    """A figure that the worst sample lacks stays missing, since the other samples would flatter it."""
+    by_port: dict[Port, list[dict[str, Any]]] = defaultdict(list)
+    for each in judge.findings:
+        by_port[each.port].append(_finding(each))
+
+    def row(output: Finding) -> dict[str, Any]:
+        found = _finding(output)
+        for name, worst in _WORST.items():  # No comparison with NaN is true, so the first figure stays.
+            found[name] = worst(found[name], *(each[name] for each in by_port[output.port]))
+        return found
+
+    return frame(map(row, judge.outputs), OUTPUTS)
 
 
 def samples(findings: Sequence[Finding], metrics: Collection[str]) -> pd.DataFrame:
@@ -127,7 +153,7 @@ def _file(finding: Finding, row: int) -> str | None:
     return files[row * len(files) // rows] if files else None
 
 
-def _finding(finding: Finding) -> dict[str, object]:
+def _finding(finding: Finding) -> dict[str, Any]:
     return finding.reading.gap._asdict() | {
         "sample": finding.sample.number,
         "name_a": finding.port.a,

@@ -19,6 +19,7 @@ COLUMNS = {
     **dict.fromkeys(("shape_a", "shape_b"), "object"),
     **dict.fromkeys(("max_abs", "rel_l2", "cosine"), "float64"),
     "detail": "string",
+    "scope": "string",
 }
 
 _UNRELATED = 0.5  # Weights of one shape that are further apart than this may be in another order.
@@ -38,6 +39,7 @@ def rows(alignment: Alignment) -> list[dict[str, Any]]:
 def _row(alignment: Alignment, both: WeightPair) -> dict[str, Any]:
     a, b = both.a, both.b
     found: dict[str, Any] = {"status": both.status}
+    found["scope"] = next(tensor.scope.path for tensor in (a, b) if tensor)
     notes = []
     for side, tensor in (("a", a), ("b", b)):
         if tensor and tensor.weight is not None:

@@ -1,5 +1,6 @@
 """`profile`, and its result."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -112,9 +113,22 @@ def profile(
         tables.regions(nodes, alignment),
         tables.by_block(nodes),
         reason,
+        math.inf if untimed else _noise(spreads, ratio),
         subject,
         untimed,
     )
+
+
+def _is_clear(speed_up: Spread) -> bool:
+    """Whether one model is the faster. Without an interval, neither is."""
+    return speed_up.low - _NOISE > 1 or speed_up.high + _NOISE < 1
+
+
+def _noise(spreads: list[Spread], speed_up: Spread | None) -> float:
+    """A part of a model is timed on fewer runs than the whole, so it is known no better."""
+    if speed_up is None or not _is_clear(speed_up):
+        return math.inf
+    return sum((each.high - each.low) / 2 + _NOISE * each.median for each in spreads)
 
 
 def _reason(spreads: list[Spread], speed_up: Spread | None, runs: int, sizes: str) -> str:
@@ -127,8 +141,8 @@ def _reason(spreads: list[Spread], speed_up: Spread | None, runs: int, sizes: st
         (time,) = spreads
         return f"A run takes {time.median:.3g} ms (95% interval {time.low:.3g} to {time.high:.3g}; {how})."
     times = f"{spreads[1].median:.3g} ms against {spreads[0].median:.3g} ms"
-    if speed_up.low - _NOISE <= 1 <= speed_up.high + _NOISE:
-        interval = f"B runs at {speed_up.low:.2f} to {speed_up.high:.2f} times A's speed"
+    if not _is_clear(speed_up):
+        interval = f"B runs at {speed_up.low - _NOISE:.2f} to {speed_up.high + _NOISE:.2f} times A's speed"
         return f"Noise hides any difference: {interval} ({times}; {how})."
     word, ratio = (
         ("faster", speed_up)
@@ -149,6 +163,7 @@ class Profile(Reported):
         regions: A row per region of the diff, the largest change in time first.
         blocks: A row per block, parents included.
         reason: The ratio of the two times with its spread, in one sentence.
+        noise_ms: A smaller change in a part's time means nothing. Infinite if neither model is the faster.
     """
 
     summary: pd.DataFrame
@@ -156,6 +171,7 @@ class Profile(Reported):
     regions: pd.DataFrame
     blocks: pd.DataFrame
     reason: str
+    noise_ms: float
     _subject: Subject
     _untimed: Sequence[str] = ()  # the sides without node times
 
@@ -176,9 +192,11 @@ class Profile(Reported):
         if len(self._untimed) == len(self.summary):
             return
         yield Picture(self.plot, "Time by operator")
-        if self.regions.region.notna().any() and not self._untimed:
-            yield Section("Largest changes in time", [Table(self.regions, _SHOWN, _SHOWN)])
-        else:
+        changes = self.regions[(self.regions.ms_b - self.regions.ms_a).abs() > self.noise_ms]
+        if has_regions := self.regions.region.notna().any() and not self._untimed:
+            found = Table(changes, _SHOWN, _SHOWN) if len(changes) else Remark("None exceeds the noise.")
+            yield Section("Largest changes in time", [found])
+        if changes.empty or not has_regions:
             nodes = self._without_b(self.nodes[["name_a", "op_a", "block", "ms_a", "ms_b"]])
             yield Section("Slowest nodes", [Table(nodes, _SHOWN, _SHOWN)])
         if full:

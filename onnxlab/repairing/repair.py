@@ -110,6 +110,7 @@ class _Course:
         share: float | None,
         on_step: Callable[[pd.DataFrame], object] | None,
     ) -> None:
+        self._start = time.monotonic()
         self._a, self._b, self._requantize, self._on_step = a, b, requantize, on_step
         own = {"requantize": None if requantize else False, "holdout": share}
         self._subject = Subject.of(a, b, options | own)
@@ -193,6 +194,7 @@ class _Course:
             restored=[part for part in self._parts if part in effective],
             is_all_of_a=_is_all_of_a(choice, restorable, self._a, self._mix(choice)),
             stopped=stopped,
+            seconds=time.monotonic() - self._start,
             is_for_given_inputs=self._has_only_given_inputs,
             searched_rows=sum(trial.sample.rows for trial in self._target.trials),
             held_rows=self._holdout.rows,

@@ -13,6 +13,7 @@ import pandas as pd
 
 from onnxlab import progress
 from onnxlab.comparing import Comparison
+from onnxlab.comparing.report import tone
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Graph, Model
@@ -45,6 +46,7 @@ class RepairRecord:
     restored: list[Part]
     is_all_of_a: bool
     stopped: str  # why the search ended early, if it did
+    seconds: float
     is_for_given_inputs: bool
     searched_rows: int
     held_rows: int
@@ -79,10 +81,15 @@ def _by_piece(parts: Iterable[Part]) -> dict[str, list[Part]]:
 
 def steps_table(points: Sequence[Point]) -> pd.DataFrame:
     rows = (
-        (len(_by_piece(each.choice)), each.added_bytes, each.assessment.figure, each.assessment.passed)
+        (len(_by_piece(each.choice)), each.added_bytes, _figure(points, each), each.assessment.passed)
         for each in points
     )
     return frame(rows, STEPS)
+
+
+def _figure(points: Sequence[Point], point: Point) -> float:
+    """Of several tests, the one that B misses most is followed all the way, so that the steps compare."""
+    return point.assessment.figures.get(points[0].assessment.name, math.nan)
 
 
 class Repair(Reported):
@@ -140,6 +147,11 @@ class Repair(Reported):
         return frame(zip(runs, medians, sizes, strict=True), TIMES)
 
     @property
+    def stopped_after(self) -> float | None:
+        """The seconds after which an interrupt or the time limit ended the search; None if neither did."""
+        return math.ceil(10 * self._outcome.seconds) / 10 if self._outcome.stopped else None
+
+    @property
     def target(self) -> str:
         """The name of the figure in `steps`, such as rel_l2 or top1."""
         return self._outcome.points[0].assessment.name
@@ -170,12 +182,11 @@ class Repair(Reported):
         change = f"{'adds' if last.added_bytes >= 0 else 'saves'} {naming.file_size(abs(last.added_bytes))}"
         done = f"{self._deeds()}, which {change},"
         subject = done if outcome.restored else "B itself"
-        searched = f"{self.target} is {last.assessment.figure:.3g}"
+        figure = _figure(outcome.points, last)
+        searched = f"{self.target} is {figure:.3g}"
         if outcome.stopped:
             best = f"{subject} is the best so far"
-            return (
-                f"The search {outcome.stopped}. {best}, with {self.target} at {last.assessment.figure:.3g}."
-            )
+            return f"The search {outcome.stopped}. {best}, with {self.target} at {figure:.3g}."
         if not self.comparison and outcome.held_rows and last.assessment.passed:
             lead = f"{subject} misses the target on rows that the search has not seen."
         elif not self:
@@ -239,7 +250,7 @@ class Repair(Reported):
 
     def _describe(self, full: bool) -> Iterator[report.Part]:
         if self:
-            yield Sentence("Repaired", self.reason, "good")
+            yield Sentence("Repaired", self.reason, tone(self.comparison))
         else:
             yield Sentence("Not repaired", self.reason, "warn" if self._outcome.stopped else "bad")
         if pieces := len(self.restored):
@@ -252,4 +263,4 @@ class Repair(Reported):
         return f"Repair of {self._outcome.subject.title}"
 
     def _closing(self) -> Iterator[report.Part]:
-        yield self._outcome.subject.reproduction("repair")
+        yield self._outcome.subject.with_options(time_limit=self.stopped_after).reproduction("repair")

@@ -126,7 +126,7 @@ def gathering(
     if judge.verdict != "match" or found:
         evidence = with_sample(found) if found and judge.verdict == "match" else evidence
         return replace(evidence, search_is_due=bool(options.search))
-    return replace(evidence, notes=[*evidence.notes, *_unfelt(changes)])
+    return replace(evidence, notes_on_a_match=list(_unfelt(changes)))
 
 
 def _searched(judge: Judge, space: InputSpace, executor: Executor) -> Search:

@@ -220,6 +220,7 @@ class Evidence:
     dimensions: Mapping[str, int]  # the dynamic ones, as in the first sample
     choice: Choice  # how inputs were generated
     notes: Sequence[str] = ()
+    notes_on_a_match: Sequence[str] = ()  # which tighter tolerances may make untrue
     caveats: Sequence[str] = ()  # the notes that the verdict's sentence must carry
     search: SearchResult | None = None  # None if there was none
     search_is_due: bool = False  # whether a match would have been followed by a search, or by more of it

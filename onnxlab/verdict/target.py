@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Assessment(NamedTuple):
     figure: float
     excess: float  # that figure against its limit: above 1 where the limit is missed
     rel_l2: float  # the mean of each sample's worst error, which moves even where `figure` does not
+    figures: Mapping[str, float]  # by name, each where it is furthest from its limit
 
 
 class Target:
@@ -112,7 +113,8 @@ class Target:
         errors = [
             max((each.gap.badness for each in sample.readings.values()), default=0) for sample in samples
         ]
-        return Assessment(judge.passes, name, figure, excess, sum(errors) / len(errors))
+        by_name = {name: value for _, name, value in sorted(figures)} or {name: figure}
+        return Assessment(judge.passes, name, figure, excess, sum(errors) / len(errors), by_name)
 
     def _figures(self, finding: Finding) -> Iterable[tuple[float, str, float]]:
         """Each test that applies: how far its limit is exceeded, and the name and value of its figure."""

@@ -1,5 +1,6 @@
 """A whole model as a map of its blocks. Only one level is drawn at a time, so any size stays readable."""
 
+import math
 import re
 from bisect import bisect_left
 from collections import Counter
@@ -229,6 +230,8 @@ class BlockMap:
         # Sums are shaded by their share of this level. An error keeps one shade on every level.
         scale = found if figures.combine is sum else [figures.of(self.whole.keys)]
         top = max((value for values in scale for value in values), default=0)
+        if math.isinf(top):  # A fault without a figure must not make all the others pale.
+            top = max(filter(math.isfinite, figures.values[0].values()), default=0)
         for box, part, values in zip(boxes, parts, found, strict=True):
             box["status"] = "same"
             box["note"] = (
@@ -239,7 +242,7 @@ class BlockMap:
                 if figures.status:
                     box["status"] = figures.status
                 else:
-                    box["heat"] = 1 if max(values) == top else max(values) / top
+                    box["heat"] = 1 if max(values) >= top else max(values) / top
 
 
 def _odd_ones(series: list[Part], figures: Figures | None) -> set[Part]:

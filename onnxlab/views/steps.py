@@ -24,7 +24,7 @@ _TEXT = (
 )
 
 
-def error_by_step(steps: pd.DataFrame, first_wrong: int | None, title: str = "") -> Scene:
+def error_by_step(steps: pd.DataFrame, first_wrong: int | None) -> Scene:
     """One sample's rows of `steps`. A step is as good as its worst output, and its number is its key."""
     column, name = ("kl", "KL") if "kl" in steps and steps.kl.notna().any() else ("max_abs", "Largest error")
     failed = steps.max_abs.isna()
@@ -39,7 +39,7 @@ def error_by_step(steps: pd.DataFrame, first_wrong: int | None, title: str = "")
         Dot(str(step), step, error, "mismatch" if is_marked else usual, f"step {step}: {number(error)}")
         for step, error, is_marked in zip(errors.index, errors, marked, strict=True)
     ]
-    return chart(dots, f"{name} at each step{title}", "step", legend)
+    return chart(dots, f"{name} at each step", "step", legend)
 
 
 def side_by_side(texts: Mapping[str, pd.DataFrame], rest: str = "") -> Html:

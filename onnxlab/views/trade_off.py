@@ -12,13 +12,18 @@ from onnxlab.views.plots import labelled_axes, text_style
 _MOST_LABELS = 12
 
 
+def is_about_bytes(steps: pd.DataFrame) -> bool:
+    """Where the pieces cost next to nothing, their count makes the better axis."""
+    return bool(steps["bytes"].abs().max() > 1 << 14)
+
+
 def trade_off_plot(steps: pd.DataFrame, figure_name: str) -> Figure:
-    """A numbered point for each step. Where the pieces cost next to nothing, their count is the axis."""
+    """A numbered point for each step."""
     figure = new_figure(7.5, 3.2)
-    by_bytes = steps["bytes"].abs().max() > 1 << 14
+    by_bytes = is_about_bytes(steps)
     x = steps["bytes" if by_bytes else "restored"].to_numpy(float)
     y = steps["figure"].to_numpy(float)
-    label = "bytes added" if by_bytes else "pieces restored"
+    label = "bytes added" if by_bytes else "pieces changed"
     axes = labelled_axes(
         figure, (0.8, 0.55, 6.4, 2.3), "What each step costs and gives", label, drawable(figure_name)
     )

@@ -11,11 +11,13 @@ from onnxlab.runners import Runtime
 from onnxlab.views import html
 from onnxlab.views.report import Section, Table, as_html, describe
 from onnxlab.widgets.common import snapshot, table
-from onnxlab.widgets.common.elements import Text, box, problem
+from onnxlab.widgets.common.elements import Hint, Text, box, problem
 from onnxlab.widgets.common.panel import Panel
-from onnxlab.widgets.common.variables import Variable, unpack
+from onnxlab.widgets.common.variables import Variable, theirs, unpack
 from onnxlab.widgets.explorer.explorer import Explorer, open_on
 from onnxlab.wording import count
+
+_HINT = "Click a row to open that variant against A, below."
 
 
 class VariantsView(Panel):
@@ -33,7 +35,7 @@ class VariantsView(Panel):
         # All that can fail comes before the first widget: closing one that is loading upsets the browser.
         self._variants = compare_all(self._a, plain, **self._options)
         code = (
-            f"{name!r}: {each.code if isinstance(each, Variable) else subject.spell_model(each)}"
+            f"{name!r}: {theirs(each.code) if isinstance(each, Variable) else subject.spell_model(each)}"
             for name, each in self._others.items()
         )
         self._call = self._variants.call({**self._variables, "variants": f"{{{', '.join(code)}}}"})
@@ -46,9 +48,8 @@ class VariantsView(Panel):
         self._headline, self._details, self._trouble = Text(), Text(), Text()
         self._headline.value = as_html([headline])
         self._details.value = as_html(part for part in rest if not isinstance(part, Table))
-        self._table, hint = table.Table(self._host, self._choose, rows=12, leads=False), Text()
+        self._table, hint = table.Table(self._host, self._choose, rows=12, leads=False), Hint(_HINT)
         self._table.fill(self._variants.table.drop(columns="reason"))
-        hint.value = html.muted("Click a row to open that variant against A, below.")
         self._pair = box("onnxlab-stack")
         self._start(self._headline, self._table, hint, self._details, self._trouble, below=self._pair)
 

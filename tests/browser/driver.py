@@ -239,6 +239,13 @@ def slider(view, name):
     return view.locator(".widget-slider").filter(has=view.page.get_by_text(name, exact=True)).first
 
 
+def type_into(field, text):
+    field.click()
+    field.press("Control+a")
+    field.press_sequentially(text)
+    field.press("Enter")
+
+
 def drag(view, name, fraction):
     """Drag a slider's handle to that share of its track, in the classes of ipywidgets 8 or 7."""
     control = slider(view, name)

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from support import parse
 
-from browser.driver import KERNEL_IS_IDLE, PATIENCE, button, drag, live, node, saved, slider
+from browser.driver import KERNEL_IS_IDLE, PATIENCE, button, drag, live, node, saved, slider, type_into
 
 FAULTY = "view = %onnxdiff $small $faulty"
 SLOW = "gate.clear()\nview = onnxlab.explore(small, faulty, metrics={'slow': slow})\nview"
@@ -17,13 +17,6 @@ SLOW = "gate.clear()\nview = onnxlab.explore(small, faulty, metrics={'slow': slo
 def lab(lab):
     lab.page.set_viewport_size({"width": 1366, "height": 768})
     return lab
-
-
-def type_into(field, text):
-    field.click()
-    field.press("Control+a")
-    field.press_sequentially(text)
-    field.press("Enter")
 
 
 def banner(view):
@@ -95,7 +88,10 @@ def test_the_map_and_the_tables_in_a_narrow_window(lab, theme):
     node(view, "encoder/layer.1", ".onnxlab-map").click()
     expect(view).to_contain_text("only what is in encoder/layer.1")
     expect(scroller).not_to_contain_text("/embeddings/")
-    button(crumbs, "model").click()
+    view.get_by_label("find").fill("word_embeddings")
+    view.locator(".onnxlab-viewer tr", has_text="Gather").first.click()
+    expect(button(view, "Show all")).to_be_hidden()  # The map has left the block, so the tables do too.
+    button(view, "Overview").click()
     expect(crumbs).to_have_text("model")
     view.get_by_label("colour").select_option("own error")
     expect(view.locator(".onnxlab-map .node", has_text="layer")).to_contain_text([re.compile(r"0\.\d+$")])

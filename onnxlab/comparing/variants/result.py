@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
-from onnxlab.comparing import subject
+from onnxlab.comparing import report, subject
 from onnxlab.comparing.result import Comparison
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OnnxLabError, OptionError
@@ -163,12 +163,15 @@ class Variants(Reported):
             )
         if self._compared:
             yield Picture(self.plot, "Quality against time and size")
-        for row in table.itertuples():
-            if row.verdict != "match" or full:
-                tone = {"match": "good", "inconclusive": "warn"}.get(str(row.verdict), "bad")
-                yield Sentence(str(row.variant), str(row.reason), tone)
+        for name, reason in zip(table.variant, table.reason, strict=True):
+            if (tone := self._tone(name)) != "good" or full:
+                yield Sentence(name, reason, tone)
         notes = [each.notes for each in self._compared.values()]
         yield Notes([note for note in next(iter(notes), []) if all(note in each for each in notes)])
+
+    def _tone(self, name: str) -> str:
+        comparison = self._variants[name].comparison
+        return "bad" if comparison is None else report.tone(comparison)
 
     def _headline(self, table: pd.DataFrame) -> Sentence:
         passing = table[table.verdict == "match"]
@@ -187,9 +190,8 @@ class Variants(Reported):
             clauses = " and ".join(f"{quote(name)} is the {word}" for word, name in best.items())
             text = f"Of those, {clauses}." if best else ""
         verb = "matches" if len(passing) == 1 else "match"
-        return Sentence(
-            f"{len(passing):,} of {count(len(table), 'variant')} {verb}", text, "good" if self else "warn"
-        )
+        tone = "good" if all(self._tone(name) == "good" for name in self) else "warn"
+        return Sentence(f"{len(passing):,} of {count(len(table), 'variant')} {verb}", text, tone)
 
     def _title(self) -> str:
         return f"{count(len(self), 'variant')} of {self._subject.a.name}"

@@ -76,8 +76,11 @@ class Criteria:
 
     def is_refereed(self, port: Port, reading: Reading) -> bool:
         """Whether the user has left it to the referee how close this output must be."""
-        is_replaced = self._given(port)[2] is not None or self.is_covered(port, reading)
-        return not (is_replaced or self.has_element_tolerance(port))
+        return self.has_element_test(port, reading) and not self.has_element_tolerance(port)
+
+    def has_element_test(self, port: Port, reading: Reading) -> bool:
+        """Whether neither `max_rel_l2` nor a requirement has replaced it."""
+        return self._given(port)[2] is None and not self.is_covered(port, reading)
 
     def is_covered(self, port: Port, reading: Reading) -> bool:
         """Whether a requirement is clearly about this output of B, and so takes the place of its own test."""

@@ -15,6 +15,8 @@ def notes(judge: Judge) -> Iterator[str]:
     evidence, pair = judge.evidence, judge.evidence.pair
     yield from _interface(evidence)
     yield from evidence.notes
+    if judge.verdict == "match":
+        yield from evidence.notes_on_a_match
     yield from dict.fromkeys(note for sample in evidence.samples for note in sample.notes)
     yield from (f"{caveat[0].upper()}{caveat[1:]}." for caveat in evidence.caveats)
     models = [side.model for side in pair.sides if side.is_onnx]

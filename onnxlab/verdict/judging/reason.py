@@ -11,6 +11,15 @@ from onnxlab.wording import count, plain, quote, quoted
 _MOST_NAMED = 3
 
 
+class _But(str):
+    """A clause that keeps a match from being a plain one."""
+
+
+def reservations(judge: Judge) -> list[str]:
+    clauses = _about_a_match(judge) if judge.verdict == "match" else ()
+    return [plain(clause).removeprefix("but ") for clause in clauses if isinstance(clause, _But)]
+
+
 def reason(judge: Judge) -> str:
     warnings = _about_a_match(judge) if judge.verdict == "match" else ()
     about = (*_about_requirements(judge), *_about_steps(judge), *_about_the_test(judge))
@@ -178,36 +187,36 @@ def _about_a_match(judge: Judge) -> Iterator[str]:
     evidence, pair = judge.evidence, judge.evidence.pair
     limits = (judge.criteria.tolerances.of("max_rel_l2", each.port) for each in judge.outputs)
     if math.inf in limits:
-        yield "the size of the error was not limited, and cosine is blind to scale"
+        yield _But("the size of the error was not limited, and cosine is blind to scale")
     yield from _about_rounding(judge)
     free = [port for port in pair.inputs if not (pair.options.steps and pair.interfaces.is_driven(port))]
     if lone := [port.name for port in free if None in (port.a, port.b)]:
-        yield f"only one of the models takes {quoted(lone, 3)}"
-    yield from evidence.caveats
+        yield _But(f"only one of the models takes {quoted(lone, 3)}")
+    yield from map(_But, evidence.caveats)
     yield from _about_the_search(judge)
     shown = {finding.port for finding in judge.findings if not finding.reading.blank}
     if blank := [each.port.name for each in judge.outputs if each.port not in shown]:
-        yield f"{quoted(blank, 3)} held no finite value other than zero, which shows little"
+        yield _But(f"{quoted(blank, 3)} held no finite value other than zero, which shows little")
 
 
 def _about_the_search(judge: Judge) -> Iterator[str]:
     evidence = judge.evidence
     if evidence.search_is_due:
-        yield "the search for unusual inputs has not run under these tolerances, so compare again with them"
+        yield _But("the search for unusual inputs has not run under these tolerances, so compare again")
     elif evidence.search and (edges := evidence.search.edges):
         if tried := sum(edge.samples for edge in edges if edge.status != "skipped"):
             yield f"the search found no fault on {count(tried, 'more sample')}"
         if warned := [edge.when for edge in edges if edge.status == "warning"]:
             more = " and in other cases" * (len(warned) > _MOST_NAMED)
             cases = ", or when ".join(warned[:_MOST_NAMED])
-            yield f"warning: they differ when {cases}{more} (see edges)"
+            yield _But(f"warning: they differ when {cases}{more} (see edges)")
     if unreached := evidence.changes.unreached(evidence.visited):
         first = unreached[0]
         where = quote(min(body.path for body in first.bodies - evidence.visited))
         more = f", nor did {len(unreached) - 1} more" if len(unreached) > 1 else ""
         text = f"a changed region never ran (region {first.number}, {first.kind}, in {where}){more}"
         agree = all(evidence.alone.get(each.number, ("",))[0] == "agrees" for each in unreached)
-        yield f"{text}, and agrees alone" if agree else f"but {text}"
+        yield f"{text}, and agrees alone" if agree else _But(f"but {text}")
 
 
 def _about_rounding(judge: Judge) -> Iterator[str]:

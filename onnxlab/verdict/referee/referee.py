@@ -7,7 +7,6 @@ element moves in those runs is its budget, and a choice that flips in them is a 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from onnxlab.errors import OptionError, RunError
@@ -100,7 +99,7 @@ class Referee:
         gap = reading.gap
         if gap.bits and is_ordinary and (self._has_seen_fault or is_gross(self._pair, port, reading)):
             # Only a near tie can explain that. The first test spares most quantized pairs the plan.
-            return self._has_deciders and self._is_choosing(port)
+            return ties.has_deciders(self._pair.a.model) and self._is_choosing(port)
         return self._is_moving(port) if gap.bits else self._is_choosing(port)
 
     # What `postprocess` makes may depend on any output, and may itself choose.
@@ -112,10 +111,6 @@ class Referee:
 
     def _is_smooth(self, port: Port) -> bool:
         return not self._pair.options.postprocess and port in self._plan.smooth
-
-    @cached_property
-    def _has_deciders(self) -> bool:
-        return bool(ties.deciders(self._pair.a.model))
 
     def _measure(self, spreads: dict[Port, Spread], model: Model, run: Rerun, is_ordinary: bool) -> None:
         """If a perturbed A cannot run, nothing is excused, which is the safe side to err on."""

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow, precision, traits
 from onnxlab.graph.analysis.flow import Value
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import constants, types
 from onnxlab.graph.ports import Port
 from onnxlab.verdict.changes import Changes
@@ -46,6 +47,11 @@ def deciders(model: Model, among: Iterable[Node] | None = None) -> list[Node]:
         if (traits.decides(node) or (node.op == "MaxPool" and len(node.outputs) > 1))
         and any(_is_real(model, value) for value in flow.operands(node, slice(2)))
     ]
+
+
+@once_per_model
+def has_deciders(model: Model) -> bool:
+    return bool(deciders(model))
 
 
 def _is_real(model: Model, value: Value) -> bool:

@@ -16,8 +16,9 @@ from onnxlab.inputs.feeds import FILLS
 from onnxlab.inputs.ports import pair_ports
 from onnxlab.runners import Runtime
 from onnxlab.runners.settings import ENGINES, LEVELS, as_runtime
+from onnxlab.verdict.execution.seeding import random_nodes
 from onnxlab.widgets.common import STATIC
-from onnxlab.widgets.common.elements import Scripted, Text, box, hint, mark
+from onnxlab.widgets.common.elements import Scripted, Text, box, hint, mark, show
 from onnxlab.widgets.common.host import reporting
 from onnxlab.widgets.common.runs import Result
 from onnxlab.wording import plain, quote
@@ -29,6 +30,8 @@ _TOLERANCES = {
     "rtol": (1e-4, "An element passes when |a − b| ≤ atol + rtol·|a|."),
     "max_rel_l2": (1e-2, "Move this to judge each output as a whole, by its relative L2 error."),
 }
+_PLAIN = "all, A too"  # what `compare` does when it is given no runtime
+_LEVEL = "ONNX Runtime's level for B. With a level for B alone, A is not optimized unless runtime_a says so."
 _FREE_SIZE = "The size of this dynamic dimension. Until it is set, it varies from sample to sample."
 
 Meaning = Callable[[Any], dict[str, Any]]  # the options that a control's value stands for
@@ -46,6 +49,8 @@ class Controls(w.Box):
     def __init__(self, given: Mapping[str, Any], on_change: Callable[[bool], None]) -> None:
         """`on_change` is told whether the models must run again."""
         self._given, self._on_change = given, on_change
+        self.on_reset: Callable[[], None] = lambda: None
+        self._unused: set[str] = set()  # the options that had no effect on the last run
         self.chosen: dict[str, Any] = {}  # replaced, never changed: another thread reads it
         self._meanings: dict[w.ValueWidget, Meaning] = {}
         self._resting: dict[w.ValueWidget, Any] = {}
@@ -56,20 +61,23 @@ class Controls(w.Box):
         self._sliders = {name: _log_slider(name, given.get(name)) for name in _TOLERANCES}
         self._fill = _menu("fill", FILLS, given.get("fill"), "What generated inputs hold")
         self._runtime = as_runtime(given.get("runtime_b"))
-        level = getattr(self._runtime, "optimization", None)
+        is_plain = self._runtime is None and given.get("runtime_a") is None
+        levels = (_PLAIN, *LEVELS) if is_plain else LEVELS
         engine = _engine_name(self._runtime)
         self._engine = _menu(
             "engine", tuple(dict.fromkeys([*ENGINES, engine])), engine, "The engine that runs B"
         )
-        self._level = _menu("optimization", LEVELS, level, "ONNX Runtime's optimization level for B")
+        self._level = _menu("optimization", levels, getattr(self._runtime, "optimization", None), _LEVEL)
         self._sizes: dict[str, w.IntText] = {}
         self._reset = w.Button(description="Reset", tooltip="Go back to the first settings")
         self._reset.on_click(lambda _: self._restore())
         self._boxes = box("onnxlab-boxes", self._fill, self._engine, self._level, self._reset)
-        self._refusal, typing = Text(), Typing()
-        typing.on_msg(lambda _, message, __: self._typed(message["control"], message["text"]))
+        self._refusal, self._typing = Text(), Typing()
+        self._typing.on_msg(lambda _, message, __: self._typed(message))
         sliders = box("onnxlab-sliders", self._seed, *self._sliders.values())
-        super().__init__([sliders, self._boxes, self._refusal, typing], _dom_classes=["onnxlab-controls"])
+        super().__init__(
+            [sliders, self._boxes, self._refusal, self._typing], _dom_classes=["onnxlab-controls"]
+        )
 
         self._watch(self._seed, lambda seed: {"seed": seed})
         self._watch(self._fill, lambda fill: {"fill": fill})
@@ -81,17 +89,22 @@ class Controls(w.Box):
 
     def follow(self, result: Result) -> None:
         """Show the sizes and the default tolerances that a run had, in the controls that decide nothing."""
-        if result.comparison is None:
+        self._unused = set()
+        if (comparison := result.comparison) is None:
             self._show_sizes({**_usual_sizes(result.a, result.b), **(self._options.get("dims") or {})})
             return
-        self._show_sizes(result.comparison.dims)
-        limits = result.comparison.tolerances
+        limits = comparison.tolerances
         if len(limits) > 1:  # The sliders show those of the first output that fails.
-            limits = limits.loc[result.comparison.outputs.status.eq("match").sort_values(kind="stable").index]
-        usual = [(atol, rtol) for atol, rtol in zip(limits.atol, limits.rtol, strict=True) if rtol]
+            limits = limits.loc[comparison.outputs.status.eq("match").sort_values(kind="stable").index]
+        usual = [(atol, rtol) for atol, rtol in zip(limits.atol, limits.rtol, strict=True) if rtol > 0]
         for name, value in zip(("atol", "rtol"), usual[0] if usual else (), strict=False):
             if self._options.get(name) is None:
                 self._rest(self._sliders[name], _within_notches(value))
+        if self._options.get("require") and limits.atol.isna().all():
+            self._unused |= {"atol", "rtol"}
+        if self._options.get("inputs") is not None and comparison.inputs.why.eq("given").all():
+            self._unused |= {"fill", "dims"} if _draws(result, self._options) else {"fill", "dims", "seed"}
+        self._show_sizes(comparison.dims)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -101,7 +114,7 @@ class Controls(w.Box):
         """The settings that were given belong to the engine that was given."""
         is_given = self._engine.value == _engine_name(self._runtime)
         runtime = self._runtime if is_given else Runtime(engine=self._engine.value)
-        if self._level in self._touched:
+        if self._level in self._touched and self._level.value != _PLAIN:
             return replace(runtime or Runtime(), optimization=self._level.value)
         return runtime
 
@@ -140,18 +153,19 @@ class Controls(w.Box):
         self._dim()
         self._on_change(control not in self._sliders.values())
 
-    def _typed(self, number: int, text: str) -> None:
+    def _typed(self, message: dict[str, Any]) -> None:
         """A typed value is taken exactly, with its slider stretched to hold it, or refused with a reason."""
-        control = list(self._meanings)[number]
+        control = list(self._meanings)[message["control"]]
         with reporting(self._refusal):
             is_tolerance = control in self._sliders.values()
-            value = _number(control.description, text, whole=not is_tolerance)
+            value = _number(control.description, message["text"], whole=not is_tolerance)
             self._placing = True
             try:
                 _place(control, value)
             finally:
                 self._placing = False
             self._choose(control, value)
+        self._typing.send(message | {"value": control.value})
 
     def _rest(self, control: w.ValueWidget, value: Any) -> None:
         self._resting[control] = value
@@ -162,6 +176,7 @@ class Controls(w.Box):
         for control, value in list(self._resting.items()):
             control.value = value
         self._dim()
+        self.on_reset()
         self._on_change(True)
 
     def _dim(self) -> None:
@@ -169,11 +184,21 @@ class Controls(w.Box):
         options = self._options
         whole = options.get("max_rel_l2") is not None
         for name, slider in self._sliders.items():
-            replaced = bool(options.get("require")) and options.get(name) is None
-            mark(slider, "onnxlab-idle", replaced or whole != (name == "max_rel_l2"))
-        mark(self._level, "onnxlab-idle", self._engine.value != "onnxruntime")
+            mark(slider, "onnxlab-idle", name in self._unused or whole != (name == "max_rel_l2"))
+            # A log scale has no place for 0, so the slider's least value is shown rounded to that.
+            slider.readout_format = ".0f" if options.get(name) == 0 else ".2e"
+        mark(self._seed, "onnxlab-idle", "seed" in self._unused)
+        mark(self._fill, "onnxlab-idle", "fill" in self._unused)
+        show(self._level, self._engine.value == "onnxruntime")  # The others optimize as they see fit.
         for name, control in self._sizes.items():
+            mark(control, "onnxlab-idle", "dims" in self._unused)
             mark(control, "onnxlab-free", name not in (options.get("dims") or ()))
+
+
+def _draws(result: Result, options: Mapping[str, Any]) -> bool:
+    """Whether anything but the inputs depends on the seed."""
+    models = (each for each in (result.a, result.b) if isinstance(each, Model))
+    return bool(options.get("search")) or any(map(random_nodes, models))
 
 
 def _engine_name(runtime: object) -> str:
@@ -225,7 +250,7 @@ def _log_slider(name: str, given: object) -> w.FloatLogSlider:
     low, high = min(_LOWEST, math.floor(power)), max(_HIGHEST, math.ceil(power))
     slider = w.FloatLogSlider(value, min=low, max=high, step=_NOTCH, description=name, **hint(tooltip))
     # While updates are continuous, the browser snaps a value to the nearest notch and sends that back.
-    slider.continuous_update, slider.readout_format = False, ".2e"
+    slider.continuous_update = False
     return slider
 
 

@@ -12,6 +12,16 @@ from onnxlab.errors import OnnxLabError
 from onnxlab.views import html, naming
 from onnxlab.wording import shorten
 
+_CONTROLS = {
+    "sizes with dims={...}": "sizes in their boxes",
+    "with dims or inputs": "with the size boxes or inputs",
+    "or set dims": "or set sizes in their boxes",
+    "Set dims,": "Set sizes in their boxes,",
+    "Set smaller dims,": "Set smaller sizes in their boxes,",
+    "pass upgrade=True, or call Graph.upgrade_opset first": "press Upgrade first",
+    "leave holdout out": "set “hold out” to auto",
+}
+
 
 class Scripted(anywidget.AnyWidget):
     """A widget whose `_esm` and `_css` are paths. With ANYWIDGET_HMR=1 it follows edits to those files."""
@@ -33,6 +43,38 @@ class Text(w.HTML):
     @property
     def html(self) -> html.Html:
         return html.Html(self.value)
+
+
+class Hint(Text):
+    """A line about what can be done in the live view. A snapshot leaves it out."""
+
+    def __init__(self, text: str = "", *styles: str) -> None:
+        super().__init__(*styles)
+        self.say(text)
+
+    def say(self, text: str) -> None:
+        self.value = html.muted(text) if text else ""
+
+    @property
+    def html(self) -> html.Html:
+        return html.Html()
+
+
+class Message(Text):
+    """A result's own words. Live, its advice names controls; in a snapshot, the arguments of the call."""
+
+    _original = "", ""  # what is shown, and what that stands for
+
+    def say(self, markup: str) -> None:
+        shown = str(markup)
+        for arguments, controls in _CONTROLS.items():
+            shown = shown.replace(arguments, controls)
+        self._original, self.value = (shown, markup), shown
+
+    @property
+    def html(self) -> html.Html:
+        shown, original = self._original
+        return html.Html(original if shown == self.value else self.value)
 
 
 def problem(error: BaseException | None, word: str | None = None, tone: str = "bad") -> html.Html:

@@ -43,6 +43,11 @@ class Jobs:
         """Whether another call of `work` will follow."""
         return self._due is not None
 
+    @property
+    def busy(self) -> bool:
+        """Whether `work` is under way, or will be."""
+        return not self._idle.is_set()
+
     def wait(self) -> None:
         """Return once the view is up to date.
 

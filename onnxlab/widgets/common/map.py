@@ -32,6 +32,7 @@ class Map:
 
     def reset(self, blocks: BlockMap) -> None:
         self.blocks, self._way = blocks, [blocks.whole]
+        self._opened = [blocks.whole]  # the way to the level that `on_open` was last told of
         self._figures: Figures | None = None
         self._marked: str | None = None
         self.parts: list[Part] = []  # those on show
@@ -47,12 +48,20 @@ class Map:
             self.paint()
 
     def mark(self, key: str | None, follow: bool = True) -> None:
-        """With `follow`, go to the level on which the node's surroundings can be seen."""
+        """With `follow`, go to the level on which the node's surroundings can be seen.
+
+        A block that the user has opened is left only for a node outside it, and then it is open no longer.
+        """
         self._marked = key
         if key is not None and follow:
             self._way = self.blocks.way_to_node(key, self._figures)
             while len(self._way) > 1 and len(self.blocks.parts(self.level, self._figures)) < _ENOUGH_BOXES:
                 self._way.pop()
+            if key not in self._opened[-1].keys:
+                self._opened = [self.blocks.whole]
+                self._on_open(self.blocks.whole)
+            elif len(self.level.keys) > len(self._opened[-1].keys):
+                self._way = self._opened
         self.paint()
 
     def open_block(self, block: str) -> None:
@@ -83,6 +92,6 @@ class Map:
         self._go(self._way[: crumb + 1])
 
     def _go(self, way: list[Part]) -> None:
-        self._way = way
+        self._way = self._opened = way
         self.paint()
         self._on_open(self.level)

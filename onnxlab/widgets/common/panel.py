@@ -13,16 +13,17 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from onnxlab import progress
 from onnxlab.views import html
 from onnxlab.views.report import Section, as_html
 from onnxlab.widgets.common import STATIC, snapshot
 from onnxlab.widgets.common.elements import Scripted, Text, box, close_all, mark, show
 from onnxlab.widgets.common.host import Host, reporting
 from onnxlab.widgets.common.jobs import Jobs
+from onnxlab.widgets.common.status import Status
 from onnxlab.wording import shorten
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_UNFINISHED = "The work on the last change was not done. The closing code says what these results are about."
 _numbers = itertools.count(1)
 
 views: "WeakValueDictionary[int, Panel]" = WeakValueDictionary()  # by the number that a view's warning gives
@@ -50,25 +51,19 @@ class Panel(w.VBox):
     def __init__(self, synchronous: bool | None) -> None:
         super().__init__(_dom_classes=["onnxlab"])
         synchronous = self._synchronous = _lacks_threads() if synchronous is None else synchronous
-        self._jobs, self._host = (
-            Jobs(self._work, self._progress, synchronous),
-            Host(self._request, self._cancel),
-        )
+        self._host = Host(self._request, synchronous)
+        self._status = Status(self._host.button("Cancel", self._cancel, "Stop this work"), synchronous)
+        self._jobs = Jobs(self._work, self._status.report, synchronous)
         self._beacon = _Beacon(next(_numbers))
         views[self._beacon.number] = self
-        self._title, self._step, self._failure = Text(), Text(), Text()
-        self._bar = w.FloatProgress(max=1)
-        cancel = self._host.button("Cancel", self._cancel, "Stop this work")
-        show(cancel, not synchronous)  # A busy kernel would not hear it.
-        self._status = box("onnxlab-status", self._step, self._bar, cancel)
+        self._title, self._failure = Text(), Text()
         resume = self._host.button("Resume", lambda: self._restart(False), "Do the work after all")
         self._pause = box("onnxlab-status", w.Label("Cancelled."), resume)
-        show(self._status, False)
         show(self._pause, False)
         self._body = box("onnxlab-body")
         self._changes = 0  # counts those that outdate the results
         self._refreshing = 0  # that count when the present refresh began
-        self._cancelling = self._paused = False
+        self._is_stale = self._paused = False
         self._saved: str | None = None  # the snapshot's content, once the view is displayed
         self._shown_in: Any = None
         self._on_settled: Callable[[], None] = lambda: None
@@ -85,6 +80,8 @@ class Panel(w.VBox):
         """The static HTML that a saved notebook holds for this view."""
         with self._host.painting:
             parts, source = self._parts()
+            if self._is_stale:
+                parts = [html.verdict("Unfinished", _UNFINISHED, "warn"), *parts]
         return snapshot.fitted(
             [self._title.html, self._host.trouble.html, self._failure.html, *parts], as_html([source])
         )
@@ -107,7 +104,8 @@ class Panel(w.VBox):
     def retire(self) -> None:
         """Close the widgets, which would keep the view alive. Whoever still holds it has its results."""
         if self._jobs and self.comm is not None:
-            self._jobs.close()
+            for jobs in (*self._host.side_jobs, self._jobs):
+                jobs.close()
             super().close()
             # ipywidgets 7 blanks this method on closing, but a closed view still shows its snapshot.
             self.__dict__.pop("_ipython_display_", None)
@@ -118,6 +116,9 @@ class Panel(w.VBox):
 
     def _refresh(self) -> None:
         raise NotImplementedError
+
+    def _withdraw(self) -> None:
+        """Take down what the work that was cancelled would have replaced, if fading it is not enough."""
 
     def _parts(self) -> tuple[list[html.Html], Section]:
         """The snapshot: what it shows, most important first, and how to reproduce that."""
@@ -133,14 +134,8 @@ class Panel(w.VBox):
         """The first result is computed here and now, or a notebook run without a browser would save none."""
         self._body.children = body
         head = box("onnxlab-head", self._title, self._status, self._pause)
-        self.children = [
-            head,
-            self._beacon,
-            self._host.trouble,
-            self._failure,
-            self._body,
-            *filter(None, [below]),
-        ]
+        top = box("onnxlab-stack onnxlab-top", head, self._host.trouble, self._failure)
+        self.children = [top, self._beacon, self._body, *filter(None, [below])]
         try:
             self._refresh()
         except BaseException:
@@ -155,20 +150,21 @@ class Panel(w.VBox):
         """An old verdict must not pass for that of the new settings, so the results fade meanwhile."""
         with self._host.painting:
             self._changes += 1
-            self._cancelling = self._paused = False
+            self._is_stale, self._paused = True, False
             mark(self._body, "onnxlab-stale", True)
         show(self._pause, False)
         if self._jobs:
             self._jobs.request(cancel)
 
     def _cancel(self) -> None:
-        if self._jobs and self._status.layout.display != "none":
-            self._cancelling = True
+        if self._jobs and self._jobs.busy:
+            self._paused = True
             self._jobs.request(cancel=True)
 
     def _wait(self) -> None:
         if self._jobs:
-            self._jobs.wait()
+            for jobs in (*self._host.side_jobs, self._jobs):
+                jobs.wait()
 
     def _work(self) -> None:
         self._failure.value, self._refreshing = "", self._changes
@@ -176,23 +172,20 @@ class Panel(w.VBox):
             with reporting(self._failure):
                 if not self._paused:
                     self._refresh()
-        except progress.Cancelled:
-            self._paused = self._cancelling
         finally:
-            self._cancelling = False
-            show(self._status, False)
+            if self._paused:
+                self._withdraw()
             show(self._pause, self._paused)
+            if self._paused or not (self._jobs and self._jobs.pending):  # Cancel must not blink away.
+                show(self._status, False)
         if self._jobs and not self._jobs.pending:  # Drawing the snapshot must not hold up a newer request.
             self._publish()
 
     def _caught_up(self) -> None:
         """`_refresh` calls this once no result on show is an old one."""
         with self._host.painting:
-            mark(self._body, "onnxlab-stale", self._refreshing != self._changes)
-
-    def _progress(self, label: str, done: int, total: int) -> None:
-        self._step.value, self._bar.value = html.join(label), (done + 0.5) / total if total else 0.1
-        show(self._status, True)
+            self._is_stale = self._refreshing != self._changes
+            mark(self._body, "onnxlab-stale", self._is_stale)
 
     def _publish(self) -> None:
         self._on_settled()

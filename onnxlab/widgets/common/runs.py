@@ -54,6 +54,9 @@ class Runs:
             self._replay, options["inputs"] = tee(self._replay)
         return options
 
+    def subject(self, a: Any, b: Any, chosen: Mapping[str, Any]) -> Subject:
+        return Subject.of(a, b, {**self.given, **chosen}, _DEFAULTS)
+
     def adopt(self, a: Any, b: Any, comparison: Comparison) -> None:
         """Take a comparison that was made elsewhere with the given options, as if it had run here."""
         self._results = [*self._results, Result(a, b, {}, comparison.subject, comparison, None, object())]
@@ -83,7 +86,7 @@ class Runs:
         drop_sessions()
 
     def _rejudged(self, old: Result, chosen: Mapping[str, Any]) -> Result | None:
-        """None if a mismatch becomes a match that the search, which it did not need then, has yet to test."""
+        """None if the new tolerances call for runs that the old ones did not, such as a search."""
         before, after = ({**self.given, **each} for each in (old.chosen, chosen))
         tolerances = {name: after.get(name) for name in TOLERANCES}
         if all(before.get(name) == value for name, value in tolerances.items()):
@@ -91,7 +94,7 @@ class Runs:
         if old.comparison is None:
             return replace(old, chosen=chosen, subject=old.subject.with_options(**tolerances))
         comparison = old.comparison.rejudge(**tolerances)
-        if comparison and not old.comparison and comparison.edges.empty and _searches(after):
+        if comparison.is_provisional:
             return None
         return replace(old, chosen=chosen, subject=comparison.subject, comparison=comparison)
 
@@ -105,7 +108,7 @@ class Runs:
             drop_sessions()  # The cause may be a file that changed.
             if isinstance(error, OptionError) and not chosen:
                 raise
-            subject = Subject.of(a, b, options, _DEFAULTS)
+            subject = self.subject(a, b, chosen)
             return Result(a, b, chosen, subject, None, error.with_traceback(None), object())
         return Result(a, b, chosen, comparison.subject, comparison, None, object())
 
@@ -129,17 +132,6 @@ def _are_current(*sides: Any) -> bool:
     except ModelError:
         return False
     return True
-
-
-def _searches(options: Mapping[str, Any]) -> bool:
-    if options.get("steps"):
-        return False
-    if (search := options.get("search")) is not None:
-        return bool(search)
-    return (
-        all(options.get(name) in (None, "random") for name in ("samples", "fill"))
-        and options.get("inputs") is None
-    )
 
 
 def _without_tolerances(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,10 +30,11 @@ class Saver:
         self._model, self._write = model, write
         self._asked: _State | None = None
         self._saved: _State | None = None
-        self.news = Text()
+        self.news = Text("onnxlab-news")
         self._path = w.Text(name, description="path")
         self._path.observe(lambda _: self.say(""), "value")
         save = host.button("Save", self._save, "Write the model to this path", self.news)
+        save.add_class("onnxlab-default")
         self._replace = host.button("Replace", self._confirm, "Write over the file that is there", self.news)
         self._replace.button_style = "danger"
         self.widget = box("onnxlab-saver", self._path, save, self._replace)
@@ -75,5 +76,6 @@ class Saver:
             self._save()
 
     def _finish(self, state: _State) -> None:
+        self.say(f"Saving {naming.discreet(state.target)}…")
         self.say(self._write(state.target))
         self._saved = self._state()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import ipywidgets as w
 
 from onnxlab.views import html
+from onnxlab.widgets.common.variables import sparing
 
 _MOST_BYTES = 440_000  # the notebook's JSON adds a tenth at most
 _STYLE = (
@@ -47,4 +48,5 @@ def fitted(parts: Iterable[html.Html], source: html.Html) -> html.Html:
 
 def displaying(code: list[str], shown: list[str]) -> list[str]:
     """The lines, then one that displays those expressions."""
-    return ["from IPython.display import display", "", *code, f"display({', '.join(shown)})"]
+    lines = sparing("\n".join([*code, f"display({', '.join(shown)})"]))
+    return ["from IPython.display import display", "", lines]

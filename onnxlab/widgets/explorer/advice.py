@@ -7,6 +7,8 @@ from onnxlab.comparing import Comparison
 
 def next_step(comparison: Comparison, culprits: pd.DataFrame | None, has_graphs: bool) -> str:
     """`culprits` is None while blame has not run."""
+    if comparison.reservations:
+        return "Next: Inputs says what was tried, and what was not."
     if comparison.verdict == "match":
         return f"Next: Inputs says what was tried{', and Speed whether B is faster' if has_graphs else ''}."
     if comparison.verdict == "inconclusive":
@@ -16,5 +18,5 @@ def next_step(comparison: Comparison, culprits: pd.DataFrame | None, has_graphs:
     if culprits is None:
         return "Next: open Culprits to find the node at fault."
     if len(culprits) and has_graphs:
-        return "Next: click a culprit to see it, or open Repair to put back as little of A as it takes."
+        return "Next: click a culprit to see it, or open Repair to change B as little as it takes."
     return "Next: Outputs says which samples differ, and by how much."

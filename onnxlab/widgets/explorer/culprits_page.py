@@ -1,5 +1,6 @@
 """The Culprits tab: blame's layers, and what they add to the map and to a node's details."""
 
+import math
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -45,8 +46,9 @@ class CulpritsPage(Page):
         self._every = w.Checkbox(description="every layer", indent=False)
         self._every.observe(host.action(lambda _: self._list()), "value")
         self._listing = self._table.with_filter("name, operator or status", self._every)
-        self._notes = Text()
-        self.widget = box("onnxlab-stack onnxlab-result", self._plot, self._listing, self._notes)
+        self._notes, self._about = Text(), Text()
+        self._back = box("onnxlab-limit", self._about, host.button("Worst sample", self.reset))
+        self.widget = box("onnxlab-stack onnxlab-result", self._back, self._plot, self._listing, self._notes)
         self.plot_button = host.button("Plot its values", self._ask_for_values, "This tensor in A and in B")
         self._forget()
         if viewer:
@@ -57,11 +59,20 @@ class CulpritsPage(Page):
         """None until blame has run."""
         return None if self._blamed is None else self._culprits
 
-    def blame(self, sample: int, step: int | None = None) -> None:
+    @property
+    def sample(self) -> int | None:
+        """The one that is blamed, unless that is the worst."""
+        return self._sample
+
+    def blame(self, sample: int | None, step: int | None = None) -> None:
         """Explain this sample, or one of its steps, and not the worst."""
         with self._host.painting:
-            self._forget()
             self._sample, self._step = sample, step
+            self._forget()
+
+    def reset(self) -> None:
+        if self._sample is not None:
+            self.blame(None)
 
     def update(self, result: Result) -> None:
         last, self._result = self._result, result
@@ -142,6 +153,9 @@ class CulpritsPage(Page):
         self._places: dict[int, Place] = {}
         self._set_layer(None)
         self._plot.value = self._notes.value = ""
+        step = "" if self._step is None else f", from step {self._step}"
+        self._about.value = html.muted(f"These are the culprits on sample {self._sample}{step}.")
+        show(self._back, self._sample is not None)
         show(self._listing, False)
         if self._viewer:
             self._viewer.offer("own error", None)
@@ -153,15 +167,17 @@ class CulpritsPage(Page):
         if result is None or (blamed := result.comparison) is None:
             return
         progress.report("Comparing layers")
+        not_ours: list[str] = []
         try:
             with warm_sessions():
-                if sample in set(blamed.steps["sample"]):
+                if sample is not None and sample in set(blamed.steps["sample"]):
                     blamed = blamed.at(step, sample)
                 elif sample is not None:
                     options = self._runs.options(result.chosen)
                     feed = blamed.feed(sample, inputs=options.get("inputs"))
                     running = {name: value for name, value in options.items() if name in _RUNNING}
                     blamed = compare(result.a, result.b, inputs=feed, **running)
+                    not_ours = blamed.notes  # They are about a comparison that nobody is shown.
                 layers, culprits = blamed.layers, blamed.culprits
         except OnnxLabError as error:
             self._tried, self._plot.value = True, problem(error, "No layers", "warn")
@@ -170,14 +186,14 @@ class CulpritsPage(Page):
                 self._viewer.describe()
             return
         plot = as_html([Picture(blamed.plot, "Error by depth")])
-        about = html.muted(f"These are the culprits on sample {sample}.") if sample is not None else ""
         clean = html.muted("No layer adds error of its own.") if culprits.empty else ""
+        notes = [note for note in blamed.notes if note not in not_ours]
         labels = {identity: row for row, identity in enumerate(_identities(layers))}
         with self._host.painting:
             if (sample, step) != (self._sample, self._step):
                 return
-            self._tried, self._blamed, self._plot.value = True, blamed, html.join(about, plot, clean)
-            self._layers, self._notes.value = layers, html.bullets(blamed.notes)
+            self._tried, self._blamed, self._plot.value = True, blamed, html.join(plot, clean)
+            self._layers, self._notes.value = layers, html.bullets(notes)
             self._culprits = culprits.set_axis([labels[identity] for identity in _identities(culprits)])
             self._places = {row: at for row, at in enumerate(self._located(layers)) if at}
             self._list()
@@ -200,11 +216,12 @@ class CulpritsPage(Page):
         return [self._viewer.places.of_tensor(*identity) for identity in _identities(table)]
 
     def _figures(self, table: pd.DataFrame, column: str) -> Figures:
+        """A culprit without a figure, such as one of another shape, is as bad as can be."""
         values: dict[str, float] = {}
-        for place, value in zip(self._located(table), table[column].fillna(0), strict=True):
+        for place, value in zip(self._located(table), table[column].fillna(math.inf), strict=True):
             if place and place.on_map:
                 values[place.on_map] = max(value, values.get(place.on_map, 0))
-        return Figures([values], max, number)
+        return Figures([values], max, _spell)
 
     def _choose(self, row: int) -> None:
         self._set_layer(row)
@@ -259,6 +276,10 @@ class CulpritsPage(Page):
             if name == self._wanted:
                 self.values.value, self._plotted = picture, name
                 self._offer_plot()
+
+
+def _spell(error: float) -> str:
+    return number(error) if math.isfinite(error) else "differs outright"
 
 
 def _blamed_run(result: Result) -> tuple[object, object]:

@@ -15,7 +15,7 @@ from onnxlab.views import html, naming
 from onnxlab.views.report import Section, as_html
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
-from onnxlab.widgets.common.elements import Text, box, show
+from onnxlab.widgets.common.elements import Hint, Text, box, show
 from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.common.runs import Result, Runs
 from onnxlab.widgets.common.variables import unpack
@@ -123,7 +123,7 @@ class Explorer(Panel):
 
         super().__init__(synchronous)
         self._title.value = html.heading((role, each.name, each.size) for role, each in self._sources.items())
-        self._verdict, self._advice = Verdict(), Text("onnxlab-result")
+        self._verdict, self._advice = Verdict(), Hint("", "onnxlab-result")
         self._structure, self._summary = Text(), Text("onnxlab-summary")
         self._controls = Controls(options, self._restart) if run else None
         self._labs = Labs(variables, self._synchronous, self._host)
@@ -137,6 +137,8 @@ class Explorer(Panel):
         self._culprits = CulpritsPage(self._runs, variables, self._viewer, self._host) if run else None
         pages = self._pages()
         self._tabs = Tabs(pages, self._culprits if layers and self._culprits else pages[0], self._host)
+        if self._controls:
+            self._controls.on_reset = self._tabs.reset
         self._show_first_change()
         self._start(*self._layout(), below=self._labs.widget)
 
@@ -171,13 +173,13 @@ class Explorer(Panel):
             changes = [ChangesPage(self._diff, viewer, host)]
             listings = [NodesPage(self._diff, viewer, host), WeightsPage(self._diff, viewer, host)]
             listings.append(RulesPage(self._diff, viewer, host, self._open_rule))
-        if culprits is None:
+        if culprits is None or self._controls is None:
             return changes + listings
         outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host, viewer is not None)
         steps = [StepsPage(host, culprits.blame)] if self._runs.given.get("steps") else []
         if viewer is None:
             return [*steps, outputs, culprits, inputs]
-        mending = RepairPage(self._runs, self._variables, self._models[1].name, host)
+        mending = RepairPage(self._runs, self._variables, self._models, self._controls, host)
         speed = SpeedPage(self._runs, self._variables, viewer, host)
         return [*steps, *changes, culprits, *listings, outputs, inputs, mending, speed]
 
@@ -216,7 +218,8 @@ class Explorer(Panel):
         self._tabs.work()
         if self._culprits and self._culprits.culprits is not None:
             self._advise()
-        if self._viewer and self._result and self._shapes.update(self._result):
+        sample = self._culprits.sample if self._culprits else None
+        if self._viewer and self._result and self._shapes.update(self._result, sample):
             self._viewer.repaint()
             self._viewer.map.paint()
 
@@ -233,7 +236,7 @@ class Explorer(Panel):
         comparison = self._result.comparison if self._result else None
         culprits = self._culprits.culprits if self._culprits else None
         advice = "" if comparison is None else next_step(comparison, culprits, self._viewer is not None)
-        self._advice.value = html.muted(advice) if advice else ""
+        self._advice.say(advice)
 
     def _blame_sample(self, sample: int) -> None:
         assert self._culprits

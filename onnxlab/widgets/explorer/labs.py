@@ -45,6 +45,7 @@ class Labs:
         self._stack, self._trouble = box("onnxlab-stack"), Text()
         self._other = w.Text(description="model", placeholder="another model's path or variable")
         button = host.button("Try there", self._try_other, "Open the lab's text on that model", self._trouble)
+        button.add_class("onnxlab-default")
         self.widget = box(
             "onnxlab-stack", box("onnxlab-actions", self._other, button), self._trouble, self._stack
         )

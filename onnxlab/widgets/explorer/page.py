@@ -40,6 +40,9 @@ class Page:
     def restrict(self, name: str, keys: Collection[str] | None) -> None:
         """List only what belongs to these nodes of the map; None lists all."""
 
+    def reset(self) -> None:
+        """Go back to the worst sample."""
+
     def release(self) -> None:
         """Let go of the results."""
 

@@ -1,80 +1,93 @@
 """The Repair tab: set a target, watch the trade-off grow, pick a point, and save that model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ipywidgets as w
 import pandas as pd
 
 from onnxlab import progress
 from onnxlab.comparing import Comparison, compare, report
-from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OnnxLabError, OptionError
-from onnxlab.graph import Graph
+from onnxlab.graph import Graph, Model
 from onnxlab.repairing import Repair, repair
 from onnxlab.views import html, naming
 from onnxlab.views.cells import number
 from onnxlab.views.drawing.chart import Dot, chart
 from onnxlab.views.report import as_html
-from onnxlab.widgets.common.elements import Text, box, hint, problem, show
+from onnxlab.views.trade_off import is_about_bytes
+from onnxlab.widgets.common.controls import Controls
+from onnxlab.widgets.common.elements import Hint, Message, Text, box, hint, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
-from onnxlab.widgets.common.runs import Result, Runs
+from onnxlab.widgets.common.runs import Runs
 from onnxlab.widgets.common.saving import Saver
+from onnxlab.widgets.common.status import Status
 from onnxlab.widgets.common.table import Table, without_blanks
 from onnxlab.widgets.explorer.page import Code, Page
 from onnxlab.wording import count
 
-_TARGET = "A relative L2 error, or a requirement on a metric. Empty keeps the tolerances above."
+_TARGET = "A relative L2 error, or a requirement on a metric. Empty keeps the test above."
+_ANEW = "Quantize a layer anew before restoring it from A. That adds next to no bytes."
+_HOLD_OUT = "The share of your rows on which the target is confirmed. Auto is a quarter of 40 rows or more."
+_SHARES = {"auto": None, "none": 0, "25%": 0.25, "50%": 0.5}
 _LEGEND = {"match": "meets the target", "mismatch": "misses it"}
-_INVITATION = "Repair puts as few pieces of A back into B as meet the target. Neither model is changed."
+_INVITATION = (
+    "Repair changes a copy of B as little as it takes to meet the target. It quantizes the worst layers "
+    "anew, and then restores layers of A."
+)
+
+
+class _Order(NamedTuple):
+    """What a press of Repair asked for."""
+
+    chosen: dict[str, Any]  # the options of `compare` that the controls and the target set
+    manner: dict[str, Any]  # options that only `repair` has
 
 
 class RepairPage(Page):
-    """A repair takes minutes, so it stays when the controls move. It has its own verdict and its own call."""
+    """A repair takes minutes, so it goes on when the controls move. It has its own verdict and call."""
 
     title = "Repair"
 
-    def __init__(self, runs: Runs, variables: Mapping[str, str], name: str, host: Host) -> None:
+    def __init__(
+        self,
+        runs: Runs,
+        variables: Mapping[str, str],
+        models: tuple[Model, Model],
+        controls: Controls,
+        host: Host,
+    ) -> None:
         self._runs, self._variables, self._host = runs, variables, host
-        self._result: Result | None = None
-        self._asked: tuple[Result, dict[str, Any]] | None = None  # a repair that is yet to start
-        self._about: tuple[Result, dict[str, Any]] | None = None  # the run and the target of the last one
+        self._models, self._controls = models, controls
+        self._asked: _Order | None = None  # a repair that has yet to end
+        self._about: _Order | None = None  # the last one that began
         self._repair: Repair | None = None
         self._step: int | None = None  # the point that was picked, if that is not the repair's own model
         self._checked: tuple[Graph, Comparison] | None = None  # the model that Save writes
         self._target = w.Text(description="target", placeholder="0.05, or top1 >= 0.98", **hint(_TARGET))
-        self._banner, self._point = Text(), Text()
-        self._banner.value = html.muted(_INVITATION)
+        self._anew = w.Checkbox(True, description="quantize anew", indent=False, **hint(_ANEW))
+        self._share = w.Dropdown(options=list(_SHARES), description="hold out", **hint(_HOLD_OUT))
+        show(self._share, runs.given.get("inputs") is not None)
+        self._banner, self._point, self._hint = Message(), Text(), Hint(_INVITATION)
         self._start = host.button("Repair", self._ask, "Search for the smallest repair", self._banner)
-        self._start.button_style = "primary"
-        self._stop = host.button("Stop here", host.cancel, "End the search, and keep the best so far")
+        self._start.add_class("onnxlab-default").button_style = "primary"
+        self._stop = host.button("Stop here", self._halt, "End the search, and keep the best so far")
+        self._status = Status(self._stop, host.synchronous)
+        self._jobs = host.side_job(self._work, self._status.report, self._banner)
         self._chart = Drawing(host.action(lambda key, _: self._pick(int(key))), fixed=True)
-        self._restored = Table(host, rows=5)
-        self._saver = Saver(host, f"{Path(name).stem}_repaired.onnx", self._to_save, self._write)
+        self._changed = Table(host, rows=5)
+        self._saver = Saver(host, f"{Path(models[1].name).stem}_repaired.onnx", self._to_save, self._write)
         self._saving = box("onnxlab-actions", self._saver.widget)
-        for hidden in (self._stop, self._restored, self._saving):
-            show(hidden, False)
-        top = box("onnxlab-boxes onnxlab-filter", self._target, self._start, self._stop)
-        parts = self._banner, self._chart, self._point, self._restored, self._saving, self._saver.news
-        self.widget = box("onnxlab-stack", top, *parts)
-
-    def update(self, result: Result) -> None:
-        self._result = result
-
-    def work(self, is_open: bool) -> None:
-        if asked := self._asked:
-            try:
-                self._search(*asked)
-            finally:
-                self._asked, self._start.disabled = None, False
-                show(self._stop, False)
-        elif self._repair is not None and self._checked is None:
-            self._check(self._repair, self._step)
+        self._clear()
+        top = box("onnxlab-boxes onnxlab-filter", self._target, self._anew, self._share, self._start)
+        parts = self._chart, self._hint, self._point, self._changed, self._saving, self._saver.news
+        self.widget = box("onnxlab-stack", top, self._status, self._banner, *parts)
 
     def release(self) -> None:
-        self._result = self._about = self._repair = self._checked = None
+        self._about = self._repair = self._checked = None
 
     @property
     def is_filled(self) -> bool:
@@ -83,50 +96,86 @@ class RepairPage(Page):
     def code(self) -> Code:
         if self._about is None or self._repair is None:
             return Code()
-        result, target = self._about
-        subject: Subject = result.subject.with_options(**target).with_variables(self._variables)
-        lines = [f"repaired = {subject.call('repair')}"]
+        chosen, manner = self._about
+        subject = self._runs.subject(*self._models, chosen).with_variables(self._variables)
+        call = subject.with_options(**manner, time_limit=self._repair.stopped_after).call("repair")
+        lines, shown = [f"repaired = {call}"], ["repaired"]
+        if self._repair.stopped_after:
+            lines.insert(0, "# This search was stopped by hand. A time limit ends it near that point.")
         if self._step is not None:
-            lines.append(f"graph = repaired.at({self._step})")
-        return Code(tuple(lines), ("repaired",))
+            picked = replace(subject, b=replace(subject.b, code=f"repaired.at({self._step})"))
+            lines, shown = [*lines, f"picked = {picked.call()}"], [*shown, "picked"]
+        return Code(tuple(lines), tuple(shown))
 
     def _ask(self) -> None:
-        if self._asked is None and self._result is not None:
-            self._asked, self._start.disabled = (self._result, _options(self._target.value)), True
+        if self._asked is None:
+            manner: dict[str, Any] = {} if self._anew.value else {"requantize": False}
+            manner["holdout"] = _SHARES[self._share.value]
+            self._asked = _Order(self._controls.chosen | _options(self._target.value), manner)
+            self._start.disabled = True
+            self._jobs.request(cancel=True)
 
-    def _search(self, result: Result, target: dict[str, Any]) -> None:
-        self._about, self._repair, self._step, self._checked = (result, target), None, None, None
+    def _halt(self) -> None:
+        if self._asked is not None:
+            self._asked = None
+            self._jobs.request(cancel=True)  # The work that follows checks the best model so far.
+
+    def _work(self) -> None:
+        order = self._asked
+        show(self._stop, order is not None and not self._host.synchronous)
+        try:
+            if order is not None:
+                self._search(order)
+            show(self._stop, False)
+            if self._repair is not None and self._checked is None:
+                self._check(self._repair, self._step)
+        finally:
+            if self._asked is order:
+                self._asked = None
+            self._start.disabled = self._asked is not None
+            show(self._status, False)
+
+    def _clear(self) -> None:
+        self._repair, self._step, self._checked = None, None, None
         self._banner.value = self._point.value = ""
         self._saver.say("")
-        self._chart.paint(None, "")
-        show(self._restored, False)
-        show(self._saving, False)
-        show(self._stop, True)
+        for hidden in (self._chart, self._changed, self._saving):
+            show(hidden, False)
+
+    def _search(self, order: _Order) -> None:
+        with self._host.painting:
+            self._clear()
+            self._about = order
+            self._hint.say("")
+        options = self._runs.options(order.chosen) | order.manner
         try:
-            found = repair(
-                result.a, result.b, on_step=self._plot, **self._runs.options(result.chosen) | target
-            )
+            progress.report("Loading both models")
+            found = repair(*self._models, on_step=self._plot, **options)
         except OnnxLabError as error:
-            self._banner.value = problem(error, "Not repaired")
+            self._banner.say(problem(error, "Not repaired"))
             return
+        except progress.Cancelled:
+            self._banner.say(html.verdict("Stopped", "Nothing had been tried yet.", "neutral"))
+            raise
         self._repair = found
-        self._host.request()  # A search that was stopped can only be checked by work that is not.
         self._announce(found)
 
     def _announce(self, found: Repair) -> None:
-        word, tone = ("Repaired", "good") if found else ("Not repaired", "warn")
-        if not found and self._checked and self._checked[1]:  # It passes, but fewer pieces might.
+        word, tone = ("Repaired", report.tone(found.comparison)) if found else ("Not repaired", "warn")
+        if found.stopped_after and self._checked and self._checked[1]:  # It passes, but fewer pieces might.
             word, tone = "Stopped early", "neutral"
-        self._banner.value = html.verdict(word, found.reason, tone)
-        self._restored.fill(without_blanks(found.restored.drop(columns="block")))
-        show(self._restored, len(found.restored) > 0)
+        self._banner.say(html.verdict(word, found.reason, tone))
+        self._changed.fill(without_blanks(found.restored.drop(columns="block")))
+        show(self._changed, len(found.restored) > 0)
+        self._hint.say("Click a point to take that model instead." * (len(found.steps) > 1))
         self._plot(found.steps)
 
     def _plot(self, steps: pd.DataFrame) -> None:
+        by_bytes = is_about_bytes(steps)
         dots = [
             Dot(
                 str(step),
-                size,
+                size if by_bytes else pieces,
                 figure,
                 "match" if passes else "mismatch",
                 f"{count(pieces, 'piece')}: {number(figure)}",
@@ -135,49 +184,45 @@ class RepairPage(Page):
                 zip(steps.restored, steps.bytes, steps.figure, steps.passes, strict=True)
             )
         ]
-        title = (
-            f"{self._repair.target}. Click a point to take that model."
-            if self._repair is not None
-            else "So far"
-        )
+        title = "So far" if self._repair is None else f"{self._repair.target} on the searched samples"
+        axis, spell = ("bytes added", naming.file_size) if by_bytes else ("pieces changed", "{:,.0f}".format)
         picked = None if self._step is None else str(self._step)
         with self._host.painting:
-            self._chart.paint(
-                lambda *_: chart(dots, title, "bytes added", _LEGEND, naming.file_size, picked), "", picked
-            )
+            self._chart.paint(lambda *_: chart(dots, title, axis, _LEGEND, spell, picked), "", picked)
+            show(self._chart, len(dots) > 1)
 
     def _pick(self, step: int) -> None:
         """A second click goes back to the repair's own model."""
         if (found := self._repair) is None:
             return
-        self._step = None if step == self._step else step
-        self._checked = None
-        self._point.value = ""
+        with self._host.painting:
+            self._step, self._checked = None if step == self._step else step, None
+            self._point.value = ""
         self._saver.say("")
-        show(self._restored, self._step is None and len(found.restored) > 0)
+        show(self._changed, self._step is None and len(found.restored) > 0)
         self._plot(found.steps)
+        self._jobs.request(cancel=True)
 
     def _check(self, found: Repair, step: int | None) -> None:
         """A point's figure is from the search. What is saved gets a run of its own."""
         assert self._about
-        result, target = self._about
-        progress.report("Checking that point")
+        progress.report("Checking that model")
         if step is None:
             graph, comparison = found.graph, found.comparison
         else:
             graph = found.at(step)
-            comparison = compare(result.a, graph, **self._runs.options(result.chosen) | target)
-        pieces = int(found.steps.restored.iloc[-1 if step is None else step])
+            comparison = compare(self._models[0], graph, **self._runs.options(self._about.chosen))
+        pieces = count(int(found.steps.restored.iloc[-1 if step is None else step]), "piece")
         with self._host.painting:
             if step == self._step:
                 self._checked = graph, comparison
                 show(self._saving, True)
                 if step is None:
                     self._announce(found)  # The search's own check may have been cancelled.
-                if step is None and comparison.reason in found.reason:
-                    return
-                about = f"With {count(pieces, 'piece')} restored: {comparison.reason}"
-                self._point.value = as_html([report.headline(comparison.verdict, about)])
+                if step is not None or found.stopped_after:
+                    data = "" if step is None else ", on all samples, the searched ones too"
+                    about = f"With {pieces} changed{data}: {comparison.reason}"
+                    self._point.value = as_html([report.headline(comparison, about)])
 
     def _to_save(self) -> Graph:
         if self._checked is None:
@@ -191,10 +236,11 @@ class RepairPage(Page):
 
 
 def _options(target: str) -> dict[str, Any]:
-    """What a typed target adds to the options of `repair`, which checks them."""
+    """A typed target is the only one. `repair` checks it."""
     if not target.strip():
         return {}
+    others = dict.fromkeys(("max_rel_l2", "min_cosine", "require"))
     try:
-        return {"max_rel_l2": float(target), "require": None}
+        return others | {"max_rel_l2": float(target)}
     except ValueError:
-        return {"require": [target.strip()]}
+        return others | {"require": [target.strip()]}

@@ -1,6 +1,7 @@
 """The tabs that describe a run: Outputs and Inputs."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,8 @@ from onnxlab.errors import OptionError
 from onnxlab.views import html
 from onnxlab.views.cells import number
 from onnxlab.views.drawing.chart import Dot, chart
-from onnxlab.views.report import as_html
-from onnxlab.widgets.common.elements import Text, box, show
+from onnxlab.views.report import Picture, as_html
+from onnxlab.widgets.common.elements import Hint, Text, box, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
 from onnxlab.widgets.common.runs import Result
@@ -23,6 +24,20 @@ _ENOUGH_FOR_A_PLOT = 5  # samples
 _LEGEND = {"match": "passes", "mismatch": "fails"}
 
 
+class _Rows:
+    """A titled table, each of whose rows belongs to a sample."""
+
+    def __init__(self, host: Host, on_choose: Callable[[int], None], hint: str) -> None:
+        self._title, self._rows = Text(), pd.DataFrame()
+        self._table = Table(host, lambda row: on_choose(int(self._rows["sample"][row])), rows=6, leads=False)
+        self.widget = box("onnxlab-stack", box("onnxlab-limit", self._title, Hint(hint)), self._table)
+
+    def fill(self, title: str, rows: pd.DataFrame) -> None:
+        self._title.value, self._rows = html.Html("<b>{}</b>").format(title), rows
+        self._table.fill(rows)
+        show(self.widget, len(rows) > 0)
+
+
 class OutputsPage(Page):
     """The scores, and each sample's error. A click on a sample blames it."""
 
@@ -31,29 +46,40 @@ class OutputsPage(Page):
     def __init__(self, host: Host, blame: Callable[[int], None]) -> None:
         self._comparison: Comparison | None = None
         self._samples: pd.DataFrame | None = None  # once they are shown
-        self._scores = Text()
+        self._scores, self._picture, self._hint = Text(), Text("onnxlab-plot"), Hint()
+        self._drawn: int | None = None  # the sample in the picture, unless that is the worst
+        self._boxes = _Rows(host, self._draw, "Click a row to draw its sample.")
+        self._flipped = _Rows(host, blame, "Click a row to blame its sample.")
         self._plot = Drawing(host.action(lambda key, _: blame(int(key))), fixed=True)
         self._table = Table(host, lambda row: blame(self._sample_in(row)), rows=6, leads=False)
         self._listing = self._table.with_filter("name or status")
-        self.widget = box("onnxlab-stack onnxlab-result", self._scores, self._plot, self._listing)
+        answers = self._scores, self._picture, self._boxes.widget, self._flipped.widget
+        self.widget = box("onnxlab-stack onnxlab-result", *answers, self._plot, self._listing, self._hint)
 
     def update(self, result: Result) -> None:
         if result.comparison is not self._comparison or result.comparison is None:
             self._comparison, self._samples = result.comparison, None
             self._scores.value = "" if result.comparison is not None else html.muted(NOT_COMPARED)
-            show(self._plot, False)
-            show(self._listing, False)
+            self._drawn, self._picture.value = None, ""
+            self._hint.say("")
+            for each in (self._boxes.widget, self._flipped.widget, self._plot, self._listing):
+                show(each, False)
 
     def open(self) -> None:
         if (comparison := self._comparison) is None or self._samples is not None:
             return
         self._samples = samples = comparison.samples
-        self._scores.value = as_html(report.scores(comparison, rows=6))
+        self._scores.value = html.table(scores, 50) if len(scores := comparison.scores) else ""
+        if comparison.can_draw:
+            self._draw(None)
+        self._boxes.fill(*report.other_boxes(comparison))
+        self._flipped.fill(*report.flipped(comparison))
+        self._hint.say("Click a sample to blame it.")
         self._table.fill(report.brief_samples(samples))
         show(self._listing, True)
         dots = _dots(samples)
         plotted = len(dots) >= _ENOUGH_FOR_A_PLOT
-        title = "Relative L2 error. Click a sample to blame it."
+        title = "Relative L2 error"
         self._plot.paint((lambda *_: chart(dots, title, "sample", _LEGEND)) if plotted else None, "")
         show(self._plot, plotted)
 
@@ -65,7 +91,14 @@ class OutputsPage(Page):
         return self._samples is not None
 
     def code(self) -> Code:
-        return Code() if self._samples is None else Code(shown=("comparison.samples",))
+        drawn = () if self._drawn is None else (f"comparison.draw({self._drawn})",)
+        return Code() if self._samples is None else Code(shown=("comparison.samples", *drawn))
+
+    def _draw(self, sample: int | None) -> None:
+        assert self._comparison is not None
+        image = "the worst image" if sample is None else f"sample {sample}"
+        picture = Picture(partial(self._comparison.draw, sample), f"What both models made of {image}")
+        self._picture.value, self._drawn = as_html([picture]), sample
 
     def _sample_in(self, row: int) -> int:
         assert self._samples is not None

@@ -9,23 +9,24 @@ from onnxlab import progress
 from onnxlab.errors import OnnxLabError
 from onnxlab.profiling import Profile, profile
 from onnxlab.profiling.result import FEEDING
+from onnxlab.profiling.tables import UNPLACED
+from onnxlab.runners.settings import Runtime, as_runtime
 from onnxlab.views import html
 from onnxlab.views.block_map import Figures
 from onnxlab.views.cells import number
 from onnxlab.views.report import as_html, describe
-from onnxlab.widgets.common.elements import Text, box, problem, show
+from onnxlab.widgets.common.elements import Message, box, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.runs import Result, Runs
-from onnxlab.widgets.common.table import Table
+from onnxlab.widgets.common.table import Table, without_blanks
 from onnxlab.widgets.explorer.page import Code, Page
 from onnxlab.widgets.explorer.viewer import Viewer
 
+_OPTIONS = (*FEEDING, "runtime_a", "runtime_b")
+
 
 class SpeedPage(Page):
-    """The models are timed when the tab is opened, or the map is coloured by time.
-
-    They run fully optimized, whatever the controls say.
-    """
+    """The models are timed when the tab is opened, or the map is coloured by time."""
 
     title = "Speed"
 
@@ -34,7 +35,7 @@ class SpeedPage(Page):
         self._result: Result | None = None
         self._tried = False
         self._profile: Profile | None = None
-        self._summary = Text()
+        self._summary = Message()
         self._table = Table(host, self._open_block, rows=6)
         show(self._table, False)
         self._blocks = pd.DataFrame()
@@ -52,19 +53,19 @@ class SpeedPage(Page):
         if self._tried or self._result is None or not (is_open or self._viewer.colouring == "time"):
             return
         result = self._result
-        options = {name: each for name, each in self._runs.options(result.chosen).items() if name in FEEDING}
+        options = {name: each for name, each in self._runs.options(result.chosen).items() if name in _OPTIONS}
         progress.report("Timing both models")
         try:
             found = profile(result.a, result.b, **options)
         except OnnxLabError as error:
-            self._tried, self._summary.value = True, problem(error, "Not timed", "warn")
+            self._tried = True
+            self._summary.say(problem(error, "Not timed", "warn"))
             return
         self._tried, self._profile = True, found
-        self._summary.value = html.join(as_html(describe(found)[:1]), html.table(found.summary))
-        blocks = found.blocks.assign(change_ms=lambda table: table.ms_b - table.ms_a)
-        self._blocks = blocks[blocks.block != ""].sort_values(
-            "change_ms", key=abs, ascending=False, kind="stable"
-        )
+        self._blocks, order = _ranked(found)
+        how = " and ".join(_how(letter, options.get(f"runtime_{letter.lower()}")) for letter in "AB")
+        remark = html.muted(f"{how}. {order * (len(self._blocks) > 0)}")
+        self._summary.value = html.join(as_html(describe(found)[:1]), html.table(found.summary), remark)
         self._list()
         self._viewer.offer("time", self._figures(found.nodes))
 
@@ -80,12 +81,12 @@ class SpeedPage(Page):
         if self._profile is None or self._result is None:
             return Code()
         subject = self._result.subject.with_variables(self._variables)
-        feeding = {name: code for name, code in subject.options.items() if name in FEEDING}
+        feeding = {name: code for name, code in subject.options.items() if name in _OPTIONS}
         return Code((f"timing = {replace(subject, options=feeding).call('profile')}",), ("timing",))
 
     def _list(self) -> None:
         blocks, (name, keys) = self._blocks, self._within
-        self._table.fill(blocks[["block", "ms_a", "ms_b", "change_ms"]])
+        self._table.fill(without_blanks(blocks.drop(columns="depth")))
         inside = None if keys is None else self._viewer.places.map.blocks_within(keys)
         self._table.restrict(name, None if inside is None else blocks.index[blocks.block.isin(inside)])
         show(self._table, len(blocks) > 0)
@@ -104,4 +105,26 @@ class SpeedPage(Page):
                 place = self._viewer.places.of_tensor("", *names)
                 if place and place.on_map:
                     times[place.on_map] = times.get(place.on_map, 0) + ms
-        return Figures(sides, sum, lambda ms: f"{number(ms)} ms")
+        return Figures([times for times in sides if any(times.values())] or [{}], sum, _milliseconds)
+
+
+def _milliseconds(value: float) -> str:
+    return f"{number(value)} ms"
+
+
+def _how(letter: str, given: object) -> str:
+    runtime = as_runtime(given) or Runtime("all")
+    if runtime.engine == "onnxruntime":
+        return f"{letter} ran at optimization “{runtime.optimization}”"
+    return f"{letter} ran on {runtime.engine if isinstance(runtime.engine, str) else 'your function'}"
+
+
+def _ranked(found: Profile) -> tuple[pd.DataFrame, str]:
+    """The blocks, and in which order they are. A change that noise explains is neither ranked nor given."""
+    blocks = found.blocks[~found.blocks.block.isin(["", UNPLACED])]
+    blocks = blocks.loc[blocks[["ms_a", "ms_b"]].max(axis=1).sort_values(ascending=False).index]
+    change = (blocks.ms_b - blocks.ms_a).where(lambda change: change.abs() > found.noise_ms)
+    if change.isna().all():
+        return blocks, "No block's time is known to have changed, so the slowest come first."
+    blocks = blocks.assign(change_ms=change).sort_values("change_ms", key=abs, ascending=False, kind="stable")
+    return blocks, f"The largest changes come first. Below {_milliseconds(found.noise_ms)} they are noise."

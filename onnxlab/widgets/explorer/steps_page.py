@@ -13,7 +13,7 @@ from onnxlab.errors import OnnxLabError
 from onnxlab.views import html, steps
 from onnxlab.views.cells import number
 from onnxlab.widgets.common import STATIC
-from onnxlab.widgets.common.elements import Scripted, Text, box, problem, show
+from onnxlab.widgets.common.elements import Hint, Scripted, Text, box, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
 from onnxlab.widgets.common.runs import Result, warm_sessions
@@ -21,6 +21,7 @@ from onnxlab.widgets.explorer.page import NOT_COMPARED, Code, Page
 
 _MOST_PROMPTS = 1_000  # in the menu
 _CULPRITS = 3
+_TOKEN_HINT = "Click a step or a token for both models' top choices there, and to blame it."
 
 
 class Tokens(Scripted):
@@ -61,11 +62,13 @@ class StepsPage(Page):
         self._chart = Drawing(host.action(lambda key, _: self._choose(f"a{key}")), fixed=True)
         self._texts = Tokens(host.action(self._choose))
         self._note, self._choices, self._culprits = Text(), Text(), Text()
+        self._hint = Hint()
         parts = (
             box("onnxlab-boxes", self._menu),
             self._note,
             self._chart,
             self._texts,
+            self._hint,
             self._choices,
             self._culprits,
         )
@@ -115,6 +118,11 @@ class StepsPage(Page):
                     if (prompt, step) == (self._menu.value, self._step):
                         self._culprits.value, self._blamed = found, step
 
+    def reset(self) -> None:
+        if self._steps is not None:
+            self._steps = None
+            self.open()
+
     def release(self) -> None:
         self._comparison = None
 
@@ -135,6 +143,7 @@ class StepsPage(Page):
     def _forget(self) -> None:
         self._tokens, self._step, self._blamed = {}, None, None
         self._texts.value = self._texts.selected = self._choices.value = self._culprits.value = ""
+        self._hint.say("")
         show(self._chart, False)
 
     def _show_prompt(self) -> None:
@@ -148,16 +157,14 @@ class StepsPage(Page):
                 comparison.tokens(prompt.sample),
             )
             first = comparison.divergences.step[0] if tokens.empty else None  # A stream's takes no run.
-            scene = steps.error_by_step(rows, None if pd.isna(first) else first, ". Click one to blame it.")
+            scene = steps.error_by_step(rows, None if pd.isna(first) else first)
             self._chart.paint(lambda *_: scene, "", meaning=prompt)
             show(self._chart, True)
             if len(tokens):
                 self._tokens = {"a": tokens[tokens.row == prompt.row]}
                 texts = {**self._tokens, "b": steps.shared_start(self._tokens["a"])}
                 self._texts.value = steps.side_by_side(texts, "B is going on by itself…")
-                self._choices.value = html.muted(
-                    "Click a token for both models' top choices, and to blame its step."
-                )
+            self._hint.say(_TOKEN_HINT if len(tokens) else "Click a step to blame it.")
 
     def _choose(self, key: str) -> None:
         side, step, sample = key[0], int(key[1:]), self._menu.value.sample

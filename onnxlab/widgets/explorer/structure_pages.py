@@ -16,7 +16,10 @@ from onnxlab.widgets.explorer.page import Page
 from onnxlab.widgets.explorer.viewer import Viewer
 
 _NODES = ["status", "region", "op_a", "op_b", "detail", "output_a", "output_b", "name_a", "name_b", "scope"]
-_WEIGHTS = ["status", "name_a", "name_b", "rel_l2", "max_abs", "cosine", "shape_a", "shape_b", "detail"]
+_WEIGHTS = [
+    *("status", "name_a", "name_b", "scope"),
+    *("rel_l2", "max_abs", "cosine", "shape_a", "shape_b", "detail"),
+]
 
 
 class ChangesPage(Page):

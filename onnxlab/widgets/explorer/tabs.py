@@ -44,6 +44,10 @@ class Tabs:
         for page in self.pages:
             page.work(page is self.current)
 
+    def reset(self) -> None:
+        for page in self.pages:
+            page.reset()
+
     def follow(self) -> None:
         for page in self.pages:
             page.follow()

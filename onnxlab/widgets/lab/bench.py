@@ -92,7 +92,7 @@ class Bench:
             html.code(text) if text.strip() else "",
             self._mistake.html,
             html.muted("For the last text that was a pattern:") if search and self.has_mistake else "",
-            self._report.html,
+            self._report.html if search else "",
             self._table.html if search and len(search.table) else "",
             html.beside(self._map.drawing.html, self._before.html, self._after.html),
         ]

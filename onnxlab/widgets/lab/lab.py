@@ -15,7 +15,7 @@ from onnxlab.views import html, naming
 from onnxlab.views.report import Section
 from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
-from onnxlab.widgets.common.elements import Text, box, mark, show
+from onnxlab.widgets.common.elements import Message, Text, box, mark, show
 from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.common.runs import Runs
 from onnxlab.widgets.common.saving import Saver
@@ -64,10 +64,11 @@ class PatternLab(Panel):
 
         super().__init__(synchronous)
         self._offered: tuple[Model, str] | None = None  # the state for which Apply is on offer
+        self._shown: tuple[Model, str] | None = None  # the state that the matches and the preview are of
         self._bench = Bench(loaded, text, search, self._host, self._edited)
         self._controls = Controls(options, self._restart)
-        self._rule, self._overall = Check(self._runs), Check(self._runs)
-        self._outlook, self._overall_label = Text(), Text()
+        self._rule, self._overall = Check(self._runs, self._host), Check(self._runs, self._host)
+        self._outlook, self._overall_label = Message(), Text()
         self._saver = Saver(
             self._host, f"{Path(loaded.name).stem}_rewritten.onnx", self._to_save, self._write
         )
@@ -158,9 +159,14 @@ class PatternLab(Panel):
 
     def _edited(self) -> None:
         self._host.trouble.value = ""
-        self._moved("")
+        self._changed("")
 
     def _moved(self, news: str) -> None:
+        """The lab's graph is another one."""
+        self._withdraw()
+        self._changed(news)
+
+    def _changed(self, news: str) -> None:
         self._offered, self._apply.disabled = None, True
         self._saver.say(news)
         self._restart(True)
@@ -186,44 +192,65 @@ class PatternLab(Panel):
     def _write(self, target: Path) -> str:
         history, search = self._history, self._bench.search
         waiting = bool(search and search.preview)
-        model = history.model
+        model, overall = history.model, self._overall.comparison
         history.save(target)
         if history.model is not model:
-            self._restart(True)
+            self._moved("")
         news = f"Saved as {naming.discreet(target)}, with {history.done}."
+        if history.steps and not overall:
+            news += " It has not been checked." if overall is None else " It is not shown to match."
         return news + " The rule in the box is not among them." * waiting
 
-    def _refresh(self) -> None:
-        history = self._history
-        model, steps, text, chosen = history.model, history.steps, self.text, self._controls.chosen
-        nodes = count(sum(len(scope.nodes) for scope in model.scopes), "node")
-        remark = f"{nodes}, {history.done}" if steps else nodes
-        self._title.value = html.heading([("Pattern lab", self._source.name, remark)])
-        self._bench.update(model, text, steps[-1].result if steps and steps[-1].rule == text else None)
+    @property
+    def _state(self) -> tuple[Model, str]:
+        return self._history.model, self.text
 
-        rule_pair = self._offer(model, text)
-        overall_pair = (history.opened, model) if steps else None
-        self._runs.keep(*filter(None, (rule_pair, overall_pair)))
-        self._rule.result = self._overall.result = None
-        self._rule.update(rule_pair, chosen)
-        self._overall.update(overall_pair, chosen)
-        label = f"Overall: the model that Save writes, against {self._source.name} as it was opened."
-        self._overall_label.value = html.muted(label) if steps else ""
-        show(self._overall.outputs, overall_pair != rule_pair)
+    def _withdraw(self) -> None:
+        """Make all that follows from the history alone true at once, and take down an outdated preview."""
+        with self._host.painting:
+            history = self._history
+            nodes = count(sum(len(scope.nodes) for scope in history.model.scopes), "node")
+            remark = f"{nodes}, {history.done}" if history.steps else nodes
+            self._title.value = html.heading([("Pattern lab", self._source.name, remark)])
+            label = f"Overall: the model that Save writes, against {self._source.name} as it was opened."
+            self._overall_label.value = html.muted(label) if history.steps else ""
+            self._overall.aim((history.opened, history.model) if history.steps else None)
+            self._undo.disabled = not history.can_undo
+            if self._shown != self._state:
+                self._aim_at_rule(None, html.Html())
+
+    def _aim_at_rule(self, pair: Pair | None, outlook: html.Html) -> None:
+        """Without a rule in the box, the check is that of the last one applied."""
+        if (steps := self._history.steps) and not outlook:
+            pair = steps[-1].before, self._history.model
+            outlook = html.muted("The check of the last rule applied:")
+        self._outlook.say(outlook)
+        self._rule.aim(pair)
+        show(self._overall.outputs, self._overall.pair != pair)
+
+    def _refresh(self) -> None:
+        (model, text), steps, chosen = self._state, self._history.steps, self._controls.chosen
+        self._bench.update(model, text, steps[-1].result if steps and steps[-1].rule == text else None)
+        with self._host.painting:
+            if (model, text) != self._state:
+                return  # More work has been asked for.
+            self._shown = model, text
+            self._withdraw()
+            self._offer(model, text)
+        self._runs.keep(*filter(None, (self._rule.pair, self._overall.pair)))
+        self._rule.update(chosen)
+        self._overall.update(chosen)
         if result := self._rule.result or self._overall.result:
             self._controls.follow(result)
         self._caught_up()
 
-    def _offer(self, model: Model, text: str) -> Pair | None:
-        """Set the buttons for this state. Returns the models before and after the rule to check, if any."""
+    def _offer(self, model: Model, text: str) -> None:
+        """Set the preview and the buttons for this state."""
         search, steps, mistaken = self._bench.search, self._history.steps, self._bench.has_mistake
         preview, outlook = (search.preview, search.outlook) if search else (None, html.Html())
-        pair = (model, as_model(preview.graph)) if preview else None
-        if steps and not outlook:
-            pair, outlook = (steps[-1].before, model), html.muted("The check of the last rule applied:")
-        self._outlook.value = outlook
+        self._aim_at_rule((model, as_model(preview.graph)) if preview else None, outlook)
         self._offered = (model, text) if preview and not mistaken else None
-        self._apply.disabled, self._undo.disabled = self._offered is None, not self._history.can_undo
+        self._apply.disabled = self._offered is None
         opset = search.needs_opset if search and not mistaken else None
         self._upgradable, self._upgrade.description = (
             (model, opset) if opset else None,
@@ -231,9 +258,8 @@ class PatternLab(Panel):
         )
         show(self._upgrade, opset is not None)
         show(self._actions, bool(outlook or steps or self._saver.news.value))
-        show(self._checking, bool(pair or steps))
+        show(self._checking, bool(self._rule.pair or steps))
         mark(self._rule_box, "onnxlab-faded", bool(search and mistaken))
-        return pair
 
     def _release(self) -> None:
         self._rule.result = self._overall.result = None
@@ -243,6 +269,8 @@ class PatternLab(Panel):
         return f"Pattern lab: {self._source.name}"
 
     def _parts(self) -> tuple[list[html.Html], Section]:
+        self._withdraw()
+        bench = self._bench.snapshot() if self._shown == self._state else [html.code(self.text)]
         texts = (
             self._outlook,
             self._rule.banner,
@@ -250,11 +278,12 @@ class PatternLab(Panel):
             self._overall_label,
             self._overall.banner,
         )
-        parts = [*self._bench.snapshot(), *(text.html for text in (*texts, self._saver.news))]
+        parts = [*bench, *(text.html for text in (*texts, self._saver.news))]
         return parts, subject.reproduction(self._code(), self._identity)
 
     def _code(self) -> list[str]:
         search, steps, row = self._bench.search, self._history.steps, self._bench.row
+        search = search if self._shown == self._state else None
         lines = ["# This file was since replaced by the result."] if self._history.source_replaced else []
         lines.append(f"opened = graph = onnxlab.Graph({self._variables.get('model', self._source.code)})")
         lines += [step.code for step in steps]

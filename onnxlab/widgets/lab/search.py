@@ -61,11 +61,13 @@ class Search:
             return html.join(html.verdict(found, f"in {self.model.name}", "good"), *hints)
         lines, counts = self.pattern.text.split("\n"), self._explained.dropna(subset="survivors")
         funnel = (
-            f"{survivors:>5,}  {lines[line - 1].strip()}"
+            f"{line:>4} {survivors:>6,}  {lines[line - 1].strip()}"
             for line, survivors in zip(counts.line, counts.survivors, strict=True)
         )
-        banner = html.verdict(found, "Candidates left after each line, and near misses:", "warn")
-        return html.join(banner, *hints, html.code("\n".join(funnel)))
+        rules = self._rule_of(len(lines)) + 1
+        which = f" of the closest of {rules:,} rules" if rules > 1 else ""
+        banner = html.verdict(found, f"Candidates left after each line{which}, and near misses:", "warn")
+        return html.join(banner, *hints, html.code("\n".join(["line   left", *funnel])))
 
     def row_of(self, nodes: Collection[str], scope: str) -> int:
         """The match that has the most of these nodes."""
@@ -126,7 +128,15 @@ class Search:
 
     @cached_property
     def _explained(self) -> pd.DataFrame:
-        return self.pattern.explain(self.model)
+        """Of several rules, only the one that has candidates for the most lines."""
+        table = self.pattern.explain(self.model)
+        rules = table.line.map(self._rule_of)
+        closest = table.survivors.fillna(0).gt(0).groupby(rules).sum().idxmax()
+        return table[rules == closest].reset_index(drop=True)
+
+    def _rule_of(self, line: int) -> int:
+        """Which of the text's rules a line belongs to, from 0."""
+        return sum(each.lstrip().startswith("---") for each in self.pattern.text.split("\n")[:line])
 
     @cached_property
     def _matched(self) -> pd.DataFrame:

@@ -45,11 +45,18 @@ function candidates(before, whole, operators, conditions) {
   return operators.map(([label, uses]) => [label, uses ? uses.toLocaleString() : ""]);
 }
 
+// Whether the line could end here, as `y = x` does. Then Enter must start a new line, and not make it `Xor`.
+function mayBeVariable(before, whole) {
+  const word = WORD_BEFORE.exec(before)[0];
+  const uses = whole.split(/[^\p{L}\d_.]+/u).filter((each) => each === word).length;
+  return /^[^(<]*=\s*[\p{L}\d_]+$/u.test(before.split("\n").at(-1)) && (uses > 1 || !/^\p{Lu}/u.test(word));
+}
+
 function assist(model, el, area, signal) {
   el.innerHTML = `<pre aria-hidden="true"></pre><ul role="listbox" aria-label="Completions" hidden></ul>`;
   const [copy, list] = el.children;
   let offers = [];
-  let current = 0;
+  let current = 0; // -1 while no offer is marked
   let painted;
 
   function paint() {
@@ -76,9 +83,9 @@ function assist(model, el, area, signal) {
     const fitting = all.filter(([label]) => label !== word && (begins(label) || begins(label.split(".").at(-1))));
     const isWhole = all.some(([label]) => label === word);
     offers = asked || (word && !isWhole) ? fitting.slice(0, MOST_OFFERS) : [];
-    current = 0;
+    current = !asked && mayBeVariable(before, area.value) ? -1 : 0;
     const lines = before.split("\n");
-    list.style.left = `calc(${lines.at(-1).length - word.length}ch + ${4 - area.scrollLeft}px)`;
+    list.style.left = `calc(${lines.at(-1).length - word.length}ch + ${parseFloat(getComputedStyle(area).paddingLeft) - 6 - area.scrollLeft}px)`;
     list.style.top = `calc(${lines.length * 1.5}em + ${13 - area.scrollTop}px)`;
     showOffers();
   }
@@ -116,21 +123,21 @@ function assist(model, el, area, signal) {
 
   function press(event) {
     const command = event.ctrlKey || event.metaKey;
-    // Jupyter may save, but gets no other shortcut: Shift+Enter would run the cell again, and lose the text.
-    area.toggleAttribute("data-lm-suppress-shortcuts", !(command && event.key === "s"));
     const [mine, theirs] = model.get("replaced");
     const step = { ArrowDown: 1, ArrowUp: offers.length - 1 }[event.key];
     if (event.ctrlKey && event.key === " ") offer(true);
     else if (command && event.key === "z" && !event.shiftKey && mine && area.value === theirs) write(0, theirs.length, mine);
     else if (!offers.length || command || event.shiftKey) return;
-    else if (step !== undefined) (current = (current + step) % offers.length), showOffers();
-    else if (event.key === "Tab" || event.key === "Enter") accept(offers[current][0]);
+    else if (step !== undefined) (current = current < 0 ? 0 : (current + step) % offers.length), showOffers();
+    else if (event.key === "Tab" || (event.key === "Enter" && current >= 0)) accept(offers[Math.max(current, 0)][0]);
     else if (event.key === "Escape") dismiss();
     else return void (/^(Arrow|Home|End)/.test(event.key) && dismiss());
     event.preventDefault();
     event.stopPropagation();
   }
 
+  // Shift+Enter would run the cell again, and lose the text.
+  area.setAttribute("data-lm-suppress-shortcuts", "true");
   area.addEventListener("keydown", press, { signal, capture: true });
   area.addEventListener("input", (event) => (paint(), event.inputType === "insertText" ? offer(false) : dismiss()), { signal });
   area.addEventListener("scroll", paint, { signal });

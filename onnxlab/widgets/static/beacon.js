@@ -37,12 +37,33 @@ function render({ model, el }) {
 
   // A busy kernel cannot fade its results. So they fade here, until it has answered all that came before.
   let asked = 0;
+  let pressing; // a button that waits for that answer
   function doubt() {
     root.setAttribute("data-unconfirmed", "");
     const question = ++asked;
     setTimeout(() => model.send({ question }), 30);
   }
-  model.on("msg:custom", ({ question }) => question === asked && root?.removeAttribute("data-unconfirmed"));
+  model.on("msg:custom", ({ question }) => {
+    if (question !== asked) return;
+    root?.removeAttribute("data-unconfirmed");
+    pressing?.click();
+    pressing = null;
+  });
+
+  // Enter in a text box presses the button beside it, once the kernel is sure to have the whole text.
+  function submit({ key, target }) {
+    if (key !== "Enter") return;
+    pressing = target.closest(".widget-box").querySelector(":scope > .onnxlab-default");
+    if (pressing) doubt();
+  }
+
+  // Tables, pictures and boxes keep their keys from Jupyter, so it is handed this one from outside the view.
+  function save(event) {
+    if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    root.parentElement.dispatchEvent(new KeyboardEvent("keydown", event));
+  }
 
   function listen() {
     const own = (event, selector) => event.target.closest?.(selector)?.closest(".onnxlab") === root;
@@ -51,6 +72,8 @@ function render({ model, el }) {
     on("input", "textarea, select", doubt);
     on("click", ".onnxlab-controls button", doubt);
     for (const type of ["keydown", "change", "blur"]) on(type, ".onnxlab-controls", doubt);
+    on("keydown", "input[type=text]", submit);
+    root.addEventListener("keydown", save, { ...options, capture: true });
     on("pointerdown", ".widget-slider", () => document.addEventListener("pointerup", doubt, { once: true }));
     on("click", ".onnxlab-once", (event) => event.detail > 1 && event.stopPropagation());
     on("onnxlab-chosen", "*", () => root.querySelector(".onnxlab-viewer")?.scrollIntoView({ block: "nearest" }));

@@ -68,7 +68,9 @@ def test_edges_show_the_sizes_that_were_fed():
 
 
 def test_an_inputs_edge_shows_what_was_fed():
-    assert {shape for *_, shape in picture(explore(RELU, ABS)).graph.edges(data="shape")} == {"2×4"}
+    view = explore(RELU, ABS)
+    (blamed,) = view.comparison.feed().values()
+    assert {shape for *_, shape in picture(view).graph.edges(data="shape")} == {f"{len(blamed)}×4"}
 
 
 def test_a_requirement_fades_the_tolerances_that_it_replaces():

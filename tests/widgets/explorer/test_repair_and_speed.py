@@ -1,6 +1,7 @@
 import re
 import threading
 
+import ipywidgets as w
 import pytest
 from widgets.handling import boxes, click_box, control, of_type, open_tab, rows, send, text, the_map, words
 
@@ -28,7 +29,7 @@ def test_a_repair_from_its_target_to_two_saved_models(pair, tmp_path, monkeypatc
     assert onnxlab.compare(pair[0], "main_graph_repaired.onnx", samples=2, max_rel_l2=target)
 
     send(next(each for each in of_type(view, Drawing) if each.fixed), key="0", side="both")
-    assert "Mismatch With 0 pieces restored" in text(view)
+    assert "Mismatch With 0 pieces changed" in text(view)
     control(view, "path").value = "first.onnx"
     control(view, "Save").click()
     assert "does not meet the target" in text(view) and onnxlab.compare(pair[1], "first.onnx", samples=1)
@@ -46,13 +47,13 @@ def test_a_stopped_repair_keeps_the_best_so_far(pair):
     view = explore(*pair, samples=1, synchronous=False)
     open_tab(view, "Repair")
     growing, stopped = threading.Event(), threading.Event()
-    chart = next(each for each in of_type(view, Drawing) if each.fixed)
+    chart = next(each for each in of_type(view, w.Tab)[0].children[-2].children if isinstance(each, Drawing))
     chart.observe(lambda change: change.new and (growing.set(), stopped.wait(60)), "value")
     control(view, "Repair").click()
     assert growing.wait(60)
     control(view, "Stop here").click()
     stopped.set()
-    assert view.comparison is not None and "best so far" in text(view) and "restored:" in text(view)
+    assert view.comparison is not None and "best so far" in text(view) and "changed:" in text(view)
     view.close()
 
 

@@ -45,7 +45,12 @@ def test_a_syntax_error_leaves_the_last_good_result():
 
 def test_no_match_shows_counts_and_near_misses(recwarn):
     lab = PatternLab(MODEL, "s = Sigmoid(x)\ny = Mull(x, s)")
-    for expected in ("0 matches", "2 s = Sigmoid(x) 0 y = Mull(x, s)", "expected Mull, found Mul", "'Mul'?"):
+    for expected in (
+        "0 matches",
+        "1 2 s = Sigmoid(x) 2 0 y = Mull(x, s)",
+        "expected Mull, found Mul",
+        "'Mul'?",
+    ):
         assert expected in text(lab)
     assert picture(lab).caption == "Near miss on line 2"
     # Old versions of ipywidgets and matplotlib warn of their own dependencies.
