@@ -44,9 +44,8 @@ def clicks(drawing, depth):
 
 
 def seed_moves(view):
-    """Each move is followed by the bare runs: the same samples through two loaded sessions."""
+    """Each move is followed by the bare runs: the same samples through two loaded, optimized sessions."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.force_spinning_stop", "1")
     sessions = [onnxruntime.InferenceSession(minilm(form), options) for form in ("float", "quantized")]
     moves, runs = [], []

@@ -56,7 +56,7 @@ def test_no_verdict_of_the_lab_outlives_its_state(lab):
     button(view, "Resume").click()
     expect(saved(output)).to_contain_text(re.compile("Overall.*✗ Mismatch"))
 
-    view.get_by_label("starter").select_option("rules.fuse_gelu")
+    view.get_by_label("starter").select_option("rules.gelu")
     expect(view).to_contain_text("of the closest of")
     assert view.locator(".onnxlab-bench .onnxlab-text pre").inner_text().count("\n") < 12
     gutter = "line => getComputedStyle(line, '::before').content"
