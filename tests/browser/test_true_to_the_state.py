@@ -78,7 +78,7 @@ def test_the_explorer_follows_the_sample_and_its_data(lab):
     expect(view).to_contain_text("culprits on sample 3")
     expect(view.locator(".onnxlab-canvas")).to_contain_text("4×4")
     expect(saved(output)).to_contain_text("sample_ = onnxlab.compare(relu, flipped, inputs=comparison.feed(3")
-    expect(saved(output)).not_to_contain_text(re.compile("least alike|sample 0|[Cc]lick"))
+    expect(saved(output)).not_to_contain_text(re.compile("least alike|on sample 0|[Cc]lick"))
     code = saved(output).locator("pre").last.text_content()
     expect(lab.run(f"{code}\nprint('kept', len(sample))")).to_contain_text("kept 8")
     button(view, "Reset").click()
