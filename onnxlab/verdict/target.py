@@ -13,7 +13,8 @@ from onnxlab.runners import Timeout
 from onnxlab.runners.pool import borrow
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.changes import Changes
-from onnxlab.verdict.execution.executor import LocalExecutor, Task
+from onnxlab.verdict.execution.executor import LocalExecutor
+from onnxlab.verdict.execution.task import Task
 from onnxlab.verdict.judging.criteria import Criteria, Finding
 from onnxlab.verdict.judging.judge import Judge, is_share
 from onnxlab.verdict.records import Context, Evidence, Sample, Trial

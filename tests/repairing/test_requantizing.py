@@ -205,7 +205,7 @@ def test_a_quarter_of_the_rows_is_held_out(pair, batch_size):
     assert mended and mended.comparison.scores.rows.tolist() == [100]
     held, searched = mended.comparison.scores["mean"][0], mended.steps.figure.iloc[-1]
     assert f"{round(100 * held)} of 100 predictions agree" in mended.reason
-    assert f"100 rows held out; on the 300 that the search used, top1 is {searched:.3g}" in mended.reason
+    assert f"100 rows held out; on the 300 that the search used, top1 is {searched:.6g}" in mended.reason
     assert mended.times.model.tolist() == ["A", "B", "mended"] and " for B and " in mended.reason
 
 
