@@ -95,6 +95,7 @@ def test_subtle_faults_do_not_hold(before, after):
 VECTOR, BATCH = "float[4] x", "float[3,2,4] x"
 SLICE = "s = Slice(x, zero, end, zero) y = Sin(s)"
 INDICES = {"zero": np.int64([0]), "end": np.int64([512])}
+ROWS, PICKS = "p = Gather(x, i) q = Gather(x, j) y = Sub(p, q)", {"i": np.int64(0), "j": np.int64(1)}
 # A model to learn from, the change, a model that the rule must rewrite, and some that it must not harm.
 ELSEWHERE = {
     "rank": (
@@ -134,6 +135,14 @@ ELSEWHERE = {
         "y = Abs(x) => y = x",
         model("s = Sigmoid(x) r = Abs(s) y = Cos(r)"),
         model("s = Tanh(x) r = Abs(s) y = Sin(r)"),
+    ),
+    "an axis of a vector": (
+        model(ROWS, "float[2] x", "float y", **PICKS),
+        "p = Gather(x, 0); q = Gather(x, 1) => "
+        "u, v = Split(x, [1, 1]); p = Squeeze(u, [0]); q = Squeeze(v, [0])",
+        model(ROWS.replace("Sub", "Div"), "float[2] x", "float y", **PICKS),
+        model(ROWS, "float[5,2] x", "float[?] y", **PICKS),
+        model(ROWS.replace("Gather(x, j)", "Gather<axis=1>(x, j)"), "float[2,2] x", "float[?] y", **PICKS),
     ),
     "unset attribute": (
         model("t = Transpose(x) u = Transpose(t) y = Sin(u)"),

@@ -74,12 +74,19 @@ def _precautions(
     passed_on = {explained[key] for key in fused}
     for guard in options:
         key = guard.keys[0]
-        if guard.text == TIE and used.isdisjoint(guard.keys):
+        if guard.text == TIE and not used.issuperset(guard.keys):
             yield guard  # B drops one of two like nodes, and their being alike is the likeliest reason.
         is_literal = guard.text == KEEP and not (key[0] == "a" and key in passed_on)
         is_rank = guard.text.startswith("rank({0}) == ") and key in derived
-        if (is_literal or is_rank) and all(map(guard.admits, passed)):
+        is_alias = is_literal and key.endswith("_axis") and _is_one_axis(key, excerpt.value(key), passed)
+        if is_alias or ((is_literal or is_rank) and all(map(guard.admits, passed))):
             yield guard
+
+
+def _is_one_axis(key: str, own: int | None, passed: list[Case]) -> bool:
+    """Whether the only other value that passed may be the same axis, counted from the other end."""
+    others = {case[key] for case in passed} - {own}
+    return own is not None and len(others) == 1 and (others.pop() < 0) != (own < 0)
 
 
 def _both(first: variations.Variation, second: variations.Variation, case: Case) -> Case:

@@ -182,6 +182,7 @@ def _other_shapes(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
     keys, inputs = _shaped(excerpt), excerpt.keys("x")
     for chosen in dict.fromkeys((tuple(inputs), tuple(keys), *((key,) for key in keys))):
         yield partial(_reshaped, chosen, lambda shape: [2, *shape])
+        yield partial(_reshaped, chosen, lambda shape: [9, *shape])
         yield partial(_reshaped, chosen, lambda shape: [1, *shape])
         yield partial(_reshaped, chosen, lambda shape: [*shape, 1])
         yield partial(_reshaped, chosen, lambda shape: [*shape, *shape[-1:]])
