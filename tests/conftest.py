@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from importlib.metadata import version
 
 import pytest
 from support import real_models, real_pairs, unavailable
@@ -34,7 +35,14 @@ def _downloaded(find, names):
 @pytest.fixture(scope="session")
 def minilm():
     """`minilm(form)` is the path of that form of MiniLM."""
-    return _downloaded(real_models.minilm, ["float", "quantized"])
+    find = _downloaded(real_models.minilm, ["float", "quantized"])
+
+    def path(form="float"):
+        if form == "float16" and version("onnxruntime").startswith("1.23."):
+            pytest.skip("A plain session of ONNX Runtime 1.23 cannot load this form")
+        return find(form)
+
+    return path
 
 
 @pytest.fixture(scope="session")
