@@ -11,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from onnxlab.checking import Check, check
     from onnxlab.comparing import Comparison, Variants, bisect_optimizers, compare, compare_all
     from onnxlab.diffing import Diff, diff
     from onnxlab.graph import Graph
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from onnxlab.widgets import PatternLab, explore
 
 __all__ = [
+    "Check",
     "Comparison",
     "Diff",
     "Graph",
@@ -40,6 +42,7 @@ __all__ = [
     "Runtime",
     "Variants",
     "bisect_optimizers",
+    "check",
     "compare",
     "compare_all",
     "diff",
@@ -52,6 +55,7 @@ __all__ = [
 _MODULES = ("compat", "examples", "rules", "testing")
 _HOMES = {
     "graph": ("Graph",),
+    "checking": ("Check", "check"),
     "comparing": ("Comparison", "Variants", "bisect_optimizers", "compare", "compare_all"),
     "patterns": ("Matches", "Pattern", "Rewrite", "rewrite"),
     "profiling": ("Profile", "profile"),

@@ -1,0 +1,60 @@
+"""`batch`: a row's result depends neither on its place nor on the other rows."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from onnxlab.checking.examinee import Examinee, Values, row_of
+from onnxlab.checking.finding import Finding, Skipped
+from onnxlab.checking.refeeding import ALL, Call, Places, Way, examine
+from onnxlab.graph.analysis import traits, uses
+from onnxlab.runners import ModelRunner
+
+_ROWS = 3  # of a batch that has to be made up
+_MOST_ROWS = 4  # of one sample, that are fed alone
+
+
+@dataclass
+class RowsAlone(Way):
+    axes: Mapping[str, int]
+    name = "each row alone"
+
+    def rows(self, feed: Values) -> int:
+        return min(feed[name].shape[axis] for name, axis in self.axes.items())
+
+    def calls(self, feed: Values, runner: ModelRunner) -> Iterator[Call]:
+        rows = self.rows(feed)
+        for row in np.unique(np.linspace(0, rows - 1, _MOST_ROWS).round().astype(int)).tolist():
+            yield Call(row_of(feed, self.axes, row), partial(_places, row, rows))
+
+    def judges(self, name: str, plain: np.ndarray, other: np.ndarray) -> bool:
+        """A loss, or one list of all rows' detections, is no row's result."""
+        return [alone for size, alone in zip(plain.shape, other.shape, strict=True) if size != alone] == [1]
+
+
+def _places(row: int, rows: int, size: int, alone: int) -> list[tuple[Places, Places]]:
+    """An axis may hold the rows merged with the heads or the tokens, in either order."""
+    if size == alone:
+        return [(ALL, ALL)]
+    guesses = slice(row * alone, (row + 1) * alone), slice(row, None, rows)
+    return [(each, ALL) for each in guesses if size == rows * alone]
+
+
+def check(examinee: Examinee) -> Finding:
+    if examinee.batch is None:
+        raise Skipped("No dynamic dimension is a batch.")
+    way = RowsAlone(examinee.row_axes)
+    for name in (name for name, axis in way.axes.items() if axis == 0):
+        for node, position in uses.consumers(examinee.model, examinee.model.main, name):
+            if node.op in traits.RECURRENT_OPERANDS and not position and not node.attributes.get("layout"):
+                raise Skipped(f"The first axis of {name!r} is time, and no dimension is named as the batch.")
+    samples = [feed for feed in examinee.samples if way.rows(feed) > 1]
+    if not samples:
+        names = (str(examinee.shapes[name][axis]) for name, axis in way.axes.items())
+        samples = [examinee.resized(dict.fromkeys(names, _ROWS), keeps_data=False)]
+    if way.rows(samples[0]) < 2:
+        raise Skipped("dims leaves the batch only one row.")
+    holds = "A row gives the same result alone as in a batch."
+    return examine(examinee, way, samples, holds, "When a row is fed alone")

@@ -1,0 +1,54 @@
+"""What was found about one property."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from onnxlab.comparing import Comparison, compare
+from onnxlab.graph import Model, Node
+
+
+class Skipped(Exception):
+    """A property does not apply. The message says why."""
+
+
+@dataclass
+class Experiment:
+    """The arguments of the comparison behind a finding. It runs on first use."""
+
+    a: Model
+    b: Model | Callable[..., Any]
+    options: Mapping[str, Any]
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        return compare(self.a, self.b, **self.options)
+
+    def effect(self) -> str:
+        """The size of the difference in the worst output, or else the verdict's own sentence."""
+        outputs = self.comparison.outputs
+        measured = outputs[(outputs.status == "mismatch") & (outputs.max_abs > 0)]
+        if measured.empty:
+            return self.comparison.reason.rstrip(".")
+        worst = measured.sort_values("rel_l2").iloc[-1]
+        return f"{worst.name_a!r} changes by up to {worst.max_abs:.3g} (rel_l2 {worst.rel_l2:.2g})"
+
+
+class Finding(NamedTuple):
+    """A row of `findings`, and what lies behind it."""
+
+    status: Literal["holds", "fails", "risk", "skipped"]
+    detail: str
+    node: str = ""
+    experiment: Experiment | None = None
+    keep_float32: Sequence[str] = ()
+
+
+def name_of(node: Node | None) -> str:
+    """A node without a name goes by its first output."""
+    return (node.name or node.id) if node else ""
+
+
+def starting_at(node: Node | None) -> str:
+    return f" It starts at a {node.op} node." if node else ""

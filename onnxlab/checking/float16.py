@@ -1,0 +1,100 @@
+"""`float16`: no tensor would overflow or vanish in float16."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from onnxlab.checking.examinee import Examinee
+from onnxlab.checking.finding import Finding, Skipped, name_of
+from onnxlab.graph import Model, Node
+from onnxlab.graph.analysis import flow, traits
+from onnxlab.graph.analysis.traits import Trait
+from onnxlab.graph.names import FreshNames
+from onnxlab.wording import count
+
+_LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_subnormal)
+# A tensor that goes this low holds a mask. The converter clamps its constant, and it blocks all the same.
+_MASKED: dict[int, float] = {TensorProto.FLOAT: -9e8, TensorProto.FLOAT16: -65_000}
+_MOST_LISTED = 12
+
+
+def check(examinee: Examinee) -> Finding:
+    model = examinee.session.flat
+    if any(traits.has(node.op, Trait.QUANTIZES) and traits.decides(node) for node in model.nodes):
+        raise Skipped("The model's activations are quantized.")
+    from_values = flow.from_inputs(model)
+    made = (name for node in model.main.order for name in node.outputs)
+    found = examinee.element_types([n for n in (*model.fed_inputs, *made) if (model.main, n) in from_values])
+    # In a model that has been converted, what is still float32 was kept so on purpose.
+    type_ = TensorProto.FLOAT16 if TensorProto.FLOAT16 in found.values() else TensorProto.FLOAT
+    names = [name for name in found if found[name] == type_]
+    if not names:
+        raise Skipped("No tensor is float32 or float16.")
+    peaks = dict(zip(names, _peaks(examinee, names, type_), strict=True))
+    lost = [name for name, peak in peaks.items() if peak > _LARGEST or 0 < peak < _SMALLEST]
+    narrow = _rounded(model, set(names)) if type_ == TensorProto.FLOAT else model
+    experiment = examinee.experiment(narrow, examinee.samples)
+    if not lost:
+        detail = f"The largest value in {count(len(names), 'tensor')} is {max(peaks.values()):.3g}."
+        if any(traits.has(node.op, Trait.WEIGHTED) for node in model.nodes if node.scope.owner):
+            raise Skipped(f"Layers inside an If or a loop cannot be measured. {detail}")
+        return Finding("holds", detail, "", experiment)
+    first, peak = lost[0], peaks[lost[0]]
+    touching = set(lost)
+    nodes = [
+        node
+        for node in model.main.order
+        if not touching.isdisjoint((*node.outputs, *node.reads)) and not traits.has(node.op, Trait.MEASURES)
+    ]
+    fate = (
+        f"reaches {peak:.3g}, and overflows" if peak > _LARGEST else f"stays below {peak:.3g}, and vanishes"
+    )
+    detail = f"{first!r} {fate} in float16. {_remedy(nodes)}"
+    node = model.main.producers.get(first, nodes[0] if nodes else None)
+    return Finding("risk", detail, name_of(node), experiment, [each.name for each in nodes if each.name])
+
+
+def _peaks(examinee: Examinee, names: Sequence[str], type_: int) -> list[float]:
+    """Each tensor's largest magnitude over all samples."""
+    with examinee.session.tapped(names, _extremes) as runner:
+        ends = np.array([[each.ravel() for each in runner.run(feed).values()] for feed in examinee.samples])
+    has_elements = ends[..., :1] <= ends[..., 1:]
+    counts = has_elements & (ends > _MASKED[type_]) & (np.isfinite(ends) | (type_ == TensorProto.FLOAT16))
+    return np.where(counts, np.abs(ends), 0).max(axis=(0, 2)).tolist()
+
+
+def _extremes(tensor: str, figure: str) -> Iterator[NodeProto]:
+    wide, flat, low, high = (f"{figure}_{part}" for part in ("wide", "flat", "low", "high"))
+    yield helper.make_node("Cast", [tensor], [wide], to=TensorProto.FLOAT)
+    yield helper.make_node("Flatten", [wide], [flat], axis=0)
+    yield helper.make_node("ReduceMin", [flat], [low])
+    yield helper.make_node("ReduceMax", [flat], [high])
+    yield helper.make_node("Concat", [low, high], [figure], axis=1)
+
+
+def _remedy(nodes: Sequence[Node]) -> str:
+    """In the words of `convert_float_to_float16`, which can block a node without a name only by its type."""
+    names = [node.name for node in nodes if node.name]
+    arguments = [f"node_block_list={names if len(names) <= _MOST_LISTED else 'check.keep_float32'}"] * bool(
+        names
+    )
+    if nameless := sorted({node.op for node in nodes if not node.name}):
+        arguments.append(f"op_block_list={nameless}")
+    return f"Keep {count(len(nodes), 'node')} in float32: {', '.join(arguments)}."
+
+
+def _rounded(model: Model, names: Collection[str]) -> Model:
+    """The model with these results rounded to float16, and otherwise as it is."""
+    proto, fresh = model.copy_proto(), FreshNames()
+    del proto.graph.node[:]
+    for node in model.main.order:
+        proto.graph.node.append(node.proto)
+        copy = proto.graph.node[-1]
+        for slot, name in enumerate(node.outputs):
+            if name in names:
+                wide, narrow = fresh(model, f"{name}_exact"), fresh(model, f"{name}_float16")
+                copy.output[slot] = wide
+                proto.graph.node.append(helper.make_node("Cast", [wide], [narrow], to=TensorProto.FLOAT16))
+                proto.graph.node.append(helper.make_node("Cast", [narrow], [name], to=TensorProto.FLOAT))
+    return model.derive(proto)
