@@ -12,10 +12,11 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 
-from onnxlab.cli.flags import Parser, compare_options, refuse_for_variants
+from onnxlab.cli.flags import Parser, check_options, compare_options, refuse_for_variants
 from onnxlab.errors import ModelError, OnnxLabError, OptionError
 from onnxlab.views import naming
 from onnxlab.widgets import PatternLab, explore
+from onnxlab.widgets.checklist import Checklist
 from onnxlab.widgets.common.panel import Panel, running_cell
 from onnxlab.widgets.common.variables import Variable
 from onnxlab.widgets.variants import VariantsView
@@ -47,9 +48,9 @@ class OnnxMagics(Magics):
         """Diff and compare two ONNX models: `%onnxdiff A B`. See `%onnxdiff --help`."""
         parser = Parser(
             "%onnxdiff",
-            "Diff and compare two ONNX models, or judge several variants against the first.",
+            "Diff and compare two ONNX models, judge several against the first, or check one against itself.",
             "--inputs, --preprocess and --postprocess also take a $variable. x = %onnxdiff A B gives x.diff "
-            "and x.comparison, and x = %onnxdiff A B C gives x.variants.",
+            "and x.comparison, x = %onnxdiff A B C gives x.variants, and x = %onnxdiff A gives x.check.",
         )
         parser.add_argument(
             "models", nargs="*", metavar="A B", help=f"the reference, then the others: {_MODEL}"
@@ -59,12 +60,15 @@ class OnnxMagics(Magics):
             flags = parser.parse_intermixed_args(arguments.words)
             if flags.help:
                 return print(parser.format_help())
-            if len(flags.models) < 2:
-                parser.error(f"Give two models or more, not {len(flags.models)}")
+            if not flags.models:
+                parser.error("Give one model to check, or two models or more to compare")
             options = compare_options(flags, arguments.value)
             if flags.inputs:
                 options["inputs"] = arguments.value(flags.inputs)
-            a, b, *more = map(arguments.value, flags.models)
+            a, *others = map(arguments.value, flags.models)
+            if not others:
+                return self._shown(Checklist(a, **check_options(flags, options)))
+            b, *more = others
             if more:
                 refuse_for_variants(flags)
                 try:

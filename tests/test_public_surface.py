@@ -33,7 +33,8 @@ def members(owner):
 
 
 def names():
-    results = "Comparison", "Diff", "Matches", "Profile", "Repair", "Rewrite", "Variants"  # made by calls
+    # These are made by calls.
+    results = "Check", "Comparison", "Diff", "Matches", "Profile", "Repair", "Rewrite", "Variants"
     for suffix in MODULES:
         module = import_module(f"onnxlab{suffix}")
         for name in module.__all__:
@@ -67,6 +68,7 @@ def tables(a, b):
             onnxlab.rewrite(a, RULE),
             onnxlab.repair(a, b),
             onnxlab.profile(a, b, runs=1),
+            onnxlab.check(a, properties="sizes"),
         )
         for name in dir(owner)
         if not name.startswith("_")

@@ -19,8 +19,8 @@ from onnxlab.runners import ModelRunner, Runtime
 from onnxlab.runners.pool import borrow
 from onnxlab.verdict.options import Tolerances
 from onnxlab.verdict.pipeline import gather
-from onnxlab.verdict.steps.warming import WarmFeeds
 from onnxlab.verdict.referee.plan import without_calls
+from onnxlab.verdict.steps.warming import WarmFeeds
 
 Values = dict[str, Any]  # by input or output name
 

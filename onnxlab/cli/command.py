@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from onnxlab.cli import git
-from onnxlab.cli.flags import Parser, compare_options, refuse_for_variants
+from onnxlab.cli.flags import Parser, check_options, compare_options, refuse_for_variants
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.files import report_path, spare, typed_path
 from onnxlab.wording import plain, quote
@@ -50,6 +50,8 @@ def _status(arguments: Sequence[str], change: git.Change | None) -> int:
         if change is not None:
             return _run_for_git(change, flags)
         a, *others = _models(parser, flags)
+        if not others:
+            return _run_check(a, flags)
         return _run(a, others[0], flags) if len(others) == 1 else _run_variants(a, others, flags)
     except OnnxLabError as error:
         if flags.json:
@@ -67,14 +69,14 @@ def _status(arguments: Sequence[str], change: git.Change | None) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "onnxdiff",
-        "Show what changed between two ONNX models, and whether they still compute the same.",
+        "Show what changed between two ONNX models, and whether they still compute the same. "
+        "One model is checked against itself.",
         "Exit status: 0 on a match, 1 on a mismatch, 2 for trouble or an inconclusive run. "
-        "With --no-run, 0 means the same graph. With several variants, 0 means that all match.",
+        "With --no-run, 0 means the same graph. With several variants, 0 means that all match. "
+        "With one model, 0 means that no property fails.",
     )
-    parser.usage = "onnxdiff A B [B2 ...] [options]"
-    parser.add_argument(
-        "models", nargs="*", metavar="A B", help="the reference model, then one or more others"
-    )
+    parser.usage = "onnxdiff A [B ...] [options]"
+    parser.add_argument("models", nargs="*", metavar="A B", help="the reference model, then any others")
     form = parser.add_mutually_exclusive_group().add_argument
     form("--json", action="store_true", help="print JSON instead of tables")
     form("--markdown", action="store_true", help="print Markdown, for a pull request's comment")
@@ -101,9 +103,16 @@ def _parser() -> Parser:
 def _models(parser: Parser, flags: argparse.Namespace) -> list[str]:
     models = iter(flags.models)
     a, b = flags.onnx_a or next(models, None), flags.onnx_b or next(models, None)
-    if a is None or b is None:
-        parser.error("give two models or more")
-    return [a, b, *models]
+    if a is None or (b is None and flags.onnx_a):
+        parser.error("give one model to check, or two models or more to compare")
+    return [a] if b is None else [a, b, *models]
+
+
+def _run_check(model: str, flags: argparse.Namespace) -> int:
+    from onnxlab.cli import checking
+
+    passes = checking.run(model, check_options(flags, _options(flags)), flags, _printer(flags))
+    return MATCH if passes else MISMATCH
 
 
 def _run_variants(a: str, others: Sequence[str], flags: argparse.Namespace) -> int:

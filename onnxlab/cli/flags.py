@@ -14,6 +14,10 @@ _PASSED_ON = (
     *("seed", "inputs", "atol", "rtol", "max_rel_l2", "min_cosine"),
     *("search", "batch_size", "labels", "require", "metrics", "class_axis", "threshold", "steps"),
 )
+_FOR_TWO = (
+    *("no_run", "layers", "repair", "profile", "minimize", "labels", "require", "metrics", "class_axis"),
+    *("holdout", "restore_only", "threshold", "postprocess", "steps", "engine_a"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -84,6 +88,15 @@ def compare_options(flags: argparse.Namespace, value: Callable[[str], Any] = str
     for_b = {name: given for name, given in (for_b | {"config": dict(flags.config_b or ())}).items() if given}
     options["runtime_b"] = Runtime(**for_b) if for_b else None
     return {name: value for name, value in options.items() if value is not None}
+
+
+def check_options(flags: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `check`, from those of `compare`. The flags for B's runtime set the only one."""
+    for name in _FOR_TWO:
+        if getattr(flags, name, None) or (name == "no_run" and not getattr(flags, "ort", 1)):
+            spelt = "metric" if name == "metrics" else name.replace("_", "-")
+            raise OptionError(f"--{spelt} is for two models. Leave it out, or give a second model.")
+    return {"runtime" if name == "runtime_b" else name: value for name, value in options.items()}
 
 
 def refuse_for_variants(flags: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onnxlab.checking import Check, check
 from onnxlab.comparing import Comparison, compare
 from onnxlab.diffing import diff
 from onnxlab.errors import RunError
@@ -58,4 +59,23 @@ def assert_outputs_close(a: ModelLike, b: ModelLike, **options: Any) -> Comparis
             trouble.append(Sentence("No culprits could be found", str(error)))
         seed = Remark(f"seed={options.get('seed', 0)}")
         raise AssertionError(as_text([*describe(result), *trouble, seed]))
+    return result
+
+
+def assert_consistent(model: ModelLike, **options: Any) -> Check:
+    """Fail if a property of `check(model, **options)` fails, and name its node. A risk is no failure.
+
+    Args:
+        model: The model under test.
+        **options: Those of `check`.
+
+    Raises:
+        AssertionError: A property fails. The message has all findings.
+
+    Example:
+        >>> assert_consistent(export(module), properties=["sizes", "batch"])
+    """
+    result = check(model, **options)
+    if not result:
+        raise AssertionError(as_text([*describe(result), Remark(f"seed={options.get('seed', 0)}")]))
     return result

@@ -45,7 +45,8 @@ def encoder(ignoring=None, length="length", real="mask"):
 def training():
     ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
     text = """g (float[batch,4] x) => (float[batch,4] y) { h = MatMul(x, w)
-        [norm] n, mean, variance = BatchNormalization<training_mode = 1>(h, scale, bias, m, v) y = Tanh(n) }"""
+        [norm] n, mean, variance = BatchNormalization<training_mode = 1>(h, scale, bias, m, v)
+        y = Tanh(n) }"""
     return model(text, w=SQUARE, scale=ones, bias=zeros, m=zeros + 0.5, v=ones * 2)
 
 
@@ -98,7 +99,8 @@ def test_a_table_of_positions_is_a_limit_and_no_failure():
 
 def test_a_stride_is_a_limit_and_no_failure():
     text = """g (float[1,1,h,w] x) => (float[1,1,h,w] y) <float[4] twice = {1, 1, 2, 2}> {
-        small = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) up = Resize(small, , twice) y = Add(x, up) }"""
+        small = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+        up = Resize(small, , twice) y = Add(x, up) }"""
     row = finding(parse(text), "sizes")
     assert row.status == "holds" and "stride" in row.detail
 
@@ -116,7 +118,8 @@ def test_batch_statistics_in_training_mode():
 
 
 def test_rows_are_found_behind_a_merged_axis_and_in_single_rows_of_data():
-    text = """g (float[batch,3,4] x) => (float[batch,3,4] y) <int64[2] flat = {-1, 4}, int64[3] back = {3, -1, 4}> {
+    text = """g (float[batch,3,4] x) => (float[batch,3,4] y)
+        <int64[2] flat = {-1, 4}, int64[3] back = {3, -1, 4}> {
         t = Transpose<perm = [1, 0, 2]>(x) f = Reshape(t, flat) [quantize] q, s, z = DynamicQuantizeLinear(f)
         d = DequantizeLinear(q, s, z) r = Reshape(d, back) y = Transpose<perm = [1, 0, 2]>(r) }"""
     row = finding(parse(text), "batch", inputs={"x": np.ones((1, 3, 4), np.float32)})
@@ -198,8 +201,8 @@ def test_a_mask_is_no_overflow():
     [
         "q = QuantizeLinear(x, s, u) [layer] r = QLinearMatMul(q, s, u, w, s, i, big, u) y = Cast<to = 1>(r)",
         *(
-            f"q = QuantizeLinear(x, s, {zero}) d = DequantizeLinear(q, s, {zero}) e = DequantizeLinear(w, s, i)"
-            "[layer] y = MatMul(d, e)"
+            f"q = QuantizeLinear(x, s, {zero}) d = DequantizeLinear(q, s, {zero}) "
+            "e = DequantizeLinear(w, s, i) [layer] y = MatMul(d, e)"
             for zero in "ui"
         ),
     ],

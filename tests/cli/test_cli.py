@@ -60,7 +60,9 @@ def test_exit_status(arguments, status):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("a", "two models"),
+        ("", "two models"),
+        ("a --layers", "two models"),
+        ("a --class-axis 1", "two models"),
         ("a a a --layers", "two models"),
         ("a nowhere", "no such file"),
         ("a a --dim N", "NAME=N"),
