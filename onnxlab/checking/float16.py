@@ -17,6 +17,7 @@ _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16
 # A tensor that goes this low holds a mask. The converter clamps its constant, and it blocks all the same.
 _MASKED: dict[int, float] = {TensorProto.FLOAT: -9e8, TensorProto.FLOAT16: -65_000}
 _MOST_LISTED = 12
+_CONVERTER = "OnnxModel.convert_float_to_float16"  # The bare function casts between two kept nodes.
 
 
 def check(examinee: Examinee) -> Finding:
@@ -74,14 +75,14 @@ def _extremes(tensor: str, figure: str) -> Iterator[NodeProto]:
 
 
 def _remedy(nodes: Sequence[Node]) -> str:
-    """In the words of `convert_float_to_float16`, which can block a node without a name only by its type."""
+    """The converter can block a node without a name only by its type."""
     names = [node.name for node in nodes if node.name]
     arguments = [f"node_block_list={names if len(names) <= _MOST_LISTED else 'check.keep_float32'}"] * bool(
         names
     )
     if nameless := sorted({node.op for node in nodes if not node.name}):
         arguments.append(f"op_block_list={nameless}")
-    return f"Keep {count(len(nodes), 'node')} in float32: {', '.join(arguments)}."
+    return f"Keep {count(len(nodes), 'node')} in float32: give {_CONVERTER} {', '.join(arguments)}."
 
 
 def _rounded(model: Model, names: Collection[str]) -> Model:

@@ -38,9 +38,9 @@ STATUSES = {
     "inherited": Look(BLUE, "↓"),
     **dict.fromkeys(("harmless", "cancelled"), Look(GREY, "≈")),
     **dict.fromkeys(("agrees", "holds"), TONES["good"]),
-    "warning": TONES["warn"],
+    **dict.fromkeys(("warning", "risk"), TONES["warn"]),
     "unreached": Look(ORANGE, "?"),
-    **dict.fromkeys(("failed", "shape", "type", "nonfinite", "differs"), TONES["bad"]),
+    **dict.fromkeys(("failed", "fails", "shape", "type", "nonfinite", "differs"), TONES["bad"]),
 }
 
 
