@@ -52,8 +52,7 @@ def check(examinee: Examinee) -> Finding:
                 raise Skipped(f"The first axis of {name!r} is time, and no dimension is named as the batch.")
     samples = [feed for feed in examinee.samples if way.rows(feed) > 1]
     if not samples:
-        names = (str(examinee.shapes[name][axis]) for name, axis in way.axes.items())
-        samples = [examinee.resized(dict.fromkeys(names, _ROWS), keeps_data=False)]
+        samples = [examinee.resized(examinee.with_rows(_ROWS), keeps_data=False)]
     if way.rows(samples[0]) < 2:
         raise Skipped("dims leaves the batch only one row.")
     holds = "A row gives the same result alone as in a batch."

@@ -132,6 +132,10 @@ class Examinee:
                 found[name] = shape.index(self.batch) if self.batch in shape else alike[0]
         return found
 
+    def with_rows(self, rows: int) -> dict[str, int]:
+        """The sizes for a batch of that many."""
+        return {str(self.shapes[name][axis]): rows for name, axis in self.row_axes.items()}
+
     def element_types(self, names: Sequence[str]) -> dict[str, int]:
         """onnx's inference stops at a runtime's own operators, so the engine is asked for the rest."""
         found = {name: types.element_type(self.session.flat.type_of(name)) for name in names}

@@ -106,13 +106,12 @@ def _of_mask(examinee: Examinee, mask: str, rows: list[Values], holds: str) -> F
 
 def _axes(examinee: Examinee, mask: str, feed: Values) -> dict[str, int]:
     """The inputs that share the name of the mask's length; or else, those that share its size."""
-    shapes, size = examinee.shapes, examinee.shapes[mask][1]
-    named = {name: shape.index(size, 1) for name, shape in shapes.items() if size in shape[1:]}
-    if len(named) > 1:
-        return named
-    length = feed[mask].shape[1]
-    fed = {name: np.shape(feed[name]) for name in shapes}
-    return {name: shape.index(length, 1) for name, shape in fed.items() if length in shape[1:]}
+    size, length = examinee.shapes[mask][1], feed[mask].shape[1]
+    axes = [
+        (name, axis) for name in examinee.shapes for axis, n in enumerate(np.shape(feed[name])) if n == length
+    ]
+    named = [(name, axis) for name, axis in axes if examinee.shapes[name][axis : axis + 1] == (size,)]
+    return {name: axis for name, axis in reversed(named if len(named) > 1 else axes) if axis}
 
 
 def _reads_lengths(model: Model, mask: str) -> bool:

@@ -19,6 +19,7 @@ from onnxlab.runners import OutOfMemory, Timeout
 from onnxlab.wording import quoted
 
 _LONG = 513  # tokens: just past the commonest table of positions
+_COSTLY = 100  # From this size on, one row has to do.
 _BATCHES = (1, 2, 3, 5)
 
 
@@ -52,7 +53,11 @@ def outcome(examinee: Examinee, feed: Values) -> Outcome:
     }
     for name, value in outputs.items():
         declared = types.shape(examinee.model.main.declared.get(name))
-        if declared and isinstance(value, np.ndarray):
+        if not isinstance(value, np.ndarray) or (
+            name in examinee.pair.interfaces.a.wiring and not value.size
+        ):
+            continue  # A merged decoder returns nothing for the part of its cache that stays.
+        if declared:
             wanted = tuple(sizes.get(size) if isinstance(size, str) else size for size in declared)
             if types.shapes_clash(wanted, value.shape):
                 made, stated = types.shape_text(value.shape), types.shape_text(declared)
@@ -75,7 +80,7 @@ def check(examinee: Examinee) -> Finding:
     if not names:
         raise Skipped("No dimension is left dynamic. The outputs have their declared shapes.")
     said, done = [], set()
-    for name in names:
+    for name in sorted(names, key=lambda name: name != examinee.batch):  # The others rely on a batch of one.
         if name in done:
             continue
         size, group = examinee.first.sizes[name], [name]
@@ -100,6 +105,8 @@ def check(examinee: Examinee) -> Finding:
 def _at(examinee: Examinee, group: Sequence[str], size: int) -> Outcome:
     """A decoder need only take a prompt with an empty cache, and one token with a full one."""
     sizes, dimensions = dict.fromkeys(group, size), examinee.dimensions
+    if size >= _COSTLY and examinee.batch not in group:
+        sizes |= examinee.with_rows(1)
     found = outcome(examinee, examinee.resized(sizes))
     if found.error and (decoder := examinee.pair.interfaces.a.decoder) and dimensions.has_cache:
         if any(map(dimensions.is_cache, group)):

@@ -218,6 +218,22 @@ def test_saturation(body, weight, status):
         assert row.node == "layer" and "3.2e+04" in row.detail and "reduce_range" in row.detail
 
 
+def test_a_convolution_saturates():
+    text = """g (float[1,2,3,3] x) => (y) <float s = {1}, uint8 u = {0}, int8 i = {0}> {
+        q = QuantizeLinear(x, s, u) d = DequantizeLinear(q, s, u) e = DequantizeLinear(w, s, i)
+        [layer] y = Conv<pads = [1, 1, 1, 1]>(d, e) }"""
+    made = model(text, w=np.full((4, 2, 3, 3), 127, np.int8))
+    assert finding(made, "saturation", ranges={"x": (200, 255)}).node == "layer"
+
+
+def test_an_optimizer_that_changes_the_result():
+    text = """g (float[1,4] x) => (float[1,4] y) <float s = {0.5}, float t = {0.01}, uint8 o = {0}> {
+        q = QuantizeLinear(x, s, o) d = DequantizeLinear(q, s, o)
+        r = QuantizeLinear(d, t, o) e = DequantizeLinear(r, t, o) y = Neg(e) }"""
+    row = finding(parse(text), "optimizers")
+    assert row.status == "fails" and row.node in tuple("qdre") and "DoubleQDQPairsRemover" in row.detail
+
+
 def test_another_engine_has_no_levels():
     rows = check(encoder(1), runtime="reference").findings.set_index("property")
     assert (rows.status.optimizers, rows.node.padding) == ("skipped", "softmax1")
