@@ -107,9 +107,8 @@ def _of_mask(examinee: Examinee, mask: str, rows: list[Values], holds: str) -> F
 def _axes(examinee: Examinee, mask: str, feed: Values) -> dict[str, int]:
     """The inputs that share the name of the mask's length; or else, those that share its size."""
     size, length = examinee.shapes[mask][1], feed[mask].shape[1]
-    axes = [
-        (name, axis) for name in examinee.shapes for axis, n in enumerate(np.shape(feed[name])) if n == length
-    ]
+    fed = {name: np.shape(feed[name]) for name in examinee.shapes}
+    axes = [(name, axis) for name, shape in fed.items() for axis, each in enumerate(shape) if each == length]
     named = [(name, axis) for name, axis in axes if examinee.shapes[name][axis : axis + 1] == (size,)]
     return {name: axis for name, axis in reversed(named if len(named) > 1 else axes) if axis}
 
