@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxlab.checking import cache
 from onnxlab.checking.examinee import Examinee, Values, row_of
 from onnxlab.checking.finding import Finding, Skipped
 from onnxlab.checking.refeeding import ALL, Call, Places, Way, examine
@@ -51,9 +52,14 @@ def check(examinee: Examinee) -> Finding:
             if node.op in traits.RECURRENT_OPERANDS and not position and not node.attributes.get("layout"):
                 raise Skipped(f"The first axis of {name!r} is time, and no dimension is named as the batch.")
     samples = [feed for feed in examinee.samples if way.rows(feed) > 1]
-    if not samples:
-        samples = [examinee.resized(examinee.with_rows(_ROWS), keeps_data=False)]
+    samples = samples or [examinee.resized(examinee.with_rows(_ROWS), keeps_data=False)]
     if way.rows(samples[0]) < 2:
-        raise Skipped("dims leaves the batch only one row.")
+        decoder = examinee.pair.interfaces.a.decoder
+        if not decoder or examinee.batch in examinee.dimensions.requested:
+            raise Skipped(f"{examinee.batch!r} is set to one row.")
+        # GroupQueryAttention reads several rows of several tokens only while its cache is empty.
+        feed = samples[0] | {name: samples[0][name].repeat(_ROWS, axis) for name, axis in way.axes.items()}
+        feed[decoder.tokens] = np.stack([np.roll(ids, row) for row, ids in enumerate(feed[decoder.tokens])])
+        samples = [cache.as_prompt(examinee, feed)]
     holds = "A row gives the same result alone as in a batch."
     return examine(examinee, way, samples, holds, "When a row is fed alone")

@@ -51,13 +51,11 @@ def outcome(examinee: Examinee, feed: Values) -> Outcome:
         if isinstance(feed[input], np.ndarray)
         for name, size in zip(shape, feed[input].shape, strict=False)
     }
+    state = examinee.pair.interfaces.a.wiring
     for name, value in outputs.items():
         declared = types.shape(examinee.model.main.declared.get(name))
-        if not isinstance(value, np.ndarray) or (
-            name in examinee.pair.interfaces.a.wiring and not value.size
-        ):
-            continue  # A merged decoder returns nothing for the part of its cache that stays.
-        if declared:
+        # A merged decoder returns nothing for the part of its cache that stays.
+        if declared and isinstance(value, np.ndarray) and (value.size or name not in state):
             wanted = tuple(sizes.get(size) if isinstance(size, str) else size for size in declared)
             if types.shapes_clash(wanted, value.shape):
                 made, stated = types.shape_text(value.shape), types.shape_text(declared)
