@@ -106,7 +106,12 @@ class Examinee:
     def batch(self) -> str | None:
         """The dimension that counts the rows: one that is named so, or else a first axis."""
         dimensions = self.dimensions
-        named = (name for name in dimensions.names if _BATCH.search(name) and not name.endswith("]"))
+        in_tables = {size for shape in self.shapes.values() if len(shape) > 1 for size in shape}
+        named = (
+            name
+            for name in dimensions.names
+            if _BATCH.search(name) and not name.endswith("]") and (len(name) > 2 or name in in_tables)
+        )
         leading = (
             name
             for name in dimensions.names

@@ -26,11 +26,12 @@ class Experiment:
         return compare(self.a, self.b, **self.options)
 
     def effect(self) -> str:
-        """The size of the difference in the worst output, or else the verdict's own sentence."""
+        """How far the worst output is off. Where there is more to say, the verdict's sentence says it."""
         outputs = self.comparison.outputs
         measured = outputs[(outputs.status == "mismatch") & (outputs.max_abs > 0)]
-        if measured.empty:
-            return self.comparison.reason.rstrip(".")
+        if measured.empty or "differs" in list(self.comparison.edges.status):
+            reason = self.comparison.reason.rstrip(".")
+            return reason[:1].lower() + reason[1:] if reason[1:2].islower() else reason
         worst = measured.sort_values("rel_l2").iloc[-1]
         return f"{worst.name_a!r} changes by up to {worst.max_abs:.3g} (rel_l2 {worst.rel_l2:.2g})"
 
@@ -51,4 +52,4 @@ def name_of(node: Node | None) -> str:
 
 
 def starting_at(node: Node | None) -> str:
-    return f" It starts at a {node.op} node." if node else ""
+    return f" It starts at this {node.op} node." if node else ""

@@ -29,7 +29,7 @@ def repeatable(examinee: Examinee) -> Finding:
         finding = examine(examinee, Again(), examinee.samples, "", "In a second run")
         if finding.status == "fails" and finding.experiment:
             detail = (
-                f"In a second run, {finding.experiment.effect()}. A {drawing[0].op} node draws at random."
+                f"In a second run, {finding.experiment.effect()}. This {drawing[0].op} node draws at random."
             )
             return finding._replace(detail=detail, node=name_of(drawing[0]))
     threads = 2 if runtime.threads == 1 else 1
@@ -71,5 +71,5 @@ def _judged(experiment: Experiment, holds: str, when: str) -> Finding:
         if first := min(culprits, key=lambda each: places.get(each["name_a"], len(places)), default=None):
             node = first["node_a"] or first["name_a"]
             through = f", through {first['optimizer']}" if first["optimizer"] else ""
-            detail += f" It starts at a {first['op']} node{through}."
+            detail += f" It starts at this {first['op']} node{through}."
     return Finding("fails", detail, node, experiment)

@@ -131,6 +131,7 @@ def test_rows_are_found_behind_a_merged_axis_and_in_single_rows_of_data():
     [
         ("(float[batch,4] x) => (float[batch,4] y, float[1,1] z) { y = Relu(x) z = ReduceMean(x) }", "holds"),
         ("(float[time,batch,4] x) => (float[time,batch,4] y) { y = Softmax<axis = 0>(x) }", "holds"),
+        ("(float[n] x) => (float[n] y) { y = Softmax(x) }", "skipped"),
         ("(float[time,4] x) => (float[time,4] y) { y = Softmax<axis = 0>(x) }", "skipped"),
         ("(float[batch,4] x) => (float[batch,4] y) { y = Softmax<axis = 0>(x) }", "fails"),
     ],
