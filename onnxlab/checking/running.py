@@ -72,4 +72,6 @@ def _judged(experiment: Experiment, holds: str, when: str) -> Finding:
             node = first["node_a"] or first["name_a"]
             through = f", through {first['optimizer']}" if first["optimizer"] else ""
             detail += f" It starts at this {first['op']} node{through}."
+        else:
+            detail += " No node adds more than rounding by itself."
     return Finding("fails", detail, node, experiment)
