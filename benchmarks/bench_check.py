@@ -22,6 +22,5 @@ def run():
 
     sound = real_pairs.distilbert(), real_pairs.resnet("export"), real_pairs.smollm2()
     alarms = [path.stem for path in sound if not onnxlab.check(path)]
-    yield Row(
-        "false alarms on DistilBERT, ResNet-50 and SmolLM2", ", ".join(alarms) or "none", "none", not alarms
-    )
+    work = "false alarms on DistilBERT, ResNet-50 and SmolLM2"
+    yield Row(work, ", ".join(alarms) or "none", "none", not alarms)

@@ -1,6 +1,6 @@
 """The result of `check`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import pandas as pd
 
@@ -85,9 +85,11 @@ def experiment_of(check: Check, name: str) -> Experiment | None:
     return check._findings[name].experiment  # noqa: SLF001
 
 
-def reproduction(check: Check, variables: Mapping[str, str]) -> Section:
-    """With the names of the user's variables, in which the model is `a`."""
+def reproduction(
+    check: Check, variables: Mapping[str, str], lines: Callable[[str], Sequence[str]] = lambda call: [call]
+) -> Section:
+    """With the names of the user's variables, in which the model is `a`. `lines` makes code of the call."""
     about = check._subject.with_variables(variables)  # noqa: SLF001
     options = "".join(f", {name}={code}" for name, code in about.options.items())
     call = f"onnxlab.check({about.a.code}{options})"
-    return subject.reproduction([call], subject.identities({"model": about.a}))
+    return subject.reproduction(lines(call), subject.identities({"model": about.a}))

@@ -8,8 +8,8 @@ from onnxlab.errors import OnnxLabError
 from onnxlab.graph import as_model
 from onnxlab.views import html
 from onnxlab.views.report import Section, as_html, describe
-from onnxlab.widgets.common import table
-from onnxlab.widgets.common.elements import Text, box, problem
+from onnxlab.widgets.common import snapshot, table
+from onnxlab.widgets.common.elements import Hint, Text, box, problem
 from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.common.variables import unpack
 from onnxlab.widgets.explorer.explorer import Explorer, open_on
@@ -28,11 +28,11 @@ class Checklist(Panel):
         self._wanted: int | None = None
         self._opened: int | None = None
         self._title.value = html.heading([("Check", self._model.name, "against itself")])
-        self._headline, self._chosen, hint = Text(), Text(), Text()
+        self._headline, self._chosen = Text(), Text()
         self._headline.value = as_html(describe(self._check)[:1])
         self._table = table.Table(self._host, self._choose, leads=False)
         self._table.fill(self._check.findings[["property", "status", "node", "detail"]])
-        hint.value = html.muted("Click a finding to read all of it, and to open its comparison below.")
+        hint = Hint("Click a finding to read all of it, and to open its comparison below.")
         self._pair = box("onnxlab-stack")
         self._start(self._headline, self._table, hint, self._chosen, below=self._pair)
 
@@ -79,7 +79,9 @@ class Checklist(Panel):
 
     def _parts(self) -> tuple[list[html.Html], Section]:
         parts = [as_html(describe(self._check)), *(each.snapshot() for each in self._pair.children)]
-        return parts, reproduction(self._check, self._variables)
+        return parts, reproduction(
+            self._check, self._variables, lambda call: snapshot.displaying([f"check = {call}"], ["check"])
+        )
 
     def _as_text(self) -> str:
         return repr(self._check)
