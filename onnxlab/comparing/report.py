@@ -94,9 +94,10 @@ def _without(table: pd.DataFrame, idle: list[str]) -> pd.DataFrame:
         if f"{stem}_b" in table and table[f"{stem}_a"].equals(table[f"{stem}_b"])
     ]
     left_out, stems = {*idle, *(f"{stem}_b" for stem in twins)}, {f"{stem}_a": stem for stem in twins}
-    return pd.DataFrame(
-        {stems.get(name, name): table[name] for name in table.columns if name not in left_out}
-    )
+    places = [place for place, name in enumerate(table.columns.tolist()) if name not in left_out]
+    kept = table.take(places, axis=1)
+    kept.columns = pd.Index([stems.get(name, name) for name in kept.columns.tolist()])
+    return kept
 
 
 def scores(result: "Comparison") -> Iterator[Part]:

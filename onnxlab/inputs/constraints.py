@@ -50,6 +50,7 @@ def is_divisor(model: Model, name: str) -> bool:
     return any(use.is_(("Div", 1), ("Reciprocal", 0)) for use in uses.of_input(model, name))
 
 
+@once_per_model
 def is_position(model: Model, name: str) -> bool:
     """Whether a row of integers numbers the tokens: an operator takes it so, or it becomes rotary angles."""
     for use in uses.of_input(model, name):

@@ -10,11 +10,13 @@ from onnxlab.graph import Model
 from onnxlab.graph.analysis import flow, traits, uses
 from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.analysis.uses import Use
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import constants
 
 _BLOCKING = 1000  # A score that is lowered by this much has no share left in a softmax.
 
 
+@once_per_model
 def is_mask(model: Model, name: str, kind: str) -> bool:
     """`kind` is that of the input's elements. Floats need the most evidence, since most are data."""
     direct = list(uses.of_input(model, name))

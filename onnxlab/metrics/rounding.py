@@ -7,7 +7,7 @@ values, amplifies nothing from upstream, so `is_rounding` judges it without such
 
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -94,9 +94,14 @@ def low_decile(values: np.ndarray) -> float:
 
 
 def _sampled(values: np.ndarray) -> np.ndarray:
-    # A stride could fall in step with the columns.
     row = values.reshape(-1)
-    return row if row.size <= _SAMPLED else row[np.random.default_rng(0).integers(row.size, size=_SAMPLED)]
+    return row if row.size <= _SAMPLED else row[_some_places(row.size)]
+
+
+@lru_cache(16)
+def _some_places(size: int) -> np.ndarray:
+    """They are random, since a stride could fall in step with the columns."""
+    return np.random.default_rng(0).integers(size, size=_SAMPLED)
 
 
 class Spread:

@@ -48,10 +48,12 @@ def test_no_verdict_of_the_lab_outlives_its_state(lab):
     expect(button(view, "Cancel")).to_be_in_viewport()
     button(view, "Cancel").click()
     expect(button(view, "Resume")).to_be_in_viewport()
+    lab.ask("p._saver.news.observe(lambda change: news.append(change.new), 'value') or (news := [])")
     view.get_by_label("path").press("Enter")
     for shown in (view, saved(output)):
         expect(shown).to_contain_text("with 2 rules applied. It has not been checked.")
         expect(shown).not_to_contain_text("✓ Match")
+    assert lab.ask("any('Saving' in each for each in news)")
     lab.ask("hold.clear() or 1")
     button(view, "Resume").click()
     expect(saved(output)).to_contain_text(re.compile("Overall.*✗ Mismatch"))
@@ -63,12 +65,28 @@ def test_no_verdict_of_the_lab_outlives_its_state(lab):
     assert view.locator(".onnxlab-assistant pre > div").first.evaluate(gutter) == "counter(line)"
 
 
+def test_an_error_is_on_screen_and_advice_names_the_controls(lab):
+    chain = "tiny('a = Sin(x) b = Cos(a) y = Exp(b)')"
+    view = live(lab.run(f"onnxlab.PatternLab({chain}, 'y = Exp(x)\\n=>\\ny = Sin(x)', samples=1)"))
+    for op in ("Sin", "Exp"):
+        node(view, op, ".onnxlab-canvas" if op == "Exp" else ".onnxlab-map").click()
+    button(view, "Use as pattern").click()
+    expect(view.locator(".onnxlab-top").get_by_text("Error")).to_be_in_viewport()
+
+    fussy = "tiny('s = Constant<value_ints = [977, 4]>() y = Reshape(x, s)')"
+    output = lab.run(f"onnxlab.explore({fussy}, {fussy})")
+    expect(live(output)).to_contain_text("set sizes in their boxes")
+    expect(saved(output)).to_contain_text("set sizes with dims=")
+
+
 def test_the_explorer_follows_the_sample_and_its_data(lab):
     output = lab.run("view = onnxlab.explore(relu, flipped, inputs=sample, require='top1 >= 0.9')\nview")
     view = live(output)
     for idle in (slider(view, "seed"), slider(view, "atol"), view.locator(".widget-dropdown").first):
         expect(idle).to_have_class(re.compile("onnxlab-idle"))
     expect(view.get_by_label("optimization")).to_have_value("all, A too")
+    worst = lab.ask("f'{view.comparison.samples.max_abs.max():.3g}'")
+    expect(view.locator(".onnxlab-outputs")).to_contain_text(worst)
     open_tab(view, "Outputs")
     flips = view.locator(".widget-tab .onnxlab-table:visible").first
     button(flips, "Next page").click()
@@ -107,6 +125,14 @@ def test_typed_values_and_the_verdicts_that_follow(lab):
     expect(saved(output)).to_contain_text("atol=0")
     expect(atol).to_have_text("0")
 
+    branch = "g () => (float[1] z) <float[1] w = {%s}> { z = Neg(w) }"
+    choice = f"c = Constant<value = bool {{1}}>() y = If<then_branch = {branch}, else_branch = {branch}>(c)"
+    view = live(lab.run(f"onnxlab.explore(tiny({choice % (1, 2)!r}), tiny({choice % (1, 3)!r}), run=False)"))
+    open_tab(view, "Weights")
+    expect(view.locator(".widget-tab .onnxlab-table:visible")).to_contain_text(
+        re.compile("scope.*else_branch")
+    )
+
     view = live(lab.run("onnxlab.explore(relu, tiny('y = Exp(x)', '2,4'))"))
     expect(view).to_contain_text(re.compile("! Match .*one model fixes"))
 
@@ -141,3 +167,4 @@ def test_a_repair_outlasts_the_controls_and_can_always_start_again(lab):
 
     open_tab(view, "Speed")
     expect(view).to_contain_text("B ran at optimization “basic”")
+    expect(view.get_by_text("A is not optimized.")).to_be_visible()

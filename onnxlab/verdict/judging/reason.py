@@ -8,6 +8,7 @@ from onnxlab.verdict.judging.judge import Judge
 from onnxlab.verdict.records import Sample
 from onnxlab.wording import count, plain, quote, quoted
 
+FOUND = "B differs on an input where"  # opens the reason if it took the search to tell the models apart
 _MOST_NAMED = 3
 
 
@@ -118,7 +119,7 @@ def _located(finding: Finding) -> str:
         return f"on float16 hardware {sample.overflow}, which the CPU hides, and then {text}"
     if sample.is_unoptimized:
         text = f"with the optimizers off, {text}"
-    return f"B differs on an input where {sample.edge}: {text}" if sample.edge else text
+    return f"{FOUND} {sample.edge}: {text}" if sample.edge else text
 
 
 def _remedy(judge: Judge, finding: Finding) -> str:

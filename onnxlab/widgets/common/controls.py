@@ -18,7 +18,7 @@ from onnxlab.runners import Runtime
 from onnxlab.runners.settings import ENGINES, LEVELS, as_runtime
 from onnxlab.verdict.execution.seeding import random_nodes
 from onnxlab.widgets.common import STATIC
-from onnxlab.widgets.common.elements import Scripted, Text, box, hint, mark, show
+from onnxlab.widgets.common.elements import Hint, Scripted, Text, box, hint, mark, show
 from onnxlab.widgets.common.host import reporting
 from onnxlab.widgets.common.runs import Result
 from onnxlab.wording import plain, quote
@@ -68,10 +68,11 @@ class Controls(w.Box):
             "engine", tuple(dict.fromkeys([*ENGINES, engine])), engine, "The engine that runs B"
         )
         self._level = _menu("optimization", levels, getattr(self._runtime, "optimization", None), _LEVEL)
+        self._about_a = Hint("A is not optimized.")
         self._sizes: dict[str, w.IntText] = {}
         self._reset = w.Button(description="Reset", tooltip="Go back to the first settings")
         self._reset.on_click(lambda _: self._restore())
-        self._boxes = box("onnxlab-boxes", self._fill, self._engine, self._level, self._reset)
+        self._boxes = box("onnxlab-boxes", self._fill, self._engine, self._level, self._about_a, self._reset)
         self._refusal, self._typing = Text(), Typing()
         self._typing.on_msg(lambda _, message, __: self._typed(message))
         sliders = box("onnxlab-sliders", self._seed, *self._sliders.values())
@@ -124,7 +125,14 @@ class Controls(w.Box):
                 self._add_size(name, size)
             elif self._sizes[name] not in self._touched:
                 self._rest(self._sizes[name], size)
-        self._boxes.children = [*self._sizes.values(), self._fill, self._engine, self._level, self._reset]
+        self._boxes.children = [
+            *self._sizes.values(),
+            self._fill,
+            self._engine,
+            self._level,
+            self._about_a,
+            self._reset,
+        ]
         self._dim()
 
     def _add_size(self, name: str, size: int) -> None:
@@ -190,6 +198,7 @@ class Controls(w.Box):
         mark(self._seed, "onnxlab-idle", "seed" in self._unused)
         mark(self._fill, "onnxlab-idle", "fill" in self._unused)
         show(self._level, self._engine.value == "onnxruntime")  # The others optimize as they see fit.
+        show(self._about_a, options.get("runtime_a") is None and options.get("runtime_b") is not None)
         for name, control in self._sizes.items():
             mark(control, "onnxlab-idle", "dims" in self._unused)
             mark(control, "onnxlab-free", name not in (options.get("dims") or ()))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import networkx as nx
 
 from onnxlab.views.block_map import BlockMap, Figures, Part
-from onnxlab.views.drawing.scene import compose
 from onnxlab.widgets.common.elements import box
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
@@ -35,6 +34,7 @@ class Map:
         self._opened = [blocks.whole]  # the way to the level that `on_open` was last told of
         self._figures: Figures | None = None
         self._marked: str | None = None
+        self.graph: nx.DiGraph = nx.DiGraph()
         self.parts: list[Part] = []  # those on show
 
     @property
@@ -70,16 +70,18 @@ class Map:
     def paint(self) -> None:
         with self._host.painting:
             self.parts = self.blocks.parts(self.level, self._figures)
-            self.graph = graph = self.blocks.picture(self.parts, self._figures)
+            self.graph = self.blocks.picture(self.parts, self._figures)
+            self.relabel()
+
+    def relabel(self) -> None:
+        """The same boxes, with the labels that the edges have now."""
+        with self._host.painting:
+            graph = self.graph
             self.labeller(graph)
             holder = next((str(n) for n, part in enumerate(self.parts) if self._marked in part.keys), None)
             crumbs = [part.label for part in self._way[:-1]]
-            self.drawing.paint(
-                lambda spell, title: compose(graph, title, None, spell),
-                self.level.label,
-                holder,
-                crumbs,
-                meaning=[part.keys for part in self.parts],
+            self.drawing.paint_graph(
+                graph, self.level.label, holder, crumbs, [part.keys for part in self.parts]
             )
 
     def _click(self, key: str, _: str) -> None:

@@ -15,6 +15,7 @@ from onnxlab.widgets.common.elements import Scripted
 from onnxlab.wording import plain, shorten
 
 _LONGEST_CAPTION = 200
+_KEPT_SCENES = 6
 
 # Given how to spell text and a title, because a PNG has fewer letters than a browser, and no caption.
 Composer = Callable[[Spell, str], Scene]
@@ -42,6 +43,7 @@ class Drawing(Scripted):
         super().__init__(fixed=fixed)
         self._on_click, self._on_crumb = on_click, on_crumb
         self._composer: Composer | None = None
+        self._scenes: dict[object, Scene] = {}
         self._keys: dict[str, str] = {}  # by their spelling in the SVG
         self._boxes: object = None  # what `version` stands for
         self._image: tuple[object, html.Html] = None, html.Html()
@@ -67,6 +69,27 @@ class Drawing(Scripted):
             self.value, self.caption = value, shorten(plain(caption), _LONGEST_CAPTION)
             self.crumbs = [shorten(plain(crumb), 30) for crumb in crumbs]
             self.select(selected, self.side)
+
+    def paint_graph(
+        self,
+        graph: nx.DiGraph,
+        caption: str,
+        selected: str | None = None,
+        crumbs: Sequence[str] = (),
+        meaning: object = None,
+        sides: Sequence[str] | None = None,
+    ) -> None:
+        """A few layouts are kept, since each new seed may bring back the sizes of an earlier one."""
+        focus = selected if sides else None
+        content = repr((graph.nodes(data=True), graph.edges(data=True), sides, focus))
+
+        def composer(spell: Spell, title: str) -> Scene:
+            if (key := (content, spell, title)) not in self._scenes:
+                self._scenes = dict(list(self._scenes.items())[-_KEPT_SCENES:])
+                self._scenes[key] = compose(graph, title, sides, spell, focus)
+            return self._scenes[key]
+
+        self.paint(composer if graph else None, caption, selected, crumbs, meaning)
 
     def select(self, key: str | None, side: str = "a") -> None:
         with self.hold_sync():
@@ -107,11 +130,7 @@ class Picture(Drawing):
         self, graph: nx.DiGraph, caption: str, sides: Sequence[str] | None = None, focus: str | None = None
     ) -> None:
         self.graph = graph
-
-        def composer(spell: Spell, title: str) -> Scene:
-            return compose(graph, title, sides, spell, focus)
-
-        self.paint(composer if graph else None, caption, focus)
+        self.paint_graph(graph, caption, focus, sides=sides)
 
     def clear(self) -> None:
         self.show(nx.DiGraph(), "")

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from onnxlab.comparing import Comparison
+from onnxlab.verdict.judging.reason import FOUND
 
 
 def next_step(comparison: Comparison, culprits: pd.DataFrame | None, has_graphs: bool) -> str:
@@ -13,7 +14,7 @@ def next_step(comparison: Comparison, culprits: pd.DataFrame | None, has_graphs:
         return f"Next: Inputs says what was tried{', and Speed whether B is faster' if has_graphs else ''}."
     if comparison.verdict == "inconclusive":
         return "Next: Inputs says what was fed. Give real inputs, or other sizes."
-    if culprits is None and "differs" in list(comparison.edges.status):
+    if culprits is None and comparison.reason.startswith(FOUND):
         return "Next: Inputs has the input that the search found, and Culprits the node at fault."
     if culprits is None:
         return "Next: open Culprits to find the node at fault."

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from onnxlab.comparing import Comparison, is_reference, subject
-from onnxlab.comparing.subject import Subject
+from onnxlab.comparing.subject import Identity, Subject
 from onnxlab.diffing import Diff, diff
 from onnxlab.diffing.places import Places
 from onnxlab.diffing.report import headline
@@ -18,7 +18,7 @@ from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Hint, Text, box, show
 from onnxlab.widgets.common.panel import Panel
 from onnxlab.widgets.common.runs import Result, Runs
-from onnxlab.widgets.common.variables import unpack
+from onnxlab.widgets.common.variables import sparing, unpack
 from onnxlab.widgets.common.verdict import Verdict
 from onnxlab.widgets.explorer.advice import next_step
 from onnxlab.widgets.explorer.culprits_page import CulpritsPage
@@ -122,7 +122,10 @@ class Explorer(Panel):
             _try_layers(self._result.comparison)
 
         super().__init__(synchronous)
-        self._title.value = html.heading((role, each.name, each.size) for role, each in self._sources.items())
+        self._title.value = html.heading(
+            (role, each.name, _remark(each, variables.get(role.lower())))
+            for role, each in self._sources.items()
+        )
         self._verdict, self._advice = Verdict(), Hint("", "onnxlab-result")
         self._structure, self._summary = Text(), Text("onnxlab-summary")
         self._controls = Controls(options, self._restart) if run else None
@@ -221,7 +224,7 @@ class Explorer(Panel):
         sample = self._culprits.sample if self._culprits else None
         if self._viewer and self._result and self._shapes.update(self._result, sample):
             self._viewer.repaint()
-            self._viewer.map.paint()
+            self._viewer.map.relabel()
 
     def _show(self, result: Result) -> None:
         assert self._controls
@@ -299,6 +302,13 @@ class Explorer(Panel):
         elif result:
             parts.append(repr(result.comparison))
         return "\n\n".join(parts) or "<Explorer>"
+
+
+def _remark(source: Identity, variable: str | None) -> str:
+    """Two models in memory often have one name, so their variables tell them apart."""
+    return (
+        f"in {sparing(variable)}, {source.size}".strip(", ") if variable and not source.path else source.size
+    )
 
 
 def _try_layers(comparison: Comparison) -> None:

@@ -65,7 +65,9 @@ class SpeedPage(Page):
         self._blocks, order = _ranked(found)
         how = " and ".join(_how(letter, options.get(f"runtime_{letter.lower()}")) for letter in "AB")
         remark = html.muted(f"{how}. {order * (len(self._blocks) > 0)}")
-        self._summary.value = html.join(as_html(describe(found)[:1]), html.table(found.summary), remark)
+        self._summary.value = html.join(
+            as_html(describe(found)[:1]), html.table(found.summary.set_axis(["A", "B"])), remark
+        )
         self._list()
         self._viewer.offer("time", self._figures(found.nodes))
 
