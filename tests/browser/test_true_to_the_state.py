@@ -68,8 +68,11 @@ def test_no_verdict_of_the_lab_outlives_its_state(lab):
 def test_an_error_is_on_screen_and_advice_names_the_controls(lab):
     chain = "tiny('a = Sin(x) b = Cos(a) y = Exp(b)')"
     view = live(lab.run(f"onnxlab.PatternLab({chain}, 'y = Exp(x)\\n=>\\ny = Sin(x)', samples=1)"))
-    for op in ("Sin", "Exp"):
-        node(view, op, ".onnxlab-canvas" if op == "Exp" else ".onnxlab-map").click()
+    node(view, "Cos", ".onnxlab-map").click()
+    for op, caption in (("Sin", "1 node"), ("Exp", "2 nodes"), ("Cos", "3 nodes")):
+        expect(view).to_contain_text(f"{caption} selected")
+        node(view, op, ".onnxlab-canvas").click()
+    expect(view).to_contain_text("2 nodes selected")  # They are not connected.
     button(view, "Use as pattern").click()
     expect(view.locator(".onnxlab-top").get_by_text("Error")).to_be_in_viewport()
 

@@ -47,7 +47,10 @@ class Labs:
         button = host.button("Try there", self._try_other, "Open the lab's text on that model", self._trouble)
         button.add_class("onnxlab-default")
         self.widget = box(
-            "onnxlab-stack", box("onnxlab-actions", self._other, button), self._trouble, self._stack
+            "onnxlab-stack",
+            box("onnxlab-boxes onnxlab-filter", self._other, button),
+            self._trouble,
+            self._stack,
         )
         show(self.widget, False)
 

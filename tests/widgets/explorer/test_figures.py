@@ -38,7 +38,7 @@ def test_a_note_on_a_match_ends_with_the_match():
 
 
 def test_a_tolerance_that_calls_for_runs_gets_them():
-    view = explore(PLAIN, model("top = Constant<value_float = 50.0>() y = Min(x, top)"))
+    view = explore(PLAIN, model("hit = Equal(x, k) n = Neg(x) y = Where(hit, n, x)"))
     assert view.comparison.edges.status.eq("differs").any()
     assert view.comparison.rejudge(atol=1e15).is_provisional
     type_into(view, "atol", "1e15")
@@ -46,8 +46,8 @@ def test_a_tolerance_that_calls_for_runs_gets_them():
 
 
 def test_the_steps_of_a_repair_follow_one_figure():
-    a, b = model("y = Exp(x) z = Sin(x)", "y, z"), model("y = Neg(x) z = Mul(x, k)", "y, z")
-    mended = onnxlab.repair(a, b, samples=2, require={"y": "cosine >= 0.9"}, max_rel_l2={"z": 0.3})
+    a, b = model("y = Exp(x) z = Identity(x)", "y, z"), model("t = Exp(x) y = Neg(t) z = Mul(x, k)", "y, z")
+    mended = onnxlab.repair(a, b, samples=2, require={"y": "cosine >= 0.9"}, max_rel_l2={"z": 0.9})
     assert mended and mended.target == "cosine" and mended.steps.figure.iloc[-1] == pytest.approx(1)
 
 
