@@ -124,7 +124,7 @@ class Spread:
         underflow = min(format.tiny, format.rtol * self._typical)
         self._places = failing(x, y, underflow, format.rtol) if self._is_aligned else np.empty(0, int)
         self._jumps = np.zeros(self._places.size, bool)
-        self.scale = 0.0
+        self.scale, self._reach = 0.0, 1.0
         if self._is_float and self._places.size:
             self._weigh(x, y, slack)
 
@@ -171,6 +171,13 @@ class Spread:
         self._was_not |= ~is_finite[: self._places.size]
         self._jumps = self._was_finite & self._was_not
 
+    def allow_tails(self) -> None:
+        """Where flipped choices set the spread, B strays as far as any run, and its worst element further.
+
+        The furthest of n normal draws lies √(2 ln n) deviations out, and a few dozen runs may span only two.
+        """
+        self._reach = max(math.sqrt(math.log(max(self._places.size, 1))), 1)
+
     def unexplained(self, may_jump: bool = True) -> int:
         """How many elements are beyond their budgets; 1 if that is only the shape.
 
@@ -211,7 +218,7 @@ class Spread:
     def _budgets(self, may_jump: bool) -> np.ndarray:
         budgets = np.maximum(self._high - self._low, 0)[: self._places.size]
         if may_jump:
-            return budgets
+            return budgets * self._reach
         return np.fmin(budgets, math.sqrt(self._format.eps) * (self._magnitude + self._typical))
 
     def _ratios(self, may_jump: bool) -> np.ndarray:

@@ -22,7 +22,7 @@ Choice = frozenset[Part]
 _FEW = 2  # samples to search on
 _SMALL = 1 << 21  # bytes of model times samples, below which every sample is always run
 # Dropping pieces that cost no bytes stops after this many runs of all samples, or, if that is more, after
-# this many bytes of model times samples.
+# this many bytes of model times calls.
 _PATIENT_ROUNDS, _PATIENT_BYTES = 4, 5 << 30
 _RESOLVED, _DRIFT = 10, 1.25  # misses that a share must allow; how far the error may rise otherwise
 _CLOSE = 1.03  # Errors within this factor of each other are not worth another run on all samples.
@@ -58,7 +58,8 @@ class Tester:
         self._failures: Counter[int] = Counter()  # how many mixtures each sample has failed
         self._highest_passing, self._lowest_failing = -1.0, math.inf
         self._runs = self._runs_for_nothing = 0  # of one sample; the second counts those that save no bytes
-        self._patience = max(_PATIENT_ROUNDS * len(self._trials), _PATIENT_BYTES // self._size_b)
+        calls = max(len(self._trials[0].sample.steps), 1)
+        self._patience = max(_PATIENT_ROUNDS * len(self._trials), _PATIENT_BYTES // (self._size_b * calls))
         self._record(Choice(), 0, target, [trial.sample for trial in self._trials])
 
     @property

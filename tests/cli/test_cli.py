@@ -11,6 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support import parse
 
+from onnxlab import examples
 from onnxlab.cli.command import main
 
 BODIES = {
@@ -181,6 +182,17 @@ def test_repair_saves_a_model_that_passes_and_replaces_no_input(tmp_path, capsys
     before = [(tmp_path / name).read_bytes() for name in ("a", "near")]
     assert [main(["a", "near", "--repair", name]) for name in ("near", "link", "none/x.onnx")] == [2, 2, 2]
     assert before == [(tmp_path / name).read_bytes() for name in ("a", "near")]
+
+
+def test_repair_takes_its_own_options(capsys):
+    model = examples.transformer()
+    onnx.save(model, "float.onnx")
+    onnx.save(examples.quantized(model), "int8.onnx")
+    flags = ["float.onnx", "int8.onnx", "--repair", "out.onnx", "--max-rel-l2", "0.02", "--json"]
+    assert main([*flags, "--search", "0", "--restore-only"]) == 0
+    assert {row["how"] for row in json.loads(capsys.readouterr().out)["repair"]["restored"]} == {"restored"}
+    assert main(["a", "near", "--repair", "out.onnx", "--holdout", "2"]) == 2
+    assert "holdout is 2.0" in capsys.readouterr().err
 
 
 def test_profile_is_printed_and_in_the_json(capsys):

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from support import real_pairs
 from support.weighted import with_weights
 
@@ -52,8 +53,6 @@ def with_outlier(values):
 def quantized(a, folder, form, feed, **options):
     onnx.save(a, folder / "float.onnx")
     if form == "dynamic":
-        from onnxruntime.quantization import quantize_dynamic
-
         quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", **options)
     else:
         real_pairs.quantize(folder / "float.onnx", folder / "int8.onnx", [feed], form, **options)
@@ -107,7 +106,9 @@ def test_a_depthwise_convolution_gets_a_scale_for_each_channel(form, tmp_path):
 
     a, feed = model(CNN, w1=shrunk, b1=shrunk, w2=grown), rows(16, CNN)
     a.graph.initializer[1].CopyFrom(with_dead_first_channel(a.graph.initializer[1]))
-    b = quantized(a, tmp_path, form, feed, reduce_range=True)
+    # ConvInteger takes int8 weights only in later runtimes.
+    options = {"weight_type": QuantType.QUInt8} if form == "dynamic" else {}
+    b = quantized(a, tmp_path, form, feed, reduce_range=True, **options)
     found = mended_to(0.7, a, b, feed, tmp_path)
     assert "per-channel" in found.set_index("node_a").how["c1"] and "restored" not in set(found.how)
 

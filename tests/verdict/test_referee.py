@@ -69,3 +69,21 @@ def test_a_near_tie_is_no_fault_unless_a_tolerance_is_given():
     result = compare(a, b, samples=3)
     assert result and "near ties fall otherwise in 'y'" in result.reason
     assert not result.rejudge(atol=0)
+
+
+def test_quantizers_that_tip_at_the_slightest_rounding_raise_no_alarm():
+    """Each step that tips moves the next layer by far more than rounding did, and so tips more of them."""
+
+    def chain(first):
+        layers = " ".join(
+            f"q{n} = QuantizeLinear(h{n}, step, zero) d{n} = DequantizeLinear(q{n}, step, zero) "
+            f"m{n} = MatMul(d{n}, v) h{n + 1} = Sin(m{n})"
+            for n in range(4)
+        )
+        return with_weights(f"""g (float[1024,64] x) => (m3) <float step = {{0.01}}, int8 zero = {{0}}>
+            {{ {first} h0 = Sin(p) {layers} }}""")
+
+    a = chain("u = MatMul(x, w) p = MatMul(u, v)")
+    b = chain("u = MatMul(w, v) p = MatMul(x, u)")
+    result = compare(a, b, samples=2, runtime_b=Runtime())
+    assert result and result.outputs.max_abs[0] > 1, result.reason
