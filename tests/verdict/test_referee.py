@@ -4,6 +4,7 @@ from onnx import numpy_helper
 from support import parse
 
 from onnxlab import Runtime, compare
+from onnxlab.metrics.rounding import Spread, float_format
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.normal(size=(2, 64, 64)).astype(np.float32)
@@ -80,10 +81,22 @@ def test_quantizers_that_tip_at_the_slightest_rounding_raise_no_alarm():
             f"m{n} = MatMul(d{n}, v) h{n + 1} = Sin(m{n})"
             for n in range(4)
         )
-        return with_weights(f"""g (float[1024,64] x) => (m3) <float step = {{0.01}}, int8 zero = {{0}}>
+        return with_weights(f"""g (float[256,64] x) => (m3) <float step = {{0.01}}, int8 zero = {{0}}>
             {{ {first} h0 = Sin(p) {layers} }}""")
 
     a = chain("u = MatMul(x, w) p = MatMul(u, v)")
     b = chain("u = MatMul(w, v) p = MatMul(x, u)")
     result = compare(a, b, samples=2, runtime_b=Runtime())
     assert result and result.outputs.max_abs[0] > 1, result.reason
+
+
+@pytest.mark.parametrize(("fault", "unexplained"), [(0, 0), (30, 1)])
+def test_one_more_run_like_the_perturbed_ones_is_within_their_tails(fault, unexplained):
+    a, b, *runs = np.random.default_rng(0).normal(size=(34, 5000)).astype(np.float32)
+    b[0] += fault
+    spread = Spread(a, b, float_format("float32"), 1e-4)
+    for run in runs:
+        spread.add(run)
+    assert spread.unexplained() > 10
+    spread.allow_tails()
+    assert spread.unexplained() == unexplained
