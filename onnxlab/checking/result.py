@@ -1,6 +1,6 @@
 """The result of `check`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pandas as pd
 
@@ -77,7 +77,7 @@ class Check(Reported):
         return f"{self._subject.a.name} against itself"
 
     def _closing(self) -> Iterable[Part]:
-        return [reproduction(self, {})]
+        return [reproduction(self, [call_of(self, {})])]
 
 
 def experiment_of(check: Check, name: str) -> Experiment | None:
@@ -85,11 +85,12 @@ def experiment_of(check: Check, name: str) -> Experiment | None:
     return check._findings[name].experiment  # noqa: SLF001
 
 
-def reproduction(
-    check: Check, variables: Mapping[str, str], lines: Callable[[str], Sequence[str]] = lambda call: [call]
-) -> Section:
-    """With the names of the user's variables, in which the model is `a`. `lines` makes code of the call."""
+def call_of(check: Check, variables: Mapping[str, str]) -> str:
+    """With the names of the user's variables, in which the model is `a`."""
     about = check._subject.with_variables(variables)  # noqa: SLF001
     options = "".join(f", {name}={code}" for name, code in about.options.items())
-    call = f"onnxlab.check({about.a.code}{options})"
-    return subject.reproduction(lines(call), subject.identities({"model": about.a}))
+    return f"onnxlab.check({about.a.code}{options})"
+
+
+def reproduction(check: Check, code: Sequence[str]) -> Section:
+    return subject.reproduction(code, subject.identities({"model": check._subject.a}))  # noqa: SLF001

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onnxlab.checking import Check, check
-from onnxlab.checking.result import experiment_of, reproduction
+from onnxlab.checking.result import call_of, experiment_of, reproduction
 from onnxlab.errors import OnnxLabError
 from onnxlab.graph import as_model
 from onnxlab.views import html
@@ -23,6 +23,7 @@ class Checklist(Panel):
         self._model = as_model(given.pop("a"))
         # All that can fail comes before the first widget: closing one that is loading upsets the browser.
         self._check = check(self._model, **given)
+        self._call = call_of(self._check, self._variables)
 
         super().__init__(synchronous)
         self._wanted: int | None = None
@@ -61,8 +62,9 @@ class Checklist(Panel):
         earlier, opened = self._pair.children, []
         self._chosen.value = sentence = as_html([describe(self._check)[1 + row]])
         try:
-            if made := experiment_of(self._check, list(self._check)[row]):
-                opened = [open_on(made.comparison, made.a, made.b, made.options, self._synchronous)]
+            if made := experiment_of(self._check, name := list(self._check)[row]):
+                code = f"{self._call}[{name!r}]"
+                opened = [open_on(made.comparison, made.a, made.b, made.options, self._synchronous, code)]
                 opened[0].on_settled(self._request)
         except OnnxLabError as error:
             self._chosen.value = html.join(sentence, problem(error, "Not opened"))
@@ -79,9 +81,7 @@ class Checklist(Panel):
 
     def _parts(self) -> tuple[list[html.Html], Section]:
         parts = [as_html(describe(self._check)), *(each.snapshot() for each in self._pair.children)]
-        return parts, reproduction(
-            self._check, self._variables, lambda call: snapshot.displaying([f"check = {call}"], ["check"])
-        )
+        return parts, reproduction(self._check, snapshot.displaying([f"check = {self._call}"], ["check"]))
 
     def _as_text(self) -> str:
         return repr(self._check)

@@ -16,3 +16,6 @@ def test_a_click_on_a_finding_opens_its_comparison(lab):
     view.locator("tr", has_text="fails").first.click()
     expect(view).to_contain_text("✗ Mismatch")
     assert lab.ask("x.explorer.comparison is x.check['batch']")
+    expect(view).to_contain_text("Next: Outputs")  # B is a function, so Culprits has nothing to show.
+    expect(view.get_by_label("engine")).to_be_hidden()
+    expect(lab.page.locator(".onnxlab-snapshot").last).to_contain_text("seed=0)['batch']")

@@ -46,8 +46,11 @@ class Typing(Scripted):
 class Controls(w.Box):
     """A control that nobody has touched shows the option as given, or its default, and decides nothing."""
 
-    def __init__(self, given: Mapping[str, Any], on_change: Callable[[bool], None]) -> None:
-        """`on_change` is told whether the models must run again."""
+    def __init__(
+        self, given: Mapping[str, Any], on_change: Callable[[bool], None], has_engine: bool = True
+    ) -> None:
+        """`on_change` is told whether the models must run again. A B that is a function has no engine."""
+        self._has_engine = has_engine
         self._given, self._on_change = given, on_change
         self.on_reset: Callable[[], None] = lambda: None
         self._unused: set[str] = set()  # the options that had no effect on the last run
@@ -197,7 +200,9 @@ class Controls(w.Box):
             slider.readout_format = ".0f" if options.get(name) == 0 else ".2e"
         mark(self._seed, "onnxlab-idle", "seed" in self._unused)
         mark(self._fill, "onnxlab-idle", "fill" in self._unused)
-        show(self._level, self._engine.value == "onnxruntime")  # The others optimize as they see fit.
+        show(self._engine, self._has_engine)
+        # Other engines optimize as they see fit.
+        show(self._level, self._has_engine and self._engine.value == "onnxruntime")
         show(self._about_a, options.get("runtime_a") is None and options.get("runtime_b") is not None)
         for name, control in self._sizes.items():
             mark(control, "onnxlab-idle", "dims" in self._unused)

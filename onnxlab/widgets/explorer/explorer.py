@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import pandas as pd
+
 from onnxlab.comparing import Comparison, is_reference, subject
 from onnxlab.comparing.subject import Identity, Subject
 from onnxlab.diffing import Diff, diff
@@ -11,6 +13,7 @@ from onnxlab.diffing.places import Places
 from onnxlab.diffing.report import headline
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model, as_model
+from onnxlab.runners.modules import is_module
 from onnxlab.views import html, naming
 from onnxlab.views.report import Section, as_html
 from onnxlab.widgets.common import snapshot
@@ -75,12 +78,15 @@ def explore(
 
 
 def open_on(
-    comparison: Comparison, a: Any, b: Any, options: Mapping[str, Any], synchronous: bool
+    comparison: Comparison, a: Any, b: Any, options: Mapping[str, Any], synchronous: bool, code: str = ""
 ) -> "Explorer":
-    """The view of a comparison that has been made with these models and options. Nothing runs again."""
+    """The view of a comparison that has been made with these models and options. Nothing runs again.
+
+    `code` gives that comparison, where the models or the inputs are not the user's own.
+    """
     arguments, variables = unpack({"a": a, "b": b, **options})
     a, b = _loaded(arguments.pop("a")), _loaded(arguments.pop("b"))
-    return Explorer(a, b, arguments, variables, True, False, synchronous, comparison)
+    return Explorer(a, b, arguments, variables, True, False, synchronous, comparison, code)
 
 
 def _loaded(given: Any) -> Any:
@@ -101,6 +107,7 @@ class Explorer(Panel):
         layers: bool,
         synchronous: bool | None,
         made: Comparison | None = None,
+        made_by: str = "",
     ) -> None:
         has_graphs = isinstance(a, Model) and isinstance(b, Model)
         if layers and not run:
@@ -115,6 +122,7 @@ class Explorer(Panel):
         self._subject = Subject.of(a, b, {}).with_variables(variables)
         self._sources = {"A": self._subject.a, "B": self._subject.b}
         self._identities = subject.identities(self._sources)
+        self._made_by, self._can_blame = made_by, has_graphs or is_module(a)
         if made is not None:
             self._runs.adopt(a, b, made)
         self._result = self._runs.result(a, b, {}) if run else None
@@ -128,7 +136,7 @@ class Explorer(Panel):
         )
         self._verdict, self._advice = Verdict(), Hint("", "onnxlab-result")
         self._structure, self._summary = Text(), Text("onnxlab-summary")
-        self._controls = Controls(options, self._restart) if run else None
+        self._controls = Controls(options, self._restart, isinstance(b, Model)) if run else None
         self._labs = Labs(variables, self._synchronous, self._host)
         self._viewer: Viewer | None = None
         self._shapes = FedShapes(self._runs)
@@ -178,7 +186,8 @@ class Explorer(Panel):
             listings.append(RulesPage(self._diff, viewer, host, self._open_rule))
         if culprits is None or self._controls is None:
             return changes + listings
-        outputs, inputs = OutputsPage(host, self._blame_sample), InputsPage(host, viewer is not None)
+        outputs = OutputsPage(host, self._blame_sample if self._can_blame else None)
+        inputs = InputsPage(host, viewer is not None)
         steps = [StepsPage(host, culprits.blame)] if self._runs.given.get("steps") else []
         if viewer is None:
             return [*steps, outputs, culprits, inputs]
@@ -237,7 +246,7 @@ class Explorer(Panel):
 
     def _advise(self) -> None:
         comparison = self._result.comparison if self._result else None
-        culprits = self._culprits.culprits if self._culprits else None
+        culprits = self._culprits.culprits if self._culprits and self._can_blame else pd.DataFrame()
         advice = "" if comparison is None else next_step(comparison, culprits, self._viewer is not None)
         self._advice.say(advice)
 
@@ -288,7 +297,9 @@ class Explorer(Panel):
             lines.append(f"diff = onnxlab.diff({self._subject.a.code}, {self._subject.b.code})")
             shown += ["diff", *self._viewer.shown_code()]
         if self._verdict.subject:
-            lines.append(f"comparison = {self._verdict.subject.with_variables(self._variables).call()}")
+            is_as_made = self._made_by and self._result and not self._result.chosen
+            call = self._verdict.subject.with_variables(self._variables).call()
+            lines.append(f"comparison = {self._made_by if is_as_made else call}")
             shown.insert(0, "comparison")
         for page in self._tabs.pages:
             code = page.code()

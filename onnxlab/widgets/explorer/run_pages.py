@@ -43,13 +43,15 @@ class OutputsPage(Page):
 
     title = "Outputs"
 
-    def __init__(self, host: Host, blame: Callable[[int], None]) -> None:
+    def __init__(self, host: Host, on_blame: Callable[[int], None] | None) -> None:
+        """`on_blame` is None where a side shows no layers."""
+        self._can_blame, blame = on_blame is not None, on_blame or (lambda _: None)
         self._comparison: Comparison | None = None
         self._samples: pd.DataFrame | None = None  # once they are shown
         self._scores, self._picture, self._hint = Text(), Text("onnxlab-plot"), Hint()
         self._drawn: int | None = None  # the sample in the picture, unless that is the worst
         self._boxes = _Rows(host, self._draw, "Click a row to draw its sample.")
-        self._flipped = _Rows(host, blame, "Click a row to blame its sample.")
+        self._flipped = _Rows(host, blame, "Click a row to blame its sample." * self._can_blame)
         self._plot = Drawing(host.action(lambda key, _: blame(int(key))), fixed=True)
         self._table = Table(host, lambda row: blame(self._sample_in(row)), rows=6, leads=False)
         self._listing = self._table.with_filter("name or status")
@@ -74,7 +76,7 @@ class OutputsPage(Page):
             self._draw(None)
         self._boxes.fill(*report.other_boxes(comparison))
         self._flipped.fill(*report.flipped(comparison))
-        self._hint.say("Click a sample to blame it.")
+        self._hint.say("Click a sample to blame it." * self._can_blame)
         self._table.fill(report.brief_samples(samples))
         show(self._listing, True)
         dots = _dots(samples)
