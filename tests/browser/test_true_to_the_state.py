@@ -51,7 +51,7 @@ def test_no_verdict_of_the_lab_outlives_its_state(lab):
     lab.ask("p._saver.news.observe(lambda change: news.append(change.new), 'value') or (news := [])")
     view.get_by_label("path").press("Enter")
     for shown in (view, saved(output)):
-        expect(shown).to_contain_text("with 2 rules applied. It has not been checked.")
+        expect(shown).to_contain_text("with 2 rules applied. It was saved without a verdict.")
         expect(shown).not_to_contain_text("✓ Match")
     assert lab.ask("any('Saving' in each for each in news)")
     lab.ask("hold.clear() or 1")

@@ -172,6 +172,7 @@ class Panel(w.VBox):
             with reporting(self._failure):
                 if not self._paused:
                     self._refresh()
+                    self._caught_up()
         finally:
             if self._paused:
                 self._withdraw()
@@ -182,7 +183,7 @@ class Panel(w.VBox):
             self._publish()
 
     def _caught_up(self) -> None:
-        """`_refresh` calls this once no result on show is an old one."""
+        """No result on show is an old one. `_refresh` may say so before its end."""
         with self._host.painting:
             self._is_stale = self._refreshing != self._changes
             mark(self._body, "onnxlab-stale", self._is_stale)

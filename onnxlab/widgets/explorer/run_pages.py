@@ -135,13 +135,13 @@ class InputsPage(Page):
         if not self._filled:
             self._filled, edges = True, comparison.edges
             self._table.fill(without_blanks(comparison.inputs))
-            self._edges.value = as_html([report.edges(edges)])
+            self._edges.value = as_html([report.edges(edges)], full=True)
             self._found.value = _found(comparison) if edges.status.eq("differs").any() else ""
 
     def work(self, is_open: bool) -> None:
         """Telling the regions apart may take a run."""
         if is_open and self._has_graphs and self._comparison is not None and not self._coverage.value:
-            self._coverage.value = as_html([report.coverage(self._comparison.coverage)])
+            self._coverage.value = as_html([report.coverage(self._comparison.coverage)], full=True)
 
     def release(self) -> None:
         self._comparison = None

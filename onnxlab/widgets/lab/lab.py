@@ -198,7 +198,11 @@ class PatternLab(Panel):
             self._moved("")
         news = f"Saved as {naming.discreet(target)}, with {history.done}."
         if history.steps and not overall:
-            news += " It has not been checked." if overall is None else " It is not shown to match."
+            news += (
+                " It was saved without a verdict."
+                if overall is None
+                else f" Its verdict was “{overall.verdict}”."
+            )
         return news + " The rule in the box is not among them." * waiting
 
     @property
@@ -242,7 +246,6 @@ class PatternLab(Panel):
         self._overall.update(chosen)
         if result := self._rule.result or self._overall.result:
             self._controls.follow(result)
-        self._caught_up()
 
     def _offer(self, model: Model, text: str) -> None:
         """Set the preview and the buttons for this state."""

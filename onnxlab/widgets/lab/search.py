@@ -112,7 +112,9 @@ class Search:
         text = f"{found} would be replaced, and {len(skipped):,} skipped."
         banner = html.verdict("Preview", text, "warn" if len(skipped) else "neutral")
         losses = (html.verdict("Warning", warning, "warn") for warning in result.warnings)
-        return html.join(banner, *losses, html.table(without_blanks(skipped), 5) if len(skipped) else "")
+        reasons = html.table(without_blanks(skipped), 200)
+        listing = html.section("Skipped", reasons, open=len(skipped) <= 5) if len(skipped) else ""
+        return html.join(banner, *losses, listing)
 
     @cached_property
     def _rewritten(self) -> Rewrite | OnnxLabError | None:
