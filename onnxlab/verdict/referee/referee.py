@@ -123,7 +123,8 @@ class Referee:
                 if not open_:
                     break
         for port, spread in spreads.items():
-            if port in open_ and self._is_choosing(port):
+            # Only two graphs show that both sides make the same choices.
+            if port in open_ and self._is_choosing(port) and self._pair.has_two_graphs:
                 spread.allow_tails()
             if is_ordinary and not self._is_choosing(port):
                 self._slack[port] = max(self._slack.get(port, 0), spread.slack)
