@@ -17,10 +17,10 @@ from onnxlab.checking.examinee import Examinee, Session, Values
 from onnxlab.checking.finding import Finding, Skipped, name_of, starting_at
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, Node
-from onnxlab.graph.analysis import flow, precision
+from onnxlab.graph.analysis import flow, precision, traits
 from onnxlab.graph.editing import cutting
 from onnxlab.metrics import elements, measure
-from onnxlab.metrics.rounding import coarsest
+from onnxlab.metrics.rounding import coarsest, float_format
 from onnxlab.runners import ModelRunner
 
 Places = slice | np.ndarray
@@ -107,7 +107,7 @@ def examine(examinee: Examinee, way: Way, samples: Sequence[Values], holds: str,
         refed(**feed)
     if not refed.judged:
         raise Skipped(f"No output has a part that corresponds to {way.name}.")
-    experiment = examinee.experiment(refed, samples, outputs=refed.judged)
+    experiment = examinee.experiment(refed, samples, outputs=refed.judged, **_strictness(examinee))
     if experiment.comparison:
         return Finding("holds", holds, "", experiment)
     if experiment.comparison.verdict != "mismatch":
@@ -119,6 +119,13 @@ def examine(examinee: Examinee, way: Way, samples: Sequence[Values], holds: str,
     with suppress(RunError, IndexError):  # The failure stands even if the inner tensors cannot be had.
         node = _first_to_part(examinee.session, way, samples[wrong["sample"].iloc[0]], list(wrong.name_a))
     return Finding("fails", f"{fails}, {experiment.effect()}.{starting_at(node)}", name_of(node), experiment)
+
+
+def _strictness(examinee: Examinee) -> dict[str, float]:
+    """A scale that follows the data tips steps as rounding does, so the referee would excuse its effect."""
+    is_dynamic = any(node.op in traits.DYNAMIC_QUANTIZERS for node in examinee.model.nodes)
+    is_given = any(examinee.options.get(name) is not None for name in ("atol", "rtol", "max_rel_l2"))
+    return {"rtol": float_format("float32").rtol} if is_dynamic and not is_given else {}
 
 
 def _first_to_part(session: Session, way: Way, feed: Values, outputs: Sequence[str]) -> Node | None:
