@@ -64,7 +64,7 @@ def save(subject, name):
 
 if __name__ == "__main__":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The notebooks start runtimes of their own.
-    page = {"viewport": {"width": 1240, "height": 2000}, "device_scale_factor": 1.5}
+    page = {"viewport": {"width": 1240, "height": 2400}, "device_scale_factor": 1.5}
     with TemporaryDirectory() as home, server(Path(home)) as jupyter, lab_at(jupyter, **page) as lab:
         shutil.copy(minilm("float"), lab.folder / "model.onnx")
         shutil.copy(minilm("quantized"), lab.folder / "model_quantized.onnx")
