@@ -12,7 +12,7 @@ from onnxlab.checking.result import Check
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import ModelLike, as_model
-from onnxlab.inputs.data import Inputs, repeatable
+from onnxlab.inputs.sources.data import Inputs, repeatable
 from onnxlab.runners import Crash, OutOfMemory, Runtime, Timeout
 from onnxlab.runners.pool import WarmSessions
 from onnxlab.runners.settings import RuntimeLike, as_runtime

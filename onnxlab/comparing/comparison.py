@@ -10,7 +10,7 @@ from onnxlab.comparing.result import Comparison
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError
 from onnxlab.graph import ModelLike
-from onnxlab.inputs.data import Inputs
+from onnxlab.inputs.sources.data import Inputs
 from onnxlab.metrics.scores import BUILT_IN, DEFAULT_THRESHOLD
 from onnxlab.runners.settings import RuntimeLike
 from onnxlab.verdict.judging import requirements

@@ -10,7 +10,7 @@ from onnxlab.blame.optimizers.bisection import guilty_optimizers
 from onnxlab.comparing.comparison import Comparison, compare
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import ModelLike, as_model
-from onnxlab.inputs.data import repeatable
+from onnxlab.inputs.sources.data import repeatable
 from onnxlab.runners import Runtime
 from onnxlab.runners.settings import LEVELS, as_runtime
 from onnxlab.verdict.options import DEFAULT_TIMEOUT

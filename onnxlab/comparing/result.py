@@ -17,8 +17,8 @@ from onnxlab.comparing.layers import Inquiry, LayerMembers
 from onnxlab.comparing.steps import FreeRuns, StepMembers
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError
-from onnxlab.inputs.data import Inputs
 from onnxlab.inputs.feeds import Feed
+from onnxlab.inputs.sources.data import Inputs
 from onnxlab.runners import Run
 from onnxlab.verdict.execution.seeding import Seeder
 from onnxlab.verdict.judging import requirements

@@ -25,8 +25,8 @@ from onnxlab import progress
 from onnxlab.errors import ModelError
 from onnxlab.graph import Model
 from onnxlab.graph.storage import data_folders
-from onnxlab.inputs import files as array_files
-from onnxlab.inputs import preprocessing
+from onnxlab.inputs.sources import files as array_files
+from onnxlab.inputs.sources import preprocessing
 from onnxlab.runners import Runtime
 from onnxlab.views import naming
 from onnxlab.views.report import (

@@ -21,7 +21,7 @@ from onnxlab.comparing.result import case_of
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
 from onnxlab.graph import Model, ModelLike, as_model
-from onnxlab.inputs.data import repeatable
+from onnxlab.inputs.sources.data import repeatable
 from onnxlab.repairing import harm, minimize, parts, result
 from onnxlab.repairing import holdout as held
 from onnxlab.repairing.evaluator import Choice, Tester

@@ -183,10 +183,10 @@ class Repair(Reported):
         done = f"{self._deeds()}, which {change},"
         subject = done if outcome.restored else "B itself"
         figure = _figure(outcome.points, last)
-        searched = f"{self.target} is {figure:.3g}"
+        searched = f"{self.target} is {figure:.6g}"
         if outcome.stopped:
             best = f"{subject} is the best so far"
-            return f"The search {outcome.stopped}. {best}, with {self.target} at {figure:.3g}."
+            return f"The search {outcome.stopped}. {best}, with {self.target} at {figure:.6g}."
         if not self.comparison and outcome.held_rows and last.assessment.passed:
             lead = f"{subject} misses the target on rows that the search has not seen."
         elif not self:

@@ -12,9 +12,9 @@ from onnxlab import progress
 from onnxlab.errors import OptionError
 from onnxlab.graph.ports import Port
 from onnxlab.inputs import decoder, prompts
-from onnxlab.inputs.data import Data, Inputs
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
-from onnxlab.inputs.sharing import Reader
+from onnxlab.inputs.sources.data import Data, Inputs
+from onnxlab.inputs.sources.sharing import Reader
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict import output_stats

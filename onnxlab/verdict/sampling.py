@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from onnxlab import progress
 from onnxlab.errors import OptionError
-from onnxlab.inputs.data import Batch, Data
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds, TooLarge
+from onnxlab.inputs.sources.data import Batch, Data
 from onnxlab.metrics import elements
 from onnxlab.verdict import output_stats
 from onnxlab.verdict.execution.executor import Executor

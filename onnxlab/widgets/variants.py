@@ -6,7 +6,7 @@ from typing import Any
 from onnxlab.comparing import Variants, compare_all, subject
 from onnxlab.comparing.variants.running import runtimes_for
 from onnxlab.errors import OnnxLabError
-from onnxlab.inputs.data import repeatable
+from onnxlab.inputs.sources.data import repeatable
 from onnxlab.runners import Runtime
 from onnxlab.views import html
 from onnxlab.views.report import Section, Table, as_html, describe

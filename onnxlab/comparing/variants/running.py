@@ -13,7 +13,7 @@ from onnxlab.comparing.comparison import comparison_of, criteria_of, inputs_of, 
 from onnxlab.comparing.variants.result import Variant, Variants
 from onnxlab.errors import OnnxLabError, OptionError, RunError
 from onnxlab.graph import Model, ModelLike, as_model
-from onnxlab.inputs.sharing import SharedInputs
+from onnxlab.inputs.sources.sharing import SharedInputs
 from onnxlab.runners import ModelRunner, Runtime
 from onnxlab.runners.pool import borrow
 from onnxlab.runners.process import sessions

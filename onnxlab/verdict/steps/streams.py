@@ -5,9 +5,9 @@ import itertools
 from onnxlab import progress
 from onnxlab.errors import OptionError
 from onnxlab.inputs import state
-from onnxlab.inputs.data import Data
 from onnxlab.inputs.dimensions import Choice
 from onnxlab.inputs.feeds import Feed, Feeds
+from onnxlab.inputs.sources.data import Data
 from onnxlab.verdict.options import MOST_STEPS
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.steps.recording import Recording

@@ -18,10 +18,10 @@ from onnxlab.errors import OptionError
 from onnxlab.graph import Model
 from onnxlab.graph.ops import types
 from onnxlab.graph.storage import data_folders
-from onnxlab.inputs import files, preprocessing
 from onnxlab.inputs.feeds import Feeds
-from onnxlab.inputs.preprocessing import Prepared, Preprocess
-from onnxlab.inputs.sharing import Reader, Source
+from onnxlab.inputs.sources import files, preprocessing
+from onnxlab.inputs.sources.preprocessing import Prepared, Preprocess
+from onnxlab.inputs.sources.sharing import Reader, Source
 from onnxlab.metrics import elements
 from onnxlab.wording import count, quote, quoted
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from onnxlab.errors import OptionError
-from onnxlab.inputs import files
+from onnxlab.inputs.sources import files
 from onnxlab.wording import count, quote, quoted
 
 Preprocess = Callable[[Any], Any]
