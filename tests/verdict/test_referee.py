@@ -3,7 +3,7 @@ import pytest
 from onnx import numpy_helper
 from support import parse
 
-from onnxlab import Runtime, compare
+from onnxlab import Runtime, compare, examples
 from onnxlab.metrics.rounding import Spread, float_format
 
 RANDOM = np.random.default_rng(0)
@@ -100,3 +100,12 @@ def test_one_more_run_like_the_perturbed_ones_is_within_their_tails(fault, unexp
     assert spread.unexplained() > 10
     spread.allow_tails()
     assert spread.unexplained() == unexplained
+
+
+def test_an_overflow_on_a_decoders_first_token_is_found():
+    text = """g (float[N,T,4] x, float[N,P,4] past) => (float[N,T,4] y, float[N,Q,4] present)
+        <int64 zero = {0}, float sink = {400}, float one = {1}>
+        { present = Concat<axis = 1>(past, x) n = Size(past) first = Equal(n, zero)
+          k = Where(first, sink, one) big = Mul(x, k) square = Mul(big, big) y = Sqrt(square) }"""
+    result = compare(parse(text), examples.float16(parse(text)), state={"present": "past"})
+    assert result.verdict == "mismatch" and "'square' overflows" in result.reason

@@ -179,13 +179,18 @@ class LocalExecutor:
         findings = [each for each in self._criteria.findings(trial.sample) if not each.is_averaged]
         return bool(findings) and all(each.status == "match" for each in findings)
 
+    def _is_first_step(self, task: Task) -> bool:
+        """Every generation has one, and a decoder's largest values arise on its first token."""
+        cached = (task.feed.a.get(link.input) for link in self._pair.interfaces.a.links)
+        return any(getattr(value, "size", 1) == 0 for value in cached)
+
     def _is_cheap(self, task: Task) -> bool:
         return self._pair.is_cheap(sum(getattr(value, "size", 1) for value in task.feed.a.values()))
 
     def _read(self, ran: Ran) -> Trial:
         task, a, b, errors = ran
         spoilt, overflow, notes = None, "", list(self._surplus())
-        if task.is_usual and not errors and self._overflow.is_possible:
+        if not errors and self._overflow.is_possible and (task.is_usual or self._is_first_step(task)):
             try:
                 spoilt, overflow = self._overflow.find(task, a, b)
             except RunError as error:
