@@ -13,7 +13,7 @@ VERDICTS = {
     "tour": ["Mismatch", "Mismatch", "Match", "Mismatch"],
     "minilm_drift": ["Mismatch", "Match"],
     "int4_decoder": ["Mismatch"],
-    "pattern_to_rewrite": ["Mismatch", "Match", "Match", "Match", "Match"],
+    "pattern_to_rewrite": ["Mismatch", *["Match"] * 5],
 }
 
 

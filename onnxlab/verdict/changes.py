@@ -106,14 +106,15 @@ class Changes:
         """
         if any(self._pair.a.floats(port.a) != self._pair.b.floats(port.b) for port in self._pair.outputs):
             return []
-        plain = {region.number for region in self.regions if self._is_setting(region)}
+        plain = {region.number for region in self.regions if self.is_setting(region)}
         if not plain:
             return []
         table = Diff(self.alignment).nodes
         rows = table[table.region.isin(plain) & table.status.isin(["changed", "reweighted"])]
         return [f"{row.op_a} {quote(row.output_a)} ({row.detail})" for row in rows.itertuples()]
 
-    def _is_setting(self, region: Region) -> bool:
+    def is_setting(self, region: Region) -> bool:
+        """Whether it only gives nodes other attributes or weights."""
         if len(region.a) != len(region.b) or any(self.partner.get(node) not in region.b for node in region.a):
             return False
         pairs = [(node, self.partner[node]) for node in region.a]

@@ -132,7 +132,7 @@ def gathering(
 def _searched(judge: Judge, space: InputSpace, executor: Executor) -> Search:
     search = Search(judge, space, executor)
     if (pair := space.pair).options.search:
-        search.run(strategies.for_models(space, judge.evidence.changes))
+        search.run(strategies.for_models(space, judge.evidence.changes, judge.is_suspect))
         if not search.found and pair.interfaces.has_state and pair.has_two_graphs and pair.results:
             search.run_steps()
     return search

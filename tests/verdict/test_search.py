@@ -215,6 +215,17 @@ def test_a_change_that_no_sample_felt_is_noted():
     assert result and any("No sample felt" in note and "alpha" in note for note in result.notes)
 
 
+def test_a_changed_weight_that_the_outputs_feel_faintly_is_no_match():
+    def model(shift):
+        made = parse(f"""g (float[600] x) => (y) <float k = {{{shift}}}, float one = {{1}}>
+            {{ t = Tanh(x) p = Add(t, k) s = MatMul(p, w) y = Add(s, one) }}""")
+        made.graph.initializer.append(numpy_helper.from_array(np.full((600, 600), 5e-7, np.float32), "w"))
+        return made
+
+    result = compare(model(1), model(1.1))
+    assert result.verdict == "inconclusive" and "which the outputs feel faintly" in result.reason
+
+
 def test_a_match_by_rejudging_says_that_nothing_was_searched():
     a, b = (parse(f"g (float[8] x) => (y) <float k = {{{k}}}> {{ y = Mul(x, k) }}") for k in (1, 1.01))
     assert "search for unusual inputs has not run" in compare(a, b).rejudge(rtol=0.02).reason

@@ -42,6 +42,11 @@ def for_verdict(judge: Judge, search: Search, worker: Worker) -> dict[int, Alone
         found[number] = max(found.get(number, alone), alone, key=lambda each: each.weight)
         if search.found:
             return {number: alone for number, alone in found.items() if alone.status == "differs"}
+    # The samples have felt such a change, so other inputs may well carry it past the tolerance.
+    for region in regions if is_searched and judge.is_suspect else ():
+        alone = found.get(region.number, _AGREES)
+        if alone.status != "agrees" and not alone.doubt and evidence.changes.is_setting(region):
+            found[region.number] = alone._replace(doubt="has other values, which the outputs feel faintly")
     return found
 
 

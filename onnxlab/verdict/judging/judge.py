@@ -21,6 +21,8 @@ _NEEDS = {
     "values": "Give a function of your own in metrics={...}.",
 }
 
+_LAST_BITS = 64  # machine epsilons
+
 
 class Judge:
     """The verdict that some criteria give on the evidence."""
@@ -58,6 +60,19 @@ class Judge:
         if any(finding.status != "match" for finding in self.findings):
             return []
         return [port for port, each in self._by_port.items() if not any(one.reading.size for one in each)]
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether an output passes the strict test alone, though it differs in more than its last bits."""
+        pair = self.evidence.pair
+        refereed = [each for each in self.findings if self.criteria.is_refereed(each.port, each.reading)]
+        return not any(
+            each.reading.rounding and each.reading.rounding.explained_by for each in refereed
+        ) and any(
+            each.reading.gap.bits
+            and each.reading.gap.rel_l2 > _LAST_BITS * pair.format_of(each.port, each.reading.gap).eps
+            for each in refereed
+        )
 
     @property
     def doubts(self) -> dict[int, str]:

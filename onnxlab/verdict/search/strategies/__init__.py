@@ -11,12 +11,18 @@ from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.verdict.search.strategies import doubtful, images, indices, masks, sizes, switches, values
 from onnxlab.verdict.search.strategies.targeted import Targeting
 
+_DRAWS_IF_SUSPECT = 24
 
-def for_models(space: InputSpace, changes: Changes) -> list[EdgeCase]:
-    """What a graph provides for is real, even if it would be doubtful otherwise."""
+
+def for_models(space: InputSpace, changes: Changes, is_suspect: bool = False) -> list[EdgeCase]:
+    """What a graph provides for is real, even if it would be doubtful otherwise.
+
+    A pair `is_suspect` if its outputs pass, but are further apart than the last bits.
+    """
     targeted = targeted_edges(space, changes)
     names = {edge.name for edge in targeted}
-    more = EdgeCase("more samples", "a fault may show on one sample in ten", [ORDINARY] * space.is_cheap)
+    draws = _DRAWS_IF_SUSPECT if is_suspect else int(space.is_cheap)
+    more = EdgeCase("more samples", "a fault may show on one sample in ten", [ORDINARY] * draws)
     return [
         *targeted,
         more,
