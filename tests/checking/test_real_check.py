@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxlab import check, compare
+from onnxlab import Runtime, check, compare
 
 
 def first_row(model, name):
@@ -50,4 +50,4 @@ def test_the_converter_takes_the_nodes_to_keep(minilm):
     half = OnnxModel(onnx.ModelProto.FromString(model.SerializeToString()))
     half.convert_float_to_float16(False, keep_io_types=True, node_block_list=result.keep_float32)
     half.topological_sort()
-    assert compare(model, half.model, samples=1, max_rel_l2=0.05)
+    assert compare(model, half.model, samples=1, max_rel_l2=0.05, runtime_b=Runtime())
