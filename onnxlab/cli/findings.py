@@ -11,7 +11,7 @@ import pandas as pd
 from onnxlab.comparing import Comparison, compare
 from onnxlab.comparing.subject import Subject
 from onnxlab.diffing import diff
-from onnxlab.diffing.report import checker_failures, rules
+from onnxlab.diffing import report as diff_report
 from onnxlab.errors import OnnxLabError, OptionError
 from onnxlab.graph import Model, walk
 from onnxlab.graph.storage import weights
@@ -76,14 +76,13 @@ class Findings:
         self._profile = profile(self._a, self._b, **options)
 
     def structure(self, full: bool, with_rules: bool = False) -> Iterator[Part]:
-        headline, *rest = describe(self.diff, full)
+        may_run = self._options is not None and not self._withheld
+        headline, *rest = diff_report.parts(self.diff, full, with_rules=may_run and (full or with_rules))
         if self._withheld and self.diff.same_graph:
             headline = Sentence("Same structure", "no difference in what could be compared.")
         yield from (headline, *rest)
         if not full:  # A full report has them already.
-            yield from checker_failures(self.diff)
-            if with_rules and not self.diff.same_graph:
-                yield rules(self.diff)
+            yield from diff_report.checker_failures(self.diff)
 
     def verdict(self, full: bool) -> Iterator[Part]:
         if self._withheld:

@@ -27,7 +27,8 @@ _NODES = ["status", "op_a", "op_b", "output_a", "output_b", "scope", "region", "
 _WEIGHTS = ["status", "name_a", "name_b", "shape_a", "shape_b", "max_abs", "rel_l2", "cosine", "detail"]
 
 
-def parts(result: "Diff", full: bool) -> Iterator[Part]:
+def parts(result: "Diff", full: bool, with_rules: bool) -> Iterator[Part]:
+    """Learning the rules runs ONNX Runtime, which nothing else here does."""
     yield headline(result.outline)
     yield Section("Summary", [Table(result.summary)])
     if not result.same_graph and len(changes := result.changes):
@@ -36,8 +37,8 @@ def parts(result: "Diff", full: bool) -> Iterator[Part]:
             yield Section("Overview", [Picture(result.draw, "Where the changes are")])
         for kind, regions in changes[["kind", "regions"]].head(6 if full else 1).itertuples(index=False):
             yield Section(f"Example: {kind}", [Picture(partial(result.draw, regions[0]), kind)])
-        if full:
-            yield rules(result)
+        if with_rules:
+            yield _rules(result)
     for title, table in _differences(result, full):
         yield Section.of_table(f"{title} ({len(table):,})", Table(table, 10, 500), folded=len(table) > 10)
     if full:
@@ -62,8 +63,7 @@ def headline(outline: Outline) -> Sentence:
     return Sentence(word, "; ".join(facts), "good" if outline.same_graph else "warn")
 
 
-def rules(result: "Diff") -> Section:
-    """Learning them runs ONNX Runtime, so a short report has none."""
+def _rules(result: "Diff") -> Section:
     try:
         return Section("Rules", [Code(result.to_rules().strip())] if len(result.regions) else [])
     except OnnxLabError as error:

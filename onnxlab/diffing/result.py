@@ -213,7 +213,7 @@ class Diff(Reported):
         return drawing.figure(self._alignment, region, block, node, weight)
 
     def _describe(self, full: bool) -> Iterable[Part]:
-        return report.parts(self, full)
+        return report.parts(self, full, with_rules=full)
 
     def _title(self) -> str:
         return f"{self.outline.name_a} → {self.outline.name_b}"

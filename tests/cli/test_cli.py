@@ -13,6 +13,7 @@ from support import parse
 
 from onnxlab import examples
 from onnxlab.cli.command import main
+from onnxlab.runners.process.worker import Worker
 
 BODIES = {
     "a": "y = Relu(x)",
@@ -163,6 +164,12 @@ def test_markdown_folds_its_tables(capsys):
     assert set(re.findall(r"<(\w+)", page)) == tags and "<strong>Mismatch</strong>" in page
     assert "<summary>Culprits (1)</summary>" in page and "<summary>Rules</summary>" in page
     assert page.count("<table>") + page.count("<pre>") == page.count("<details>")
+
+
+def test_no_run_starts_no_engine_for_any_report(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(Worker, "call", lambda *_: pytest.fail("something ran"))
+    assert main(["a", "abs", "--no-run", "--markdown", "--detail", "1", "--html", "page.html"]) == 1
+    assert "Rules" not in capsys.readouterr().out + (tmp_path / "page.html").read_text()
 
 
 def test_detail_prints_the_full_report(capsys):
