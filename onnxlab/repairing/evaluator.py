@@ -12,18 +12,19 @@ from onnxlab.graph import Model, walk
 from onnxlab.graph.storage import weights
 from onnxlab.repairing.graft import Tangled
 from onnxlab.repairing.holdout import Holdout
-from onnxlab.repairing.parts import Part
+from onnxlab.repairing.parts import Part, in_effect
 from onnxlab.verdict.judging.judge import is_share
 from onnxlab.verdict.records import Sample, Trial
 from onnxlab.verdict.target import Assessment, Target
 
 Choice = frozenset[Part]
 
-_FEW = 2  # samples to search on
+_FEW = 2  # samples to search on, unless that would be most of them
 _SMALL = 1 << 21  # bytes of model times samples, below which every sample is always run
-# Dropping pieces that cost no bytes stops after this many runs of all samples, or, if that is more, after
+# Each optional phase of the search stops after this many runs of all samples, or, if that is more, after
 # this many bytes of model times calls.
 _PATIENT_ROUNDS, _PATIENT_BYTES = 4, 5 << 30
+_VISIBLE = 0.1  # of the way from B to the mended model, which a step must gain to be run on all samples
 _RESOLVED, _DRIFT = 10, 1.25  # misses that a share must allow; how far the error may rise otherwise
 _CLOSE = 1.03  # Errors within this factor of each other are not worth another run on all samples.
 
@@ -57,7 +58,9 @@ class Tester:
         self._refuted: set[Choice] = set()  # by a run that was given up
         self._failures: Counter[int] = Counter()  # how many mixtures each sample has failed
         self._highest_passing, self._lowest_failing = -1.0, math.inf
-        self._runs = self._runs_for_nothing = 0  # of one sample; the second counts those that save no bytes
+        self._runs = 0  # of one sample
+        self._wasted: Counter[bool] = Counter()  # runs that saved no bytes, by whether they might have
+        self._first_safe: tuple[Choice, Sequence[Sample]] | None = None
         calls = max(len(self._trials[0].sample.steps), 1)
         self._patience = max(_PATIENT_ROUNDS * len(self._trials), _PATIENT_BYTES // (self._size_b * calls))
         self._record(Choice(), 0, target, [trial.sample for trial in self._trials])
@@ -70,19 +73,21 @@ class Tester:
     def passes(self, choice: Choice) -> bool:
         """A quick answer, which `confirm` may overturn."""
         guess = self._guess(choice)
-        return self.confirm(choice) if guess is None else guess
+        return self.confirm(choice, gives_up=True) if guess is None else guess
 
-    def survey(self, growing: Sequence[Choice], final: Choice) -> None:
-        """Run on all samples those of some ever larger choices that each bring a gain of their own."""
-        error = self._on_few(Choice()).rel_l2
-        for choice in growing:
+    def survey(self, shrinking: Sequence[Choice], final: Choice) -> None:
+        """Run on all samples those of some ever smaller choices that stand out from their neighbours."""
+        start, last = (self._error(self._on_few(each)) for each in (Choice(), final))
+        step = _VISIBLE * (start - last) if math.isfinite(start) else 0
+        limit = self._runs + self._patience // 2
+        for choice in shrinking:
             with suppress(Tangled):
-                if (
-                    _CLOSE * self._on_few(final).rel_l2 < self._on_few(choice).rel_l2 < error / _CLOSE**2
-                    or self._is_small
-                ):
-                    error = self._on_few(choice).rel_l2
+                error = self._error(self._on_few(choice))
+                if not self._is_small and (error >= start - step or self._runs > limit):
+                    return
+                if self._is_small or error > last + step:
                     self.confirm(choice)
+                    last = error
 
     def can_spare(self, choice: Choice, parts: Collection[Part]) -> bool:
         """A quick answer to whether a choice still passes without some parts.
@@ -90,31 +95,34 @@ class Tester:
         Most such tries fail, and are not worth a row of the trade-off, so their runs end as soon as they can.
         """
         saves_bytes, before = not all(part.is_free for part in parts), self._runs
-        if not saves_bytes and self._runs_for_nothing > self._patience:
+        is_by_luck = not saves_bytes and self._is_past_resolution
+        # Where no run can show that a piece is not needed, it is not worth many.
+        if self._wasted[saves_bytes] >= self._patience // (_PATIENT_ROUNDS if is_by_luck else 1):
             return False
+        if self._holdout.samples and not saves_bytes and any(part.fitted_to for part in parts):
+            return False  # These cost neither bytes nor time, and the rows held out need all they can give.
         guess = self._guess(rest := choice.difference(parts))
         if rest not in self.points and self._errors.get(rest, "not run") == self._errors.get(choice):
             guess = rest not in self._refuted  # These parts change no digit of the figures.
-        elif not saves_bytes and self._is_flattered(parts) and rest in self._errors:
-            first = next(point.choice for point in self.points.values() if point.is_safe)
-            quick = self._errors[rest]
-            guess = quick.rel_l2 <= _DRIFT * self._errors[first].rel_l2 and (
-                quick.passed or not self._is_per_sample
-            )
+        elif is_by_luck and rest in self._errors and self._first_safe:
+            quick, first = self._errors[rest], self._errors[self._first_safe[0]]
+            guess = quick.rel_l2 <= _DRIFT * first.rel_l2
         elif guess is None or (guess and not self._is_per_sample):
             # A mean can hang on a few rows near a tie, of which the few samples know nothing.
-            guess = self.confirm(rest, gives_up=not self._is_small)
-        self._runs_for_nothing += 0 if saves_bytes else self._runs - before
+            guess = self.confirm(rest, gives_up=True)
+        self._wasted[saves_bytes] += 0 if saves_bytes and guess else self._runs - before
         return guess
 
     def confirm(self, choice: Choice, gives_up: bool = False) -> bool:
         """Whether a choice passes on all samples. One that `gives_up` stops when it is sure to fail."""
+        if gives_up and choice in self._refuted:
+            return False
         if choice not in self.points:
             try:
                 model = self._graft(choice)
             except Tangled:
                 return False
-            target, samples = self._run(model, self._telling_first, gives_up)
+            target, samples = self._run(model, self._telling_first, gives_up and not self._is_small)
             self._bring_forward(target, samples)
             if len(samples) < len(self._trials):
                 self._refuted.add(choice)
@@ -125,19 +133,13 @@ class Tester:
             self._on_point()
         return self.points[choice].is_safe
 
-    def _is_flattered(self, parts: Collection[Part]) -> bool:
-        """Whether passing here says so little about new rows that the error itself must stay as it was."""
-        return bool(self._holdout.samples) and (
-            self._is_past_resolution or any(part.is_fitted for part in parts)
-        )
-
     @cached_property
     def _is_past_resolution(self) -> bool:
-        """A share that allows only a few misses passes by luck."""
+        """A share that allows only a few misses passes by luck, which says little about the rows held out."""
         rows = sum(trial.sample.rows * max(len(trial.sample.steps), 1) for trial in self._trials)
         metrics, required = self._target.pair.options.metrics, self._target.criteria.required
         misses = (rows * (1 - each.limit) for each in required if is_share(metrics[each.metric]))
-        return min(misses, default=math.inf) < _RESOLVED
+        return bool(self._holdout.samples) and min(misses, default=math.inf) < _RESOLVED
 
     def _guess(self, choice: Choice) -> bool | None:
         """What the few samples say; None if it takes all of them."""
@@ -174,6 +176,7 @@ class Tester:
         self._few = self._trials if self._is_small else self._few
         first = self._run(self._target.pair.b.model, self._trials)
         self.points, self._errors, self._highest_passing, self._lowest_failing = {}, {}, -1.0, math.inf
+        self._first_safe = None
         self._record(Choice(), 0, *first)
 
     @property
@@ -186,7 +189,10 @@ class Tester:
         return len(self._trials) <= _FEW or self._size_b * len(self._trials) < _SMALL
 
     def _error(self, quick: Assessment) -> float:
-        return quick.excess if self._is_per_sample else quick.rel_l2
+        """A figure that grows smoothly from 0. A score such as top1 or cosine is none."""
+        return (
+            quick.rel_l2 if any(each.wants_high for each in self._target.criteria.required) else quick.excess
+        )
 
     def _on_few(self, choice: Choice) -> Assessment:
         if choice not in self._errors:
@@ -196,10 +202,13 @@ class Tester:
     def _record(self, choice: Choice, added_bytes: int, target: Target, samples: Sequence[Sample]) -> None:
         """Keep a run on all samples."""
         assessment = target.assess(samples)
-        is_safe = assessment.passed and self._holdout.has_margin(target, samples)
+        flattering = {number for part in in_effect(choice) for number in part.fitted_to}
+        is_safe = assessment.passed and self._holdout.has_margin(target, samples, flattering)
         self.points[choice] = Point(choice, added_bytes, assessment, is_safe)
         self._errors[choice] = quick = target.assess([samples[trial.sample.number] for trial in self._few])
         self._narrow(quick, is_safe)
+        if is_safe and not self._first_safe:
+            self._first_safe = choice, samples
 
     def _narrow(self, quick: Assessment, passed: bool) -> None:
         """Narrow the band of errors on the few samples that need a run on all."""
@@ -218,7 +227,8 @@ class Tester:
                 else max((each.gap.badness for each in trial.sample.readings.values()), default=0)
             )
 
-        return list(trials) if self._is_small else sorted(trials, key=badness, reverse=True)[:_FEW]
+        few = 1 if len(self._trials) == _FEW + 1 and not self._is_per_sample else _FEW
+        return list(trials) if self._is_small else sorted(trials, key=badness, reverse=True)[:few]
 
     def _run(
         self, model: Model, trials: Sequence[Trial], gives_up: bool = False
@@ -229,7 +239,16 @@ class Tester:
                 samples.append(sample)
                 self._runs += 1
                 progress.tick()
+                if gives_up and target.is_failed_by(sample) and self._has_lost_margin(target, samples):
+                    break
         return target, samples
+
+    def _has_lost_margin(self, target: Target, samples: Sequence[Sample]) -> bool:
+        """Whether these samples use it up, even if the others do as well as with the first safe choice."""
+        if not self._first_safe:
+            return False
+        hoped = {each.number: each for each in (*self._first_safe[1], *samples)}
+        return not self._holdout.has_margin(target, list(hoped.values()))
 
     def _assess(self, model: Model, trials: Sequence[Trial]) -> Assessment:
         target, samples = self._run(model, trials)

@@ -1,7 +1,7 @@
 """Keep some of the user's rows from the search, so that the target is confirmed on data that is new."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from statistics import NormalDist
@@ -29,16 +29,21 @@ class Holdout(NamedTuple):
     samples: int = 0
     rows: int = 0
 
-    def has_margin(self, target: Target, samples: Sequence[Sample]) -> bool:
-        """Whether a choice that passes on the searched samples is likely to pass on as many new ones."""
+    def has_margin(self, target: Target, samples: Sequence[Sample], flattering: Collection[int] = ()) -> bool:
+        """Whether a choice that passes on the searched samples is likely to pass on as many new ones.
+
+        The `flattering` samples, to which it was fitted, count only where the others show no spread.
+        """
         if not self.samples or len(samples) < 2:
             return True
-        excess = np.array([target.assess([sample]).excess for sample in samples])
+        every = np.array([target.assess([sample]).excess for sample in samples])
+        fair = every[[sample.number not in flattering for sample in samples]]
+        fair = fair if fair.size else every
         if target.criteria.required:
-            spread = NormalDist().inv_cdf(_SURE) * math.sqrt(1 / len(samples) + 1 / self.samples)
+            spread = NormalDist().inv_cdf(_SURE) * math.sqrt(1 / fair.size + 1 / self.samples)
         else:  # Each of the new samples must pass.
             spread = NormalDist().inv_cdf(_SURE ** (1 / self.samples))
-        return bool(excess.mean() + spread * excess.std(ddof=1) <= 1)
+        return bool(fair.mean() + spread * (fair if fair.size > 1 else every).std(ddof=1) <= 1)
 
 
 def check(share: Any) -> None:

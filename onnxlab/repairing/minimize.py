@@ -6,6 +6,7 @@ The number of tries grows only with the logarithm of the number of parts, since 
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from onnxlab import progress
 from onnxlab.repairing.evaluator import Choice, Tester
@@ -14,13 +15,8 @@ from onnxlab.wording import count
 
 _FEW = 24  # Up to this many parts, or kinds of part, each gets its try.
 _PATIENCE = 4  # Of more, once this many are needed, those that do more are taken to be needed too.
-_FRONTIER = (
-    1 / 8,
-    1 / 4,
-    1 / 2,
-    3 / 4,
-    7 / 8,
-)  # The best such shares of the chosen parts are steps on the way.
+_FRONTIER = (7 / 8, 3 / 4, 1 / 2, 1 / 4, 1 / 8)  # The best such shares of the parts are steps on the way.
+_GROWTH = 1.15  # from one number of ranked parts that is tried to the next
 
 
 def choose(tester: Tester, stages: Iterable[Stage]) -> Choice | None:
@@ -54,10 +50,13 @@ def _shortest(tester: Tester, chosen: Choice, parts: Sequence[Part]) -> Choice:
         progress.report(f"Trying {count(length, 'piece')} with weights")
         return tester.passes(chosen.union(parts[:length]))
 
-    length, stride = bisect_left(range(len(parts)), True, lo=min(1, len(parts)), key=suffices), 1
-    while length < len(parts) and not tester.confirm(chosen.union(parts[:length])):
-        length, stride = length + stride, 2 * stride
-    return chosen.union(parts[:length])
+    lengths = [1]
+    while lengths[-1] < len(parts):
+        lengths.append(min(math.ceil(_GROWTH * lengths[-1]), len(parts)))
+    rung, stride = bisect_left(lengths[:-1], True, key=suffices), 1
+    while rung < len(lengths) - 1 and not tester.confirm(chosen.union(parts[: lengths[rung]])):
+        rung, stride = min(rung + stride, len(lengths) - 1), 2 * stride
+    return chosen.union(parts[: lengths[rung]])
 
 
 class _Pruning:
@@ -75,13 +74,13 @@ class _Pruning:
         for part in free:
             roles.setdefault(part.role, []).append(part)
         self._patience = _FEW
-        self._drop(list(roles.values()))
+        self._drop(sorted(roles.values(), key=lambda alike: max(part.gain for part in alike)))
         self._one_by_one(free)
         # Dropping one piece can make another needless, so where that is cheap there is a second pass.
         if self._tester.is_exact and len(self._history) > 1 and len(self._history[-1]) <= _FEW:
             self._one_by_one(order)
         # A quick answer may have been wrong. The first choice is confirmed, so some choice on the way passes.
-        history, confirm = self._history, self._tester.confirm
+        history, confirm = self._history, partial(self._tester.confirm, gives_up=True)
         if confirm(history[-1]):
             return history[-1]
         return history[

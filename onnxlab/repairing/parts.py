@@ -40,7 +40,7 @@ class Part:
     how: str = RESTORED
     gain: float = 0  # the squared relative error that it takes out of that tensor
     error: float = 0  # that which the tensor has in B, by the same measure
-    is_fitted: bool = False  # whether it is fitted to the samples so closely that they flatter it
+    fitted_to: frozenset[int] = frozenset()  # the samples that it fits so closely that they flatter it
     grows: bool = False  # whether a new quantization adds more than a scale for each channel
 
     @property

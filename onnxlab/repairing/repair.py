@@ -152,7 +152,9 @@ class _Course:
 
     def _find_parts(self, target: Target) -> tuple[list[Part], Case]:
         blame, grafter = blame_for_grafting(target)
-        requantizer = Requantizer(self._a, self._b, blame, target.evidence) if self._requantize else None
+        requantizer = None
+        if self._requantize:
+            requantizer = Requantizer(self._a, self._b, blame, target.evidence, bool(self._holdout.samples))
         found = [*(requantizer.parts if requantizer else ()), *parts.find(blame, grafter.cut_points)]
         self._mix, self._parts = _Mixer(grafter, requantizer), parts.in_graph_order(self._a, found)
         return self._parts, blame.case

@@ -17,11 +17,13 @@ from onnxlab.graph.editing import tapping
 from onnxlab.runners import ModelRunner
 from onnxlab.runners.pool import borrow
 from onnxlab.verdict.records import Evidence
-from onnxlab.verdict.steps.replaying import sequence_of
+from onnxlab.verdict.steps.driver import driving
+from onnxlab.verdict.steps.replaying import Replay, replay, sequence_of
 from onnxlab.verdict.steps.sequences import Generation
 
 _MOST_FEEDS = 16
 _FEWEST_ROWS, _MOST_ROWS = 128, 4096
+_TOKENS, _MOST_TEXTS = 2048, 16  # that A writes in all; rows that it writes at once
 
 
 class Observer:
@@ -60,9 +62,17 @@ class Observer:
         self._pieces.append(rows[np.unravel_index(chosen, places)].astype(np.float32))
 
 
-def observe(observers: Sequence[Observer], case: Case, evidence: Evidence) -> None:
-    """Run A on some of the samples. `case` is the one that was blamed."""
-    feeds, budget, model = _feeds(evidence) or [case.a.feed], case.memory_budget // 2, case.a.model
+def chosen_samples(evidence: Evidence, spares_some: bool) -> list[int]:
+    """Those to calibrate on. The ones that are spared show how a fit does on other data."""
+    numbers = sorted(evidence.trials)
+    if spares_some and len(numbers) > 1:
+        del numbers[::-3]
+    return numbers[:: math.ceil(len(numbers) / _MOST_FEEDS)]
+
+
+def observe(observers: Sequence[Observer], case: Case, feeds: Sequence[dict[str, Any]]) -> None:
+    """Run A on these feeds, or else on that of `case`, which is the one that was blamed."""
+    feeds, budget, model = feeds or [case.a.feed], case.memory_budget // 2, case.a.model
     rows = np.clip(budget // max(4 * sum(each.width for each in observers), 1), _FEWEST_ROWS, _MOST_ROWS)
     by_name: dict[str, list[Observer]] = {}
     for observer in observers:
@@ -82,19 +92,54 @@ def observe(observers: Sequence[Observer], case: Case, evidence: Evidence) -> No
                             observer.see(values[name], -(-int(rows) // len(feeds)))
 
 
-def _feeds(evidence: Evidence) -> list[dict[str, Any]]:
-    """A generation is read as one text, with the tokens that A chose. A stream is left to blame's call."""
-    numbers, feeds = sorted(evidence.trials), list[dict[str, Any]]()
-    for number in numbers[:: math.ceil(len(numbers) / _MOST_FEEDS)]:
-        if (trial := evidence.trials[number]).length is None:
-            feeds.append(trial.feed.a)
-        elif (
-            isinstance(text := sequence_of(evidence, number), Generation)
-            and not text.decoder("A").reads_singly
-        ):
-            (call,) = text.calls("A", text.tokens.shape[1], has_state=False)
-            feeds.append(call.feed | text.first_state("A"))
+def feeds_of(evidence: Evidence, numbers: Sequence[int], writes_anew: bool) -> list[dict[str, Any]]:
+    """A generation is read as one text. A stream is left to blame's call.
+
+    The text has the tokens that A chose, unless A `writes_anew`.
+    """
+    feeds = list[dict[str, Any]]()
+    with replay(evidence) as replayed:
+        for number in numbers:
+            if (trial := evidence.trials[number]).length is None:
+                feeds.append(trial.feed.a)
+            elif (
+                isinstance(text := sequence_of(evidence, number), Generation)
+                and not text.decoder("A").reads_singly
+            ):
+                if writes_anew:
+                    text = _varied(replayed, number, text, _TOKENS // len(numbers))
+                (call,) = text.calls("A", text.tokens.shape[1], has_state=False)
+                feeds.append(call.feed | text.first_state("A"))
     return feeds
+
+
+def _varied(replayed: Replay, number: int, greedy: Generation, tokens: int) -> Generation:
+    """About that many tokens, drawn by A's own odds after copies of the prompts.
+
+    A few greedy texts are short and repeat themselves, so a weight that is fitted to them suits no other.
+    """
+    side, random = greedy.pair.a, np.random.default_rng(number)
+    wanted = max(1, min(math.ceil(tokens / greedy.text.ids.size), _MOST_TEXTS // greedy.rows))
+    for copies in dict.fromkeys((wanted, 1)):  # The model may take one number of rows only.
+        a, b = (
+            {
+                name: np.repeat(x, copies, 0) if np.shape(x)[:1] == (greedy.rows,) else x
+                for name, x in fed.items()
+            }
+            for fed in (greedy.first.a, greedy.first.b)
+        )
+        text = Generation(greedy.pair, greedy.first._replace(a=a, b=b), greedy.count)
+        with (
+            suppress(RunError),
+            driving(text, side, replayed.worker, replayed.runner(side, number)) as driver,
+        ):
+            for step in range(text.count):
+                progress.report("Letting A write text to calibrate on", step, text.count)
+                (logits,) = driver.step([text.decoder("A").logits]).values()
+                scores = logits.reshape(text.rows, -1)
+                text.append(step, (scores + random.gumbel(size=scores.shape)).argmax(axis=1))
+            return text
+    return greedy
 
 
 def _within(shapes: Mapping[str, tuple[int, ...]], budget: int) -> list[list[str]]:

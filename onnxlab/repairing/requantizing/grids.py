@@ -3,7 +3,6 @@
 A weight is [groups, terms, channels] here. Only a grouped convolution has more than one group.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 HEADROOM = 1.1  # of a fixed range, for data that calibration has not seen
 _DAMPING = 0.01  # of the mean square of a layer's inputs, which keeps their covariance invertible
 _AT_ONCE = 64  # terms whose errors are handed on to the rest together
+_SHRINKS = (1.0, 0.93, 0.86)  # of a block's range, which clips its largest values for finer steps
 
 
 class Grid(NamedTuple):
@@ -80,9 +80,7 @@ def in_bytes(weight: np.ndarray, peak: np.ndarray, dtype: np.dtype) -> Coded:
 
 def in_blocks(weight: np.ndarray, bits: int, size: int, is_symmetric: bool) -> Coded:
     """Each value goes to the nearest step, as MatMulNBits takes them."""
-    terms, levels = weight.shape[1], 2**bits
-    padded = np.pad(weight, [(0, 0), (0, -terms % size), (0, 0)])
-    blocks = padded.reshape(len(weight), math.ceil(terms / size), size, -1)
+    blocks, levels = _blocks(weight, size), 2**bits
     low, high = np.minimum(blocks.min(axis=2), 0), np.maximum(blocks.max(axis=2), 0)
     # There is one more step below the middle than above it, which the largest magnitude gets.
     scale = np.where(-low > high, low, high) / (-levels / 2) if is_symmetric else (high - low) / (levels - 1)
@@ -93,6 +91,12 @@ def in_blocks(weight: np.ndarray, bits: int, size: int, is_symmetric: bool) -> C
     return coded._replace(integers=steps.clip(0, levels - 1).astype(np.uint8))
 
 
+def _blocks(weight: np.ndarray, size: int) -> np.ndarray:
+    """As [groups, blocks, terms, channels]."""
+    padded = np.pad(weight, [(0, 0), (0, -weight.shape[1] % size), (0, 0)])
+    return padded.reshape(len(weight), -1, size, weight.shape[2])
+
+
 class Feedback:
     """Rounds a matrix term by term, and lets the later terms make up for each error, as GPTQ does."""
 
@@ -100,14 +104,30 @@ class Feedback:
         """`rows` are the layer's inputs. The fewer they are, the less their correlations are trusted."""
         count, terms = rows.shape
         squares = np.square(rows).mean(axis=0)
+        self._importance = squares + _DAMPING * (squares.mean() or 1)
         self._order = np.argsort(-squares)  # The terms that weigh most are rounded while there is most room.
         ordered, trust = rows[:, self._order], count / (count + terms / 2)
         covariance = (ordered.T @ ordered).astype(np.float64) * (trust / count)
-        covariance[np.diag_indices(terms)] = squares[self._order] + _DAMPING * (squares.mean() or 1)
+        covariance[np.diag_indices(terms)] = self._importance[self._order]
         upper = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
         self._shares = (upper / np.diag(upper)).astype(np.float32)
 
+    def _with_fitted_scales(self, weight: np.ndarray, nearest: Coded, bits: int) -> Coded:
+        """Each block gets the scale that serves its important terms best, by least squares."""
+        blocks = _blocks(weight, nearest.block_size)
+        importance = _blocks(self._importance[None, :, None], nearest.block_size)[..., 0]
+        zero_point = nearest.zero_point[:, :, None].astype(np.float32)
+        best, most = nearest.scale, np.zeros_like(nearest.scale)
+        for shrink in _SHRINKS:
+            steps = np.rint(blocks / (shrink * nearest.scale[:, :, None]))
+            steps = steps.clip(-zero_point, 2**bits - 1 - zero_point)
+            along, length = (np.einsum("gbt,gbtc->gbc", importance, steps * each) for each in (blocks, steps))
+            scale = along / np.where(length > 0, length, 1)
+            best, most = np.where(scale * along > most, scale, best), np.maximum(scale * along, most)
+        return nearest._replace(scale=best.astype(np.float32))
+
     def rounded(self, weight: np.ndarray, nearest: Coded, bits: int) -> Coded:
+        nearest = self._with_fitted_scales(weight, nearest, bits)
         order, terms = self._order, weight.shape[1]
         scale, zero_point = (nearest.spread(each)[0, order] for each in (nearest.scale, nearest.zero_point))
         exact, integers = weight[0, order], np.empty(weight.shape, np.uint8)

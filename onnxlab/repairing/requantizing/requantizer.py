@@ -20,7 +20,7 @@ from onnxlab.repairing.requantizing import activations, calibration, forms, move
 from onnxlab.repairing.requantizing.activations import Activation
 from onnxlab.repairing.requantizing.calibration import Observer
 from onnxlab.repairing.requantizing.draft import Draft, Stored
-from onnxlab.repairing.requantizing.forms import Form
+from onnxlab.repairing.requantizing.forms import Blocked, Form
 from onnxlab.repairing.requantizing.grids import Grid
 from onnxlab.repairing.requantizing.simulation import Recipe, Simulation
 from onnxlab.verdict.records import Evidence
@@ -53,9 +53,12 @@ class _Change(NamedTuple):
 
 
 class Requantizer:
-    """`parts` are in graph order. Of several for one layer, the later is the better, and it wins."""
+    """`parts` are in graph order. Of several for one layer, the later is the better, and it wins.
 
-    def __init__(self, a: Model, b: Model, blame: Blame, evidence: Evidence) -> None:
+    If the result `must_carry_over` to rows that are held out, no weight is fitted to all of the samples.
+    """
+
+    def __init__(self, a: Model, b: Model, blame: Blame, evidence: Evidence, must_carry_over: bool) -> None:
         self._a, self._b, self.parts = a, b, list[Part]()
         self._ranges: dict[Part, tuple[Activation, Grid]] = {}
         self._changes: dict[Part, _Change] = {}
@@ -70,11 +73,15 @@ class Requantizer:
         # B's ranges and biases were fitted to real data, and generated inputs are no ground to change them.
         self._is_real = all("given" in trial.feed.why.values() for trial in evidence.trials.values())
         found = list(activations.find(b, _unclamped(a, names_a))) if self._is_real else []
+        is_fitting = any(isinstance(each.form, Blocked) for each in self._weighted)
+        self._samples = calibration.chosen_samples(evidence, spares_some=is_fitting and must_carry_over)
         if observers := [
             *dict.fromkeys(each.seen for each in self._weighted),
             *(each.seen for each in found),
         ]:
-            calibration.observe(observers, blame.case, evidence)
+            calibration.observe(
+                observers, blame.case, calibration.feeds_of(evidence, self._samples, is_fitting)
+            )
         self._add_ranges(found, layers)
         grids = {name: grid for each, grid in self._ranges.values() for name in each.tensors}
         for done, each in enumerate(self._weighted):
@@ -159,7 +166,7 @@ class Requantizer:
                 how,
                 before - error,
                 before,
-                recipe.feeds_back,
+                frozenset(self._samples if recipe.feeds_back else ()),
                 grows,
             )
             self.parts.append(part)

@@ -66,7 +66,7 @@ class Simulation:
 
     def error(self, recipe: Recipe) -> float:
         """The layer's squared relative error. Saturation counts whatever this processor does."""
-        rows, weight = self._rows[:, :_ROWS], self.weight(recipe, self._some)
+        rows, weight = self._rows[:, : self._judging], self.weight(recipe, self._some)
         wanted, data = rows @ self._exact[..., self._some], rows * self.factor(recipe)
         grid = self.grid(recipe)
         errors = (grid.rounded(data) if grid else data) @ weight.real() - wanted
@@ -160,7 +160,12 @@ class Simulation:
 
     @cached_property
     def _feedback(self) -> Feedback:
-        return Feedback(self._rows[0])
+        return Feedback(self._rows[0, min(self._judging, self._rows.shape[1] - 1) :])
+
+    @property
+    def _judging(self) -> int:
+        """How many of the rows an error is measured on. Rounding is fitted to the others."""
+        return min(_ROWS, math.ceil(self._rows.shape[1] / 8)) if isinstance(self.form, Blocked) else _ROWS
 
     @cached_property
     def _result_grid(self) -> Grid | None:
