@@ -75,6 +75,19 @@ def recognize(outputs: Mapping[str, Any]) -> Layout | None:
     return found[0] if len(found) == 1 else None
 
 
+def mixes_boxes_and_scores(value: np.ndarray) -> bool:
+    """Whether each anchor holds a box in pixels and then its scores, which the pixels dwarf in any norm."""
+    if not _is_float(value) or value.ndim != 3:
+        return False
+    return (_holds_rows(value) and not _are_shares(value[..., :4])) or any(
+        4 < each.shape[1] <= each.shape[2]
+        and _are_shares(each[:, 4:])
+        and not (each[:, 2:4] < 0).any()
+        and bool((each[:, :4].max(axis=(0, 2), initial=0) > 2).all())
+        for each in (value, value.transpose(0, 2, 1))
+    )
+
+
 def are_corners(found: Detections) -> bool:
     """Centres and sizes would not pass this for long."""
     return not (found.boxes[:, 2:] < found.boxes[:, :2]).any()
@@ -153,7 +166,7 @@ def _singles(arrays: Mapping[str, np.ndarray]) -> Iterator[Layout]:
     for name, value in arrays.items():
         if not _is_float(value) or value.ndim != 3:
             continue
-        if value.shape[2] == 6 and _are_shares(value[..., 4]) and not (value[..., 5] % 1).any():
+        if _holds_rows(value):
             yield Layout("rows", (name,))
         elif (
             value.shape[1] > 4
@@ -162,6 +175,10 @@ def _singles(arrays: Mapping[str, np.ndarray]) -> Iterator[Layout]:
             and (value.shape[1] <= value.shape[2] or not _are_shares(value[:, :4]))
         ):
             yield Layout("anchors", (name,))
+
+
+def _holds_rows(value: np.ndarray) -> bool:
+    return value.shape[2] == 6 and _are_shares(value[..., 4]) and not (value[..., 5] % 1).any()
 
 
 def _is_float(array: np.ndarray) -> bool:

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from onnxlab.errors import OptionError
-from onnxlab.metrics import elements
+from onnxlab.metrics import elements, spread
 from onnxlab.metrics.masks import masked
+from onnxlab.metrics.spread import Geometry
 
 IGNORED_LABEL = -100  # torch's ignore index
 DEFAULT_THRESHOLD = 0.5
@@ -45,6 +46,7 @@ class Score(NamedTuple):
     about: Literal["values", "classes", "score", "boxes"] = "values"  # what an output must hold
     votes: Callable[[Rows], Votes] | None = None
     guesses: int = 1  # how many classes an answer names
+    geometry: Geometry | None = None  # in place of votes, where answers are not counted
 
 
 def classes(output: np.ndarray) -> np.ndarray | None:
@@ -150,13 +152,26 @@ def _kl(rows: Rows) -> np.ndarray | None:
     if not _holds_scores(rows.a):
         return None
     a, b = rows.a.astype(np.float64), rows.b.astype(np.float64)
-    shared, whole = _shared_nonfinite(a, b), a[np.isfinite(a).all(axis=-1)]
-    if whole.size and whole.min() >= 0 and np.allclose(whole.sum(axis=-1), 1, atol=1e-2):
-        a, b = np.log(a.clip(_TINY)), np.log(b.clip(_TINY))  # They are probabilities already.
+    shared, lost = _shared_nonfinite(a, b), 0
+    if _are_probabilities(a):
+        a, b = np.log(a.clip(_TINY)), np.log(b.clip(_TINY))
+        # B's need not sum to what A's do, and the softmax below would hide that.
+        ratio = np.exp(b).sum(axis=-1, where=~shared) / np.exp(a).sum(axis=-1, where=~shared)
+        lost = ratio - 1 - np.log(ratio)
     a[shared] = b[shared] = -np.inf
     log_p, log_q = _log_softmax(a), _log_softmax(b)
     terms = np.where(np.isneginf(log_p), 0, np.exp(log_p) * (log_p - log_q))
-    return _row_means(terms.sum(axis=-1), np.asarray(~shared.all(axis=-1))).clip(0)
+    return _row_means(terms.sum(axis=-1) + lost, np.asarray(~shared.all(axis=-1))).clip(0)
+
+
+def _are_probabilities(scores: np.ndarray) -> bool:
+    whole = scores[np.isfinite(scores).all(axis=-1)]
+    return bool(whole.size and whole.min() >= 0 and np.allclose(whole.sum(axis=-1), 1, atol=1e-2))
+
+
+def _distributions(scores: np.ndarray) -> np.ndarray:
+    scores = scores.astype(np.float64)
+    return spread.of_probabilities(scores if _are_probabilities(scores) else np.exp(_log_softmax(scores)))
 
 
 def _log_softmax(scores: np.ndarray) -> np.ndarray:
@@ -215,9 +230,16 @@ def _accuracy(output: np.ndarray, labels: np.ndarray | None) -> np.ndarray | Non
     return _row_means(chosen == labels, labels.astype(object) != IGNORED_LABEL)
 
 
+def _masks(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
+    """A single score for each of many positions makes two classes, on either side of the threshold."""
+    if rows.a.size == len(rows.a):
+        return None
+    return _by_row(rows.a > rows.threshold).astype(int), _by_row(rows.b > rows.threshold).astype(int)
+
+
 def _iou(rows: Rows) -> np.ndarray | None:
     """The mean over the classes that either side chooses somewhere in the row."""
-    if (chosen := classes_of_both(rows)) is None:
+    if (chosen := classes_of_both(rows) or _masks(rows)) is None:
         return None
     figures = []
     for in_a, in_b in zip(*chosen, strict=True):
@@ -257,7 +279,7 @@ def _class_votes(rows: Rows) -> Votes:
 
 def _iou_votes(rows: Rows) -> Votes:
     if (chosen := classes(rows.a)) is None:
-        return ()
+        chosen = _by_row(rows.a > rows.threshold)
     return _votes(chosen, 1 / np.array([[len(np.unique(row)) * len(row)] for row in chosen]))
 
 
@@ -278,9 +300,9 @@ def _of_classes(measure: Callable[[Rows], np.ndarray | None], **traits: Any) -> 
 BUILT_IN = {
     "top1": _of_classes(_top1, votes=_class_votes),
     "top5": _of_classes(_top5, votes=_class_votes, guesses=5),
-    "kl": _of_classes(_kl, is_share=False, higher_is_better=False, bounds=(0.0, math.inf)),
-    "cosine": Score(_cosine, bounds=(-1.0, 1.0)),
-    "psnr": Score(_psnr, bounds=(-_BEST_PSNR, _BEST_PSNR)),
+    "kl": _of_classes(_kl, is_share=False, higher_is_better=False, bounds=(0.0, math.inf), geometry=Geometry(_distributions, float, float)),
+    "cosine": Score(_cosine, bounds=(-1.0, 1.0), geometry=spread.COSINE),
+    "psnr": Score(_psnr, bounds=(-_BEST_PSNR, _BEST_PSNR), geometry=spread.PSNR),
     "accuracy_a": _of_classes(lambda rows: _accuracy(rows.a, rows.labels), needs_labels=True),
     "accuracy_b": _of_classes(
         lambda rows: _accuracy(rows.b, rows.labels), needs_labels=True, votes=_label_votes

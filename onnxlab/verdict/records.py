@@ -15,6 +15,7 @@ from onnxlab.metrics.choices import Choices
 from onnxlab.metrics.detection import Counts
 from onnxlab.metrics.frontier import Frontier
 from onnxlab.metrics.scores import Votes
+from onnxlab.metrics.spread import Spread
 from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.changes import Body, Changes
 from onnxlab.verdict.pair import Letter, Pair
@@ -61,7 +62,7 @@ class Flip(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """What the metrics about classes, scores and boxes found in one output of one sample."""
+    """What the built-in metrics found in one output of one sample, beside their figures."""
 
     unclear: tuple[str, ...] = ()  # the metrics that were measured on it, though it may not be their subject
     votes: Mapping[str, Votes] = {}  # by metric
@@ -70,6 +71,7 @@ class Answers(NamedTuple):
     wrong: float = 0.0  # the share of the boxes or predictions on which the models part
     together: tuple[str, ...] = ()  # the outputs that hold the detections, with the boxes first
     boxes: tuple[Counts, ...] = ()  # for each image
+    spreads: Mapping[str, Spread] = {}  # of A's answers, by metric
 
     @classmethod
     def joined(cls, steps: Sequence["Answers"]) -> "Answers":
@@ -85,6 +87,10 @@ class Answers(NamedTuple):
             sum(each.wrong for each in steps) / len(steps),
             max(each.together for each in steps),
             tuple(counts for each in steps for counts in each.boxes),
+            {
+                metric: Spread.joined(each.spreads[metric] for each in steps if metric in each.spreads)
+                for metric in {metric for each in steps for metric in each.spreads}
+            },
         )
 
 

@@ -165,3 +165,49 @@ def test_impact_ranks_by_the_metric_in_force():
     assert ranked.name_a.tolist() == ["y", "shifted"] and ranked.top1[0] < ranked.top1[1] == 1
     assert ranked.kl[0] > 1e-3 > ranked.kl[1]
     assert result.rejudge(require=None).impact().name_a.tolist() == ["shifted", "y"]
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+@pytest.mark.parametrize("require", ["cosine >= 0.9", "kl < 0.05", "psnr >= 15"])
+def test_a_model_that_ignores_its_input_is_no_match_where_the_answers_hardly_vary(require, batch_size):
+    def biased(gain):
+        return parse(f"""g (float[N,3] x) => (float[N,3] logits)
+            <float k = {{{gain}}}, float[3] b = {{3, 2, 1}}> {{ t = Mul(x, k) logits = Add(t, b) }}""")
+
+    options = {"inputs": LOGITS[:20], "batch_size": batch_size, "require": require}
+    result = compare(biased(0.2), biased(0), **options)
+    assert result.verdict == "inconclusive" and "a constant answer" in result.reason
+    assert compare(biased(0.2), biased(0.21), **options)
+
+
+def test_probabilities_that_do_not_sum_to_one_diverge():
+    a, b = (
+        parse(f"g (float[N,3] x) => (float[N,3] p) <float k = {{{k}}}> {{ s = Softmax(x) p = Mul(s, k) }}")
+        for k in (1, 0.5)
+    )
+    assert compare(a, b, inputs=LOGITS, metrics="kl").scores["mean"][0] == pytest.approx(np.log(2) - 0.5)
+
+
+@pytest.mark.parametrize("require", ["cosine >= 0.99", "psnr >= 30", "decisions >= 0.7"])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_pixels_hide_no_lost_scores_in_one_output(require, axes):
+    factors = np.reshape([1, 1, 1, 1, 0, 0], (1, 6, 1)).transpose(axes)
+    x = RANDOM.random((2, 6, 20)).transpose(axes) * np.where(factors, 640, 1)
+    a = parse("g (float[N,P,Q] x) => (float[N,P,Q] y) { y = Identity(x) }")
+    b = parse(f"""g (float[N,P,Q] x) => (float[N,P,Q] y)
+        <float{list(factors.shape)} k = {{1, 1, 1, 1, 0, 0}}> {{ y = Mul(x, k) }}""")
+    result = compare(a, b, inputs=x, require=require)
+    assert result.verdict == "mismatch" and "require 'boxes'" in result.reason
+
+
+def test_a_binary_mask_has_an_iou():
+    a, b = (
+        parse(f"""g (float[N,1,H,W] x) => (float[N,1,H,W] mask)
+            <float[1,1,1,1] w = {{{gain}}}> {{ mask = Conv(x, w) }}""")
+        for gain in (1, 0.9)
+    )
+    x = RANDOM.random((1, 1, 8, 8))
+    kept, was = (0.9 * x > 0.5).sum(), (x > 0.5).sum()
+    result = compare(a, b, inputs=x, require="iou >= 0.99")
+    assert result.verdict == "mismatch" and result.draw()
+    assert result.scores["mean"][0] == pytest.approx((kept / was + (64 - was) / (64 - kept)) / 2)

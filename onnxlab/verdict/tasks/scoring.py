@@ -10,7 +10,7 @@ import numpy as np
 from onnxlab.errors import OptionError
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
-from onnxlab.metrics import detection, elements, scores
+from onnxlab.metrics import detection, elements, scores, spread
 from onnxlab.metrics.detection import Detections, Layout
 from onnxlab.metrics.scores import Rows, Score, Votes
 from onnxlab.metrics.tally import Tally
@@ -53,16 +53,16 @@ class Scorer:
         reading = reading._replace(tallies=tallies, flips=flips, rows=len(self._by_rows[port]))
         if reading.gap.problem and measured:  # Two lists of boxes were compared, though not by element.
             reading = reading._replace(size=elements.flatten([self._a[port], self._b[port]])[1].size)
-        about_task = {name: each for name, each in measured.items() if _about(each) != "values"}
-        if not about_task:
+        built_in = {name: each for name, each in measured.items() if isinstance(each, Score)}
+        if not built_in:
             return reading
         shares = (
             tally.mean
             for (name, each), tally in zip(chosen.items(), tallies, strict=True)
-            if name in about_task and isinstance(each, Score) and each.is_share and not each.needs_labels
+            if name in built_in and isinstance(each, Score) and each.is_share and not each.needs_labels
             if tally and tally.rows
         )
-        answers = self._answers(port, about_task)._replace(wrong=1 - min(shares, default=1))
+        answers = self._answers(port, built_in)._replace(wrong=1 - min(shares, default=1))
         return reading._replace(answers=answers)
 
     def tally(self, port: Port, name: str, metric: Metric | Score, reading: Reading) -> Tally | None:
@@ -174,26 +174,29 @@ class Scorer:
 
     def _answers(self, port: Port, measured: Mapping[str, Any]) -> Answers:
         unclear, votes, classes, task = [], dict[str, Votes](), 0, "detector" if self._detector else ""
+        spreads, is_mixed = {}, detection.mixes_boxes_and_scores(self._by_rows[port])
         for name, score in measured.items():
             ports, are_clear = self._subjects(score)
-            if not (are_clear and port in ports):
+            if not (are_clear and port in ports) or (is_mixed and score.about != "boxes"):
                 unclear.append(name)
+            if score.geometry:
+                with np.errstate(all="ignore"):
+                    points = score.geometry.points(self.rows(port, score).a[: spread.MOST_ROWS])
+                spreads[name] = spread.Spread.of(points)
             if score.votes:
                 votes[name] = score.votes(rows := self.rows(port, score))
                 has_scores = score.about == "classes" and elements.kind(rows.a.dtype) == "float"
-                classes = rows.a.shape[-1] if has_scores else classes
+                classes = max(rows.a.shape[-1], 2) if has_scores else classes
                 positions = rows.a.shape[1 : -1 if has_scores else None]
                 task = task or ("segmenter" if sum(size > 1 for size in positions) > 1 else "")
-        answers = Answers(tuple(unclear), votes, classes, task)
+        answers = Answers(tuple(unclear), votes, classes, "detector" if is_mixed else task, spreads=spreads)
         if self.layout and any(score.about == "boxes" for score in measured.values()):
             return answers._replace(together=self.layout.names, boxes=self._counts)
         return answers
 
     def _flips(self, port: Port, score: Score) -> Iterator[Flip]:
         rows = self.rows(port, score)
-        if (chosen := choices(rows, score)) is None:
-            return
-        in_a, in_b = chosen
+        in_a, in_b = choices(rows, score)
         has_labels = rows.labels is not None and rows.labels.size == in_a.size
         labels = np.reshape(rows.labels, in_a.shape) if rows.labels is not None and has_labels else None
         for row in np.flatnonzero((in_a != in_b).any(axis=1)).tolist():
@@ -203,10 +206,10 @@ class Scorer:
             yield Flip(row, in_a.item(place), in_b.item(place), label)
 
 
-def choices(rows: Rows, score: Score) -> tuple[np.ndarray, np.ndarray] | None:
+def choices(rows: Rows, score: Score) -> tuple[np.ndarray, np.ndarray]:
     """What each side chooses at each position of each row: a class, or 1 for a score above the threshold."""
-    if score.about == "classes":
-        return scores.classes_of_both(rows)
+    if score.about == "classes" and (chosen := scores.classes_of_both(rows)):
+        return chosen
     in_a, in_b = ((side.astype(np.float64) > rows.threshold).reshape(len(side), -1) for side in rows[:2])
     return in_a.astype(int), in_b.astype(int)
 
