@@ -1,22 +1,27 @@
 """`float16`: no tensor would overflow or vanish in float16."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from onnxlab.checking.examinee import Examinee
 from onnxlab.checking.finding import Finding, Skipped, name_of
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow, traits
 from onnxlab.graph.analysis.traits import Trait
+from onnxlab.graph.editing import proto_steps
 from onnxlab.graph.names import FreshNames
+from onnxlab.graph.storage import weights
 from onnxlab.wording import count
 
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_subnormal)
 # A tensor that goes this low holds a mask. The converter clamps its constant, and it blocks all the same.
 _MASKED: dict[int, float] = {TensorProto.FLOAT: -9e8, TensorProto.FLOAT16: -65_000}
 _MOST_LISTED = 12
+_LONGEST_CONSTANT = 1 << 16  # elements. Factors and statistics leave float16's range, and matrices do not.
+_FELT = 1e-3  # the relative error of float16 itself
 _CONVERTER = "OnnxModel.convert_float_to_float16"  # The bare function casts between two kept nodes.
 
 
@@ -35,6 +40,8 @@ def check(examinee: Examinee) -> Finding:
     peaks = dict(zip(names, _peaks(examinee, names, type_), strict=True))
     lost = [name for name, peak in peaks.items() if peak > _LARGEST or 0 < peak < _SMALLEST]
     narrow = _rounded(model, set(names)) if type_ == TensorProto.FLOAT else model
+    if type_ == TensorProto.FLOAT and (constants := _harmed_constants(examinee, set(names))):
+        narrow, lost, peaks = _clamped(narrow, constants), [*lost, *constants], peaks | constants
     experiment = examinee.experiment(narrow, examinee.samples)
     if not lost:
         detail = f"The largest value in {count(len(names), 'tensor')} is {max(peaks.values()):.3g}."
@@ -52,7 +59,8 @@ def check(examinee: Examinee) -> Finding:
         f"reaches {peak:.3g}, and overflows" if peak > _LARGEST else f"stays below {peak:.3g}, and vanishes"
     )
     detail = f"{first!r} {fate} in float16. {_remedy(nodes)}"
-    node = model.main.producers.get(first, nodes[0] if nodes else None)
+    readers = (node for node in nodes if first in node.reads)
+    node = (model.main.producers.get(first) if first in names else None) or next(readers, None)
     return Finding("risk", detail, name_of(node), experiment, [each.name for each in nodes if each.name])
 
 
@@ -63,6 +71,42 @@ def _peaks(examinee: Examinee, names: Sequence[str], type_: int) -> list[float]:
     has_elements = ends[..., :1] <= ends[..., 1:]
     counts = has_elements & (ends > _MASKED[type_]) & (np.isfinite(ends) | (type_ == TensorProto.FLOAT16))
     return np.where(counts, np.abs(ends), 0).max(axis=(0, 2)).tolist()
+
+
+def _harmed_constants(examinee: Examinee, varying: set[str]) -> dict[str, float]:
+    """The peaks of the constants that the converter would clamp, if the outputs feel that.
+
+    They do not for a mask, a far limit or an epsilon.
+    """
+    model, peaks = examinee.session.flat, {}
+    for node in (node for node in model.main.order if not varying.isdisjoint(node.outputs)):
+        for name in node.inputs:
+            weight = model.constant(name)
+            if weight is None or math.prod(weight.dims) > _LONGEST_CONSTANT:
+                continue
+            if weights.element_type(weight) == TensorProto.FLOAT:
+                sizes = np.abs(weights.to_array(weight))
+                peak = float(sizes.max(initial=0, where=sizes < -_MASKED[TensorProto.FLOAT]))
+                if peak > _LARGEST or (0 < peak < _SMALLEST and node.op in traits.SCALING):
+                    peaks[name] = peak
+    if not peaks:
+        return {}
+    experiment = examinee.experiment(_clamped(model, peaks), examinee.samples, max_rel_l2=_FELT, search=False)
+    return peaks if experiment.comparison.verdict == "mismatch" else {}
+
+
+def _clamped(model: Model, names: Collection[str]) -> Model:
+    """The model with these constants moved into float16's range, as the converter moves them."""
+    proto = model.copy_proto()
+    graph = proto.graph
+    proto_steps.assign(graph.node, (node for node in graph.node if set(names).isdisjoint(node.output)))
+    proto_steps.assign(graph.initializer, (each for each in graph.initializer if each.name not in names))
+    for name in names:
+        value = weights.to_array(model.main.weights[name])
+        clamped = np.sign(value) * np.abs(value).clip(_SMALLEST, _LARGEST)
+        graph.initializer.append(numpy_helper.from_array(np.asarray(clamped, value.dtype), name))
+    proto_steps.raise_ir_version(proto, 4)  # Before that, every weight had to be an input too.
+    return model.derive(proto)
 
 
 def _extremes(tensor: str, figure: str) -> Iterator[NodeProto]:

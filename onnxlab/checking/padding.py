@@ -11,8 +11,10 @@ from onnxlab.checking import cache
 from onnxlab.checking.examinee import Examinee, Values, row_of
 from onnxlab.checking.finding import Finding, Skipped
 from onnxlab.checking.refeeding import ALL, Call, Places, Way, examine
+from onnxlab.errors import RunError
 from onnxlab.graph import Model
 from onnxlab.graph.analysis import flow, traits, uses
+from onnxlab.metrics import measure
 from onnxlab.runners import ModelRunner
 from onnxlab.wording import quoted
 
@@ -96,12 +98,26 @@ def _of_mask(examinee: Examinee, mask: str, rows: list[Values], holds: str) -> F
         samples = [way.padded(row, each) for each in stretches]
         return examine(examinee, way, samples, holds, f"With other padding under {mask!r}")
 
-    finding = tried(way)
-    if finding.status != "holds" and "attention_mask" not in mask:
-        # torch's own masks are true for the padding.
-        inverted = tried(replace(way, real=0))
-        return inverted if inverted.status == "holds" else finding
-    return finding
+    # torch's own masks are true for the padding.
+    ways = [way] if "attention_mask" in mask else [way, replace(way, real=0)]
+    first, *others = [each for each in ways if len(ways) == 1 or _reads_tokens(examinee, each, row)] or [way]
+    if (finding := tried(first)).status == "holds":
+        return finding
+    return next((each for each in map(tried, others) if each.status == "holds"), finding)
+
+
+def _reads_tokens(examinee: Examinee, way: OtherPadding, row: Values) -> bool:
+    """Taken the wrong way round, a mask may blank all that is compared, and then any model would pass."""
+    feed = way.padded(row, slice(0))
+    firsts = {
+        name: feed[name].take([0] * feed[name].shape[axis], axis) for name, axis in way.axes.items()
+    }
+    with examinee.session.running() as runner:
+        try:
+            before, after = runner.run(feed), runner.run(feed | firsts)
+        except RunError:
+            return False
+    return not all(measure(before[name], after[name]).equal for name in before)
 
 
 def _axes(examinee: Examinee, mask: str, feed: Values) -> dict[str, int]:

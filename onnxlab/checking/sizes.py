@@ -60,6 +60,10 @@ def outcome(examinee: Examinee, feed: Values) -> Outcome:
             if types.shapes_clash(wanted, value.shape):
                 made, stated = types.shape_text(value.shape), types.shape_text(declared)
                 shapes = f"{name!r} is {made}, but is declared as {stated}"
+                if len(declared) == value.ndim:
+                    sized = zip(declared, wanted, value.shape, strict=True)
+                    off = (f"{dim} = {size}" for dim, size, real in sized if size not in (None, dim, real))
+                    shapes += f", with {listed}" if (listed := ", ".join(off)) else ""
                 return Outcome(feed, "", name, shapes, len(declared) != value.ndim)
     return Outcome(feed)
 
@@ -95,6 +99,8 @@ def check(examinee: Examinee) -> Finding:
         is_design = examinee.batch not in group and not _is_frozen(tried, size)
         for other, each in sorted(tried.items(), key=lambda item: item[0] == 1):
             if each.has_other_rank or not (each.is_fine or is_design):
+                if each.misshapen and not (first.is_fine or each.has_other_rank):  # This size is innocent.
+                    return _failure(examinee, "On the first sample", first, good)
                 return _failure(examinee, f"With {label} = {other}", each, good)
         said.append(_described(examinee, group, label, tried))
     return Finding("holds", "; ".join(said) + ".", "", examinee.experiment(examinee.model, examinee.samples))

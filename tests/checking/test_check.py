@@ -258,3 +258,53 @@ def test_bad_input():
     lookup = model("g (int64[n,1] i) => (float[n,1,4] y) { y = Gather(w, i) }", w=SQUARE)
     with pytest.raises(RunError, match="Check the data"):
         check(lookup, inputs={"i": np.array([[9]])})
+
+
+@pytest.mark.parametrize("order", ["0, 1, 2, 3", "1, 0, 2, 3", "1, 2, 0, 3"])
+@pytest.mark.parametrize(("axis", "status"), [(1, "holds"), (0, "fails")])
+def test_an_output_may_merge_the_rows_with_other_axes(order, axis, status):
+    text = f"""g (float[batch,2,3,4] x) => (float[?,4] y) <int64[2] flat = {{-1, 4}}>
+        {{ [mix] s = Softmax<axis = {axis}>(x) t = Transpose<perm = [{order}]>(s) y = Reshape(t, flat) }}"""
+    row = finding(parse(text), "batch")
+    assert (row.status, row.node) == (status, "mix" * (status == "fails"))
+
+
+def test_an_output_that_is_left_out_is_named():
+    text = "g (float[batch,4] x) => (float[batch,4] y, float[1,1] loss) { y = Relu(x) loss = ReduceMean(x) }"
+    assert "left out: 'loss'" in finding(parse(text), "batch").detail
+
+
+def test_data_without_padding_hides_no_mix_up_of_the_masks():
+    text = """g (float[batch,length] x, int64[batch,length] attention_mask) => (float[batch,length] y)
+        <int64[1] zero = {0}, int64[1] one = {1}>
+        { [first] m = Slice(attention_mask, zero, one) f = Cast<to = 1>(m) y = Mul(x, f) }"""
+    data = {"x": SQUARE, "attention_mask": np.ones((4, 4), np.int64)}
+    assert finding(parse(text), "batch", inputs=data).node == "first"
+
+
+def test_a_recurrent_layer_that_takes_the_batch_for_time():
+    text = "g (float[batch,time,4] x) => (float[batch,1,time,4] y) { [rnn] y = RNN<hidden_size = 4>(x, w, w) }"
+    assert finding(model(text, w=SQUARE[None]), "batch").node == "rnn"
+
+
+@pytest.mark.parametrize("real", ["mask", "inverse"])
+@pytest.mark.parametrize(("read", "status"), [("x", "fails"), ("blanked", "holds")])
+def test_a_convolution_that_reads_the_padding(real, read, status):
+    text = f"""g (float[batch,2,length] x, bool[batch,length] mask) => (float[batch,2,length] y)
+        <int64[1] one = {{1}}, float zero = {{0}}> {{
+        inverse = Not(mask) spread = Unsqueeze({real}, one) blanked = Where(spread, x, zero)
+        c = Conv<pads = [1, 1]>({read}, w) y = Where(spread, c, zero) }}"""
+    assert finding(model(text, w=SQUARE[:3].reshape(2, 2, 3)), "padding").status == status
+
+
+def test_a_frozen_size_is_not_blamed_on_the_batch():
+    text = "g (float[batch,length] x) => (float[batch,length] y) <int64[2] twice = {1, 2}>"
+    detail = finding(parse(text + "{ y = Tile(x, twice) }"), "sizes").detail
+    assert "'batch' =" not in detail and "with length =" in detail
+
+
+@pytest.mark.parametrize(("op", "size", "node"), [("Div", 1e6, "apply"), ("Min", 1e6, ""), ("Add", 1e-12, "")])
+def test_a_constant_that_float16_cannot_hold(op, size, node):
+    text = f"g (float[batch,4] x) => (float[batch,4] y) <float c = {{{size}}}> {{ [apply] y = {op}(x, c) }}"
+    row = finding(parse(text), "float16")
+    assert (row.status, row.node) == ("risk" if node else "holds", node)
