@@ -60,7 +60,8 @@ def check(examinee: Examinee) -> Finding:
     lists = flow.downstream(model, flow.results(node for node in model.nodes if node.op in traits.LISTING))
     way = RowsAlone(examinee.row_axes, {name for scope, name in lists if scope is model.main})
     # A recurrent layer that takes the named batch for time was exported without `batch_first`.
-    for name in (name for name, axis in way.axes.items() if axis == 0 and "batch" not in (examinee.batch or "").lower()):
+    is_named = "batch" in examinee.batch.lower()
+    for name in (name for name, axis in way.axes.items() if axis == 0 and not is_named):
         for node, position in uses.consumers(examinee.model, examinee.model.main, name):
             if node.op in traits.RECURRENT_OPERANDS and not position and not node.attributes.get("layout"):
                 raise Skipped(f"The first axis of {name!r} is time, and no dimension is named as the batch.")

@@ -44,6 +44,14 @@ class Finding(NamedTuple):
     node: str = ""
     experiment: Experiment | None = None
     keep_float32: Sequence[str] = ()
+    has_warning: bool = False  # It holds, but its comparison has reservations.
+
+
+def holding(detail: str, experiment: Experiment) -> Finding:
+    """For a comparison that matched. What qualifies the match qualifies the finding."""
+    if reservations := experiment.comparison.reservations:
+        detail = f"{detail} But {'; '.join(each.removeprefix('warning: ') for each in reservations)}."
+    return Finding("holds", detail, "", experiment, has_warning=bool(reservations))
 
 
 def name_of(node: Node | None) -> str:

@@ -109,9 +109,7 @@ def _of_mask(examinee: Examinee, mask: str, rows: list[Values], holds: str) -> F
 def _reads_tokens(examinee: Examinee, way: OtherPadding, row: Values) -> bool:
     """Taken the wrong way round, a mask may blank all that is compared, and then any model would pass."""
     feed = way.padded(row, slice(0))
-    firsts = {
-        name: feed[name].take([0] * feed[name].shape[axis], axis) for name, axis in way.axes.items()
-    }
+    firsts = {name: feed[name].take([0] * feed[name].shape[axis], axis) for name, axis in way.axes.items()}
     with examinee.session.running() as runner:
         try:
             before, after = runner.run(feed), runner.run(feed | firsts)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxlab.checking.examinee import Examinee, Session, Values
-from onnxlab.checking.finding import Finding, Skipped, name_of, starting_at
+from onnxlab.checking.finding import Finding, Skipped, holding, name_of, starting_at
 from onnxlab.errors import RunError
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow, precision, traits
@@ -22,6 +22,7 @@ from onnxlab.graph.editing import cutting
 from onnxlab.metrics import elements, measure
 from onnxlab.metrics.rounding import coarsest, float_format
 from onnxlab.runners import ModelRunner
+from onnxlab.wording import quoted
 
 Places = slice | np.ndarray
 ALL = slice(None)
@@ -86,13 +87,20 @@ class Refed:
         outputs = runner.run(feed)
         for call in self._way.calls(feed, runner):
             for name, other in runner.run(call.feed).items():
-                part = next(call.parts(outputs[name], other), None)
+                part = _likeliest(list(call.parts(outputs[name], other)), outputs[name], other)
                 if part and self._way.judges(name, outputs[name], other):
                     outputs[name] = outputs[name].copy()
                     outputs[name][part[0]] = other[part[1]]
                 elif name in self.judged:
                     self.judged.remove(name)
         return outputs
+
+
+def _likeliest(guesses: Sequence[tuple[Any, Any]], plain: Any, other: Any) -> tuple[Any, Any] | None:
+    """Where the layout is unknown, it is the one under which the two differ least."""
+    if len(guesses) < 2:
+        return next(iter(guesses), None)
+    return min(guesses, key=lambda guess: measure(plain[guess[0]], other[guess[1]]).badness)
 
 
 def _digest(feed: Values) -> bytes:
@@ -109,7 +117,8 @@ def examine(examinee: Examinee, way: Way, samples: Sequence[Values], holds: str,
         raise Skipped(f"No output has a part that corresponds to {way.name}.")
     experiment = examinee.experiment(refed, samples, outputs=refed.judged, **_strictness(examinee))
     if experiment.comparison:
-        return Finding("holds", holds, "", experiment)
+        others = [name for name in examinee.model.main.outputs if name not in refed.judged]
+        return holding(f"{holds} Outputs left out: {quoted(others)}." if others else holds, experiment)
     if experiment.comparison.verdict != "mismatch":
         return Finding("skipped", experiment.comparison.reason, "", experiment)
     table = experiment.comparison.samples

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from onnxlab.checking.examinee import Examinee, Values
-from onnxlab.checking.finding import Experiment, Finding, Skipped, name_of
+from onnxlab.checking.finding import Experiment, Finding, Skipped, holding, name_of
 from onnxlab.checking.refeeding import ALL, Call, Way, examine
 from onnxlab.errors import RunError
 from onnxlab.graph.analysis import flow
@@ -48,7 +48,7 @@ def optimizers(examinee: Examinee) -> Finding:
         if level == LEVELS[-1]:  # It runs the optimizers of all levels, so the search is spent on it.
             experiment = Experiment(examinee.model, examinee.model, {**examinee.options, **runtimes})
         try:
-            finding = _judged(experiment, "Each level agrees with none.", f"At the level {level!r}")
+            finding = _judged(experiment, "No level changes the results.", f"At the level {level!r}")
         except (Timeout, OutOfMemory):
             raise
         except RunError as error:
@@ -61,7 +61,7 @@ def optimizers(examinee: Examinee) -> Finding:
 def _judged(experiment: Experiment, holds: str, when: str) -> Finding:
     comparison = experiment.comparison
     if comparison:
-        return Finding("holds", holds, "", experiment)
+        return holding(holds, experiment)
     if comparison.verdict != "mismatch":
         return Finding("skipped", comparison.reason, "", experiment)
     detail, node = f"{when}, {experiment.effect()}.", ""

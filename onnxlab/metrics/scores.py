@@ -300,7 +300,13 @@ def _of_classes(measure: Callable[[Rows], np.ndarray | None], **traits: Any) -> 
 BUILT_IN = {
     "top1": _of_classes(_top1, votes=_class_votes),
     "top5": _of_classes(_top5, votes=_class_votes, guesses=5),
-    "kl": _of_classes(_kl, is_share=False, higher_is_better=False, bounds=(0.0, math.inf), geometry=Geometry(_distributions, float, float)),
+    "kl": _of_classes(
+        _kl,
+        is_share=False,
+        higher_is_better=False,
+        bounds=(0.0, math.inf),
+        geometry=Geometry(_distributions, float, float),
+    ),
     "cosine": Score(_cosine, bounds=(-1.0, 1.0), geometry=spread.COSINE),
     "psnr": Score(_psnr, bounds=(-_BEST_PSNR, _BEST_PSNR), geometry=spread.PSNR),
     "accuracy_a": _of_classes(lambda rows: _accuracy(rows.a, rows.labels), needs_labels=True),

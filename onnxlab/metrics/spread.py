@@ -24,7 +24,7 @@ _AS_GOOD = 4  # A loss within this factor of a constant's is no proof that B fol
 class Spread(NamedTuple):
     """The sums of some projected points, and of their squares."""
 
-    count: int
+    rows: int
     total: Sequence[float]
     squares: float
 
@@ -37,16 +37,16 @@ class Spread(NamedTuple):
 
     @classmethod
     def joined(cls, spreads: Iterable["Spread"]) -> "Spread":
-        count, total, squares = 0, np.zeros(_DIRECTIONS), 0.0
+        rows, total, squares = 0, np.zeros(_DIRECTIONS), 0.0
         for each in spreads:
-            count, total, squares = count + each.count, total + each.total, squares + each.squares
-        return cls(count, array("d", total), squares)
+            rows, total, squares = rows + each.rows, total + each.total, squares + each.squares
+        return cls(rows, array("d", total), squares)
 
     @property
     def variance(self) -> float:
-        if self.count < 2:
+        if self.rows < 2:
             return 0.0
-        return (self.squares - float(np.square(self.total).sum()) / self.count) / (self.count - 1)
+        return (self.squares - float(np.square(self.total).sum()) / self.rows) / (self.rows - 1)
 
 
 class Geometry(NamedTuple):
@@ -57,7 +57,7 @@ class Geometry(NamedTuple):
     figure: Callable[[float], float]  # the inverse of `loss`
 
     def of_a_constant(self, spread: Spread, figure_of_b: float) -> float | None:
-        """About what a constant answer would score. None if B does clearly better, or the rows are all alike."""
+        """About what a constant answer would score. None if B does clearly better, or no rows differ."""
         variance = spread.variance
         is_as_good = _ROUNDING < variance <= _AS_GOOD * self.loss(figure_of_b)
         return self.figure(variance) if is_as_good else None

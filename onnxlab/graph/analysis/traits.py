@@ -168,6 +168,8 @@ DYNAMIC_QUANTIZERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"
 ELEMENTWISE = _having(Trait.ELEMENTWISE)
 LAYOUT = _having(Trait.REARRANGES)
 LINEAR = _having(Trait.LINEAR)
+# The length of what these give depends on the values that they read.
+LISTING = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
 SCALING = _having(Trait.SCALES)
 SELECTING = _having(Trait.KEEPS_SCALE)
 SHAPE_ONLY = _having(Trait.IGNORES_VALUES)

@@ -1,11 +1,13 @@
 """A requirement held against the figures of all rows, and whether meeting it shows anything."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxlab.graph.ports import Port
 from onnxlab.metrics.scores import Score
+from onnxlab.metrics.spread import Spread
 from onnxlab.metrics.tally import Tally
 from onnxlab.verdict.judging.criteria import percent
 from onnxlab.verdict.judging.requirements import Requirement
@@ -50,16 +52,27 @@ class Condition(NamedTuple):
             return "neither model detects anything; lower threshold, or feed images with objects in them"
         if 0 < (classes := max((each.classes for each in self.answers), default=0)) <= score.guesses:
             return f"'{requirement}' cannot fail on {classes} classes; require {self._better}"
-        votes = Counter[object]()
-        for each in self.answers:
-            votes.update(dict(each.votes.get(requirement.metric, ())))
-        share = min(sum(total for _, total in votes.most_common(score.guesses)) / self.tally.rows, 1)
-        if votes and requirement.wants_high and requirement.holds(round(share, 12)):
+        if (figure := self._of_a_constant(score)) is not None and requirement.holds(round(figure, 12)):
+            scored = f"about {figure:.3g}" if score.geometry else percent(figure)
             return (
-                f"a constant answer would meet '{requirement}' too, with {percent(share)} on this data; "
+                f"a constant answer would meet '{requirement}' too, with {scored} on this data; "
                 f"require {self._better}, or feed more varied data"
             )
         return ""
+
+    def _of_a_constant(self, score: Score) -> float | None:
+        """What the best constant answer would score. None if that has no bearing on the requirement."""
+        metric = self.requirement.metric
+        if self.requirement.wants_high != score.higher_is_better:
+            return None
+        if score.geometry:
+            spread = Spread.joined(each.spreads[metric] for each in self.answers if metric in each.spreads)
+            return score.geometry.of_a_constant(spread, self.tally.mean)
+        votes = Counter[object]()
+        for each in self.answers:
+            votes.update(dict(each.votes.get(metric, ())))
+        most = sum(total for _, total in votes.most_common(score.guesses))
+        return min(most / self.tally.rows, 1) if votes else None
 
     @property
     def _better(self) -> str:
@@ -70,6 +83,8 @@ class Condition(NamedTuple):
             return "'top1' or 'kl'"
         if "segmenter" in tasks and metric not in ("iou", "decisions"):
             return "'iou'"
+        if self.score and self.score.geometry:
+            return "a closer figure"
         if metric == "decisions":
             return "'psnr' or a higher share"
         return "'kl'" if any(each.classes for each in self.answers) else "a higher share"
@@ -78,7 +93,10 @@ class Condition(NamedTuple):
         requirement, tally = self.requirement, self.tally
         if not (self.is_about_boxes or (self.score and requirement.metric in _CLAIMS)):
             wanted = f"{requirement.relation} {requirement.limit:g} required"
-            return f"{requirement.metric} averages {tally.mean:.6g} over {tally.rows:,} rows ({wanted})"
+            # It takes more digits to tell the mean from a limit, or from a perfect 1, that is near.
+            is_near = any(math.isclose(tally.mean, each, rel_tol=0.01) for each in (requirement.limit, 1))
+            mean = f"{tally.mean:.{6 if is_near else 3}g}"
+            return f"{requirement.metric} averages {mean} over {tally.rows:,} rows ({wanted})"
         relation = "" if requirement.relation == ">=" else f"{requirement.relation} "
         figures = f"{100 * tally.mean:.4g}%; {relation}{100 * requirement.limit:.4g}% required"
         if self.is_about_boxes:
