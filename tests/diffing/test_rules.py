@@ -85,11 +85,27 @@ def test_a_wrong_change_is_named_and_left_out():
         ("c = Less(x, big) y = Where(c, x, half)", "c = LessOrEqual(x, big) y = Where(c, x, half)"),
         ("c = IsNaN(x) y = Where(c, half, x)", "y = Identity(x)"),
         ("y = Sin(x)", "s = Sin(x) y = Relu(s)"),
+        (
+            "m = ReduceMean(x) d = Sub(x, m) q = Mul(d, d) y = ReduceMean(q)",
+            "m = ReduceMean(x) n = Mul(m, m) q = Mul(x, x) s = ReduceMean(q) y = Sub(s, n)",
+        ),
     ],
 )
 def test_subtle_faults_do_not_hold(before, after):
     result = diff(*(model(body, big=100.0, half=0.5, tiny=1e-9) for body in (before, after)))
     assert result.rules.status.tolist() == ["differs"]
+
+
+def test_a_change_that_rests_on_what_reaches_it_is_local():
+    body = "s = Sigmoid(x) t = Transpose(s) u = Mul(t, half) r = Abs(u) v = Add(r, half) {} y = Sin(c)"
+    a, b = (model(body.format(c), half=0.5, big=100.0) for c in ("c = Min(v, big)", "c = Identity(v)"))
+    result = diff(a, b)
+    assert result.rules.status.tolist() == ["local"] and result.to_rules().startswith("# Left out")
+
+
+def test_a_lost_allowzero_does_not_hold():
+    a, b = (model(f"y = Reshape<allowzero={flag}>(x, s)", "float[n,m] x, int64[2] s") for flag in (1, 0))
+    assert diff(a, b).rules.status.tolist() == ["differs"]
 
 
 VECTOR, BATCH = "float[4] x", "float[3,2,4] x"

@@ -1,8 +1,9 @@
 """The inputs that an excerpt is fed: random ones of many sizes, and the values at which results jump."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,9 @@ _USUAL_SCALES = 4
 _RANGES = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0))
 _TIES = (0.0, 0.5, 1.0, -1.0, 2.5, -1.5)
 _MOST_LANDMARKS = 24
+_MOST_ALONE = 4  # inputs that each get special values while the others stay ordinary
+_OFFSET, _HALF_OFFSET = 1e3, 16.0
+ORDINARY = "ordinary values"
 
 
 class Effort(Enum):
@@ -27,38 +31,64 @@ class Effort(Enum):
     THOROUGH = 3
 
 
-def feeds(
-    inputs: Mapping[str, np.ndarray], is_half: bool, effort: Effort, landmarks: Callable[[], list[float]]
-) -> Iterator[Feed]:
-    """Arrays with the types and shapes of `inputs`. They are the same each time."""
-    random = np.random.default_rng(0)
+class Hints(NamedTuple):
+    """What the nodes of an excerpt say about the inputs that are worth trying."""
 
-    def drawn(values: Callable[[np.ndarray], Any]) -> Feed:
+    is_half: bool
+    landmarks: tuple[float, ...]  # the numbers that either side names
+    may_shift: bool  # whether both sides must cope with values far from zero
+    may_be_empty: bool  # whether they must cope with an input without elements
+
+
+def feeds(inputs: Mapping[str, np.ndarray], effort: Effort, hints: Hints) -> Iterator[tuple[str, Feed]]:
+    """Arrays with the types and shapes of `inputs`, each set with a name. They are the same each time."""
+    random, is_half = np.random.default_rng(0), hints.is_half
+
+    def drawn(values: Callable[[np.ndarray], Any], arrays: Mapping[str, np.ndarray] = inputs) -> Feed:
         with np.errstate(all="ignore"):
-            return {key: np.asarray(values(like)).astype(like.dtype) for key, like in inputs.items()}
+            return {
+                key: np.asarray(values(like)).astype(like.dtype, copy=False) for key, like in arrays.items()
+            }
 
     def scaled(number: int) -> Feed:
         return drawn(lambda like: _random(like, number, is_half, random))
 
     def among(numbers: list[float]) -> Feed:
-        return drawn(lambda like: random.choice(_fitting(numbers, like, is_half), like.shape))
+        return drawn(lambda like: _among(_fitting(numbers, like, is_half), like.shape, random))
 
-    yield (first := scaled(0))
+    def floats(change: Callable[[np.ndarray], Any]) -> Feed:
+        return drawn(lambda x: change(x) if is_float(x) else x, first)
+
+    yield ORDINARY, (first := scaled(0))
     if effort is Effort.GLANCE or not inputs:
         return
     has_integers = any(like.dtype.kind in "iu" for like in inputs.values())
-    yield from map(
-        scaled, range(1, len(_SCALES) if has_integers or effort is Effort.THOROUGH else _USUAL_SCALES)
-    )
-    named = landmarks()[-_MOST_LANDMARKS:]
-    yield among([*_TIES, *named])
-    if effort is Effort.THOROUGH:
-        for sign in (1, -1):
-            yield {key: np.asarray(sign * abs(x)) if is_float(x) else x for key, x in first.items()}
-        yield from (among([number]) for number in _TIES)
-        for number in named:
-            yield from (among([each]) for each in (number, number + 1, 2 * number))
-            yield among([number, number + 1, number - 1])
+    for scale in range(1, len(_SCALES) if has_integers or effort is Effort.THOROUGH else _USUAL_SCALES):
+        yield "values of other sizes", scaled(scale)
+    named = hints.landmarks[-_MOST_LANDMARKS:]
+    yield "ties and limits", among([*_TIES, *named])
+    for _ in range(len(_RANGES) if hints.may_be_empty else 0):
+        emptied = floats(lambda x: x[:0] if x.ndim else x)
+        yield "an empty input", emptied | {key: x for key, x in among([0, 1]).items() if not is_float(x)}
+    if effort is not Effort.THOROUGH:
+        return
+    yield "positive values", floats(abs)
+    yield "negative values", floats(lambda x: -abs(x))
+    if hints.may_shift:
+        yield "values far from zero", floats(lambda x: x + (_HALF_OFFSET if is_half else _OFFSET))
+    yield from (("equal values", among([number])) for number in _TIES)
+    for number in named:
+        for near in ([number], [number + 1], [2 * number], [number, number + 1, number - 1]):
+            yield f"values around {number:g}", among(near)
+    # If all inputs hold the same, it cannot show which of them a node has picked.
+    for number in dict.fromkeys((0.0, *named)) if len(inputs) > 1 else ():
+        for key, filled in itertools.islice(among([number]).items(), _MOST_ALONE):
+            yield f"an input that is all {number:g}", first | {key: filled}
+    yield "rows of zeros", floats(lambda x: x * random.integers(0, 2, (*x.shape[:-1], 1)[: x.ndim]))
+
+
+def _among(numbers: list[float], shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    return np.array(numbers)[random.integers(len(numbers), size=shape)]
 
 
 def _random(like: np.ndarray, number: int, is_half: bool, random: np.random.Generator) -> Any:

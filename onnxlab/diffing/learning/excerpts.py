@@ -1,6 +1,7 @@
 """Cut a region out of both models, as two sides that read and give the same tensors."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Excerpt:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # the attributes; None for an absent one
     boundary: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # in A and in B
+    inner_ends: tuple[tuple[str, str], ...] = ()  # those of the region itself, if later nodes have joined it
 
     def is_retyped(self) -> bool:
         """Whether B holds what goes in or comes out in another type."""
@@ -71,6 +73,12 @@ class Excerpt:
             for x, y in self.boundary
         )
         return any(old and new and old != new for old, new in pairs)
+
+    def up_to_inner_ends(self) -> "Excerpt":
+        """The later nodes still run on A's side, and refuse what they did."""
+        inner = copy(self)
+        inner.form = self.form._replace(ends=self.inner_ends)
+        return inner
 
     def keys(self, kinds: str) -> list[str]:
         return [key for key in (*self.tensors, *self.settings) if key[0] in kinds]
@@ -122,7 +130,7 @@ class Cutter:
         if _quantizers(region.b) - _quantizers(region.a):
             raise NoRule("B is quantized here, and its integers and scales are no simple function of A's")
         left, right = self._seed(region)
-        ends = self._ends(left, right)
+        ends = own_ends = self._ends(left, right)
         for _ in range(after):
             readers = {each for x in ends for each in x.consumers if each.partner and _is_context(each)}
             readers = {each for each in readers if each.node and not traits.decides(each.node)}
@@ -140,7 +148,7 @@ class Cutter:
             raise NoRule("a node with a subgraph changes, and a rule cannot hold one")
         if len({each.scope for each in left}) > 1 or len({each.scope for each in right}) > 1:
             raise NoRule("the change spans several graphs, and a rule lies within one")
-        return _Naming(self, number, left, right, needed).excerpt(ends)
+        return _Naming(self, number, left, right, needed).excerpt(ends, own_ends if after else {})
 
     @cached_property
     def counterparts(self) -> dict[Tensor, list[Tensor]]:
@@ -309,7 +317,7 @@ class _Naming:
         self._keys: dict[Tensor, str] = {}
         self._steps: tuple[list[Step], list[Step]] = [], []
 
-    def excerpt(self, ends: dict[Tensor, Tensor]) -> Excerpt:
+    def excerpt(self, ends: dict[Tensor, Tensor], inner_ends: dict[Tensor, Tensor]) -> Excerpt:
         for x in (*self._needed.values(), *ends):
             if x.producer in self._left:
                 self._key(x, 0)
@@ -319,6 +327,8 @@ class _Naming:
         pairs = tuple((self._keys[x], self._key(y, 1)) for x, y in ends.items())
         self._made.boundary = [*((x, y) for y, x in self._needed.items()), *ends.items()]
         self._made.form = Form(tuple(self._steps[0]), tuple(self._steps[1]), pairs)
+        keyed = ((self._keys.get(x), self._keys.get(y)) for x, y in inner_ends.items())
+        self._made.inner_ends = tuple((old, new) for old, new in keyed if old and new)
         return self._made
 
     def _key(self, tensor: Tensor, side: int) -> str:

@@ -15,10 +15,12 @@ from onnxlab.diffing.learning.excerpts import Cutter, Excerpt, Form, NoRule
 from onnxlab.diffing.learning.guards import KEEP, TIE, Guard
 from onnxlab.diffing.learning.trials import Case, Trials
 from onnxlab.errors import ModelError, PatternError, RewriteError
-from onnxlab.graph import Node, as_model, collector
+from onnxlab.graph import Model, Node, as_model, collector
 from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.ranges import Range, Ranges
 from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.editing.upgrade import upgrade
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.ops import checks
 from onnxlab.patterns.language import parser
 from onnxlab.patterns.matching import search
@@ -36,7 +38,7 @@ _MOST_BYTES = 2 << 30  # Made-up sizes may ask for any amount of memory.
 
 @dataclass(frozen=True)
 class Lesson:
-    """A distinct change. Its status is `holds`, `differs`, `untested` or `no rule`."""
+    """A distinct change. Its status is `holds`, `differs`, `local`, `untested` or `no rule`."""
 
     status: str
     regions: tuple[int, ...]
@@ -57,7 +59,7 @@ def learn(alignment: Alignment) -> list[Lesson]:
             for lesson in _lessons(cutter, pending, context, worker):
                 if lesson.status == "holds" or context == _ALONE:
                     settled |= dict.fromkeys(lesson.regions, lesson)
-            failed = (number for number in pending if settled[number].status in ("differs", "untested"))
+            failed = (number for number in pending if settled[number].status not in ("holds", "no rule"))
             pending = [number for number in failed if _may_rest_on_neighbours(alignment.regions[number])]
     alike: dict[tuple[str, ...], list[int]] = {}
     for number, lesson in sorted(settled.items()):
@@ -104,6 +106,7 @@ class _Learner:
     def __init__(self, alignment: Alignment, excerpts: list[Excerpt]) -> None:
         self._alignment, self._excerpts, self._first = alignment, excerpts, excerpts[0]
         self._explained = terms.explain(self._first)
+        self._found: dict[str, set[frozenset[Node]]] = {}
         values = {key: self._first.value(key) for key in self._first.keys("ca")}
         self._literals = [guards.keep(key, value) for key, value in values.items() if guards.can_keep(value)]
         used = {key for term in self._explained.values() for key in terms.leaves(term)}
@@ -118,12 +121,20 @@ class _Learner:
             if own is None and self._first.is_retyped():
                 reason = "B has another type here, and a rule keeps the types at its ends"
                 return Lesson("no rule", self._alike(), reason=reason)
+            if own is None and self._holds_within_ranges(worker):
+                return self._unproven("local", "it is right only for the values that reach it in this model")
             if own is None:
                 return self._unproven("differs", f"the change is wrong: tested alone, B's side {fault}")
+            if self._is_only_hidden(own, worker):
+                return self._unproven("untested", "the nodes after the change refuse the inputs that show it")
             try:
                 found = guards.find(self._first, self._explained, trials, own)
             except NoRule as error:
                 return Lesson("no rule", _numbers(self._explaining(self._literals)), reason=str(error))
+            if not trials.has_felt and (name := self._changed_attribute()):
+                return self._unproven(
+                    "untested", f"no trial felt that {name} changes, so they may miss its effect"
+                )
             # The trials ran B's nodes. The text must do the same, or else be more modest.
             for chosen in (found, found + self._literals):
                 if lesson := self._proven(chosen, trials, own):
@@ -155,6 +166,36 @@ class _Learner:
             if fault and is_sure:
                 break
         return None, fault
+
+    def _holds_within_ranges(self, worker: Worker) -> bool:
+        """Whether both sides agree on all that A can feed them, as they do if a dropped clamp was idle."""
+        numbers, ranges, limits = self._alike(), _ranges(self._alignment.a), dict[str, Range]()
+        for key in self._first.keys("x"):
+            tensors = (each.tensors[key] for each in self._excerpts if each.region in numbers)
+            hull = Range.around(end for x in tensors for end in ranges.of(x.name, x.scope))
+            limits |= {key: hull} if hull != Range() else {}
+        with Trials(self._first, self._explained, worker, limits) as trials:
+            return bool(limits) and self._own_case(trials)[0] is not None
+
+    def _is_only_hidden(self, own: Case, worker: Worker) -> bool:
+        """Later nodes excuse a difference only if they are seen to make up for it."""
+        if not self._first.inner_ends:
+            return False
+        with Trials(self._first.up_to_inner_ends(), self._explained, worker) as trials:
+            return not trials.run(own, Effort.THOROUGH).fault
+
+    def _changed_attribute(self) -> str:
+        """The name of one that has another value in B, if nothing else changes."""
+        left, right = self._first.form[:2]
+        if [step.label for step in left] != [step.label for step in right]:
+            return ""
+        settings = self._first.settings
+        for old, new in zip(left, right, strict=True):
+            keys = dict(new.attributes)
+            for name, key in old.attributes:
+                if not terms.equal(settings[key], settings.get(keys.get(name, ""))):
+                    return name
+        return ""
 
     def _unproven(self, status: str, reason: str) -> Lesson:
         """Such a rule shows what was done, so it keeps its literals."""
@@ -227,13 +268,21 @@ class _Learner:
         return bool(producer and traits.has(producer.op, Trait.WEIGHTED))
 
     def _matches(self, rule: str) -> set[frozenset[Node]]:
-        return {frozenset(each.nodes) for each in search.find(self._alignment.a, parser.parse(rule))}
+        if rule not in self._found:
+            found = search.find(self._alignment.a, parser.parse(rule))
+            self._found[rule] = {frozenset(each.nodes) for each in found}
+        return self._found[rule]
 
     def _explaining(self, chosen: list[Guard]) -> list[Excerpt]:
         """The excerpts that have the same literals, and whose values in B follow from the same terms."""
         literals = [guard for guard in chosen if guard.text in (KEEP, TIE)]
         others = [each for each in self._excerpts[1:] if all(_admits(guard, each) for guard in literals)]
         return [self._first, *(each for each in others if _follows(self._explained, each))]
+
+
+@once_per_model
+def _ranges(model: Model) -> Ranges:
+    return Ranges(model)
 
 
 def _admits(guard: Guard, excerpt: Excerpt) -> bool:

@@ -83,7 +83,13 @@ def evaluate(term: Term, values: Values) -> Any:
 
 
 def is_float(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name
+    return _is_float_type(array.dtype)
+
+
+@cache
+def _is_float_type(dtype: np.dtype) -> bool:
+    """NumPy spells a type's name anew each time."""
+    return "float" in dtype.name
 
 
 def is_spellable(value: Any) -> bool:

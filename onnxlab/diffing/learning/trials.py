@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -12,11 +12,12 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from onnxlab import progress
 from onnxlab.diffing.learning import draws, terms
-from onnxlab.diffing.learning.draws import Effort, Feed
+from onnxlab.diffing.learning.draws import Effort, Feed, Hints
 from onnxlab.diffing.learning.excerpts import Excerpt, Step
 from onnxlab.errors import RunError
 from onnxlab.graph import Node
 from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis.ranges import Range
 from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.ops import schemas
 from onnxlab.patterns.language import spelling
@@ -31,6 +32,7 @@ Case = dict[str, Any]
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ROUNDINGS = 64  # how many units in the last place of the largest result two spellings may differ by
 _HALF_ROUNDINGS = 8
+_RUNTIME = Runtime("none", threads=1)  # Starting threads would take longer than a trial.
 
 
 class Outcome(NamedTuple):
@@ -45,11 +47,22 @@ class Outcome(NamedTuple):
 
 
 class Trials(ExitStack):
-    """All tensors are fed, so that one session serves all cases with the same attributes and types."""
+    """All tensors are fed, so that one session serves all cases with the same attributes and types.
 
-    def __init__(self, excerpt: Excerpt, explained: Mapping[str, terms.Term], worker: Worker) -> None:
+    The inputs that have `limits` keep to them.
+    """
+
+    def __init__(
+        self,
+        excerpt: Excerpt,
+        explained: Mapping[str, terms.Term],
+        worker: Worker,
+        limits: Mapping[str, Range] | None = None,
+    ) -> None:
         super().__init__()
-        self._excerpt, self._explained, self._worker = excerpt, explained, worker
+        self._excerpt, self._explained, self._worker, self._limits = excerpt, explained, worker, limits or {}
+        self.has_felt = False  # whether the two sides have ever given other results
+        self._drawn: tuple[Any, list[tuple[str, Feed]]] = None, []
         self._sides: dict[Any, ModelRunner | RunError] = {}
         # Where B computes in 16 bits, their rounding is part of the change.
         targets = [node.attributes.get("to") for node in excerpt.right if node.op == "Cast"]
@@ -63,6 +76,13 @@ class Trials(ExitStack):
         self._adds_one = any(
             traits.has(x.op, Trait.ADDS_ONE) or x.op in ("Exp", "Tanh", "Cos") for x in nodes
         )
+        # How well a normalization's kernel copes is up to the runtime.
+        self._may_shift = not any(x.op.endswith("Normalization") for x in excerpt.right)
+        # Exporters and optimizers disregard empty tensors, except with the attribute that is about them.
+        before, after = (
+            any(x.attributes.get("allowzero") for x in side) for side in (excerpt.left, excerpt.right)
+        )
+        self._may_be_empty = before != after and any(x.op == "Reshape" for x in excerpt.right)
 
     def run(self, case: Case, effort: Effort = Effort.USUAL, rewritten: ModelProto | None = None) -> Outcome:
         """`rewritten` stands in for B's side."""
@@ -70,7 +90,7 @@ class Trials(ExitStack):
         taken = self._taken(case, effort)
         if not taken:
             return Outcome(False)
-        feeds = [feed for feed, _ in taken]
+        feeds = [feed for _, feed, _ in taken]
         try:
             if rewritten:
                 results = [list(each.values()) for each in self._loaded(rewritten).run_each(feeds)]
@@ -78,8 +98,11 @@ class Trials(ExitStack):
                 results = self._results(1, case | self._derived(case), feeds)
         except (RunError, Unfit, ValueError):
             return Outcome(True, "does not run")
-        faults = (self._fault(case, *each, got) for each, got in zip(taken, results, strict=True))
-        return Outcome(True, next(filter(None, faults), ""))
+        for (name, feed, expected), got in zip(taken, results, strict=True):
+            if fault := self._fault(case, feed, expected, got):
+                self.has_felt = True
+                return Outcome(True, fault if name == draws.ORDINARY else f"{fault} for {name}")
+        return Outcome(True)
 
     def specimen(self, case: Case) -> ModelProto:
         """A's side as a model like any other, with shapes and stored constants."""
@@ -92,37 +115,49 @@ class Trials(ExitStack):
         )
         return proto
 
-    def _taken(self, case: Case, effort: Effort) -> list[tuple[Feed, list[np.ndarray]]]:
-        """The inputs of which A's side makes numbers, each with its results."""
-        inputs = {key: case[key] for key in self._excerpt.keys("x")}
-        has_integers = any(each.dtype.kind in "iu" for each in inputs.values())
-        is_half = self._unit(inputs.values()) > 1e-4
-        feeds = list(draws.feeds(inputs, is_half, effort, partial(self._landmarks, case)))
-        taken: list[tuple[Feed, list[np.ndarray]]] = []
+    def _taken(self, case: Case, effort: Effort) -> list[tuple[str, Feed, list[np.ndarray]]]:
+        """The inputs of which A's side makes numbers, each with its name and its results."""
+        named, taken = self._feeds(case, effort), list[tuple[str, Feed, list[np.ndarray]]]()
         try:
-            taken += zip(feeds, self._results(0, case, feeds), strict=True)
+            results = self._results(0, case, [feed for _, feed in named])
+            taken += ((*each, made) for each, made in zip(named, results, strict=True))
         except (RunError, Unfit):  # Integers can be refused for their values, and then the others count.
-            for feed in feeds if has_integers else ():
+            may_refuse = self._may_be_empty or any(x.dtype.kind in "iu" for x in named[0][1].values())
+            for name, feed in named if may_refuse else ():
                 with suppress(RunError, Unfit):
-                    taken.append((feed, self._results(0, case, [feed])[0]))
-        return [(feed, results) for feed, results in taken if not all(map(_is_void, results))]
+                    taken.append((name, feed, self._results(0, case, [feed])[0]))
+        return [(name, feed, results) for name, feed, results in taken if not all(map(_is_void, results))]
 
-    def _landmarks(self, case: Case) -> list[float]:
+    def _feeds(self, case: Case, effort: Effort) -> list[tuple[str, Feed]]:
+        """Many cases in a row have the same, since they differ only in a weight or an attribute."""
+        inputs = {key: case[key] for key in self._excerpt.keys("x")}
+        is_half = self._unit(inputs.values()) > 1e-4
+        hints = Hints(is_half, self._landmarks(case), self._may_shift, self._may_be_empty)
+        if (key := ([(x.dtype, x.shape) for x in inputs.values()], effort, hints)) != self._drawn[0]:
+            made = draws.feeds(inputs, effort, hints)
+            self._drawn = key, [(name, self._within_limits(feed)) for name, feed in made]
+        return self._drawn[1]
+
+    def _within_limits(self, feed: Feed) -> Feed:
+        clipped = {key: np.clip(feed[key].astype(float), *ends) for key, ends in self._limits.items()}
+        return feed | {key: np.asarray(each).astype(feed[key].dtype) for key, each in clipped.items()}
+
+    def _landmarks(self, case: Case) -> tuple[float, ...]:
         """The numbers that either side names. NaN and the infinities count where a node asks about them."""
         values = [*(case[key] for key in self._excerpt.keys("ca")), *self._written]
         arrays = (each for each in map(spelling.as_array, values) if each is not None)
         numbers = [float(n) for x in arrays if x.size <= 16 and x.dtype.kind in "fiu" for n in x.ravel()]
         finite = [each for each in dict.fromkeys(numbers) if math.isfinite(each)]
-        return finite + [math.nan, math.inf, -math.inf] * self._tests_for_nan
+        return (*finite, *[math.nan, math.inf, -math.inf] * self._tests_for_nan)
 
     def _fault(self, case: Case, feed: Feed, expected: list[np.ndarray], got: list[np.ndarray]) -> str:
         for place, (a, b) in enumerate(zip(expected, got, strict=True)):
             if a.dtype != b.dtype or a.shape != b.shape:
                 return f"gives another {'type' if a.dtype != b.dtype else 'shape'}"
-            if not terms.is_float(a):
-                if not np.array_equal(a, b):
-                    return "gives other values"
+            if np.array_equal(a, b):
                 continue
+            if not terms.is_float(a):
+                return "gives other values"
             unit = self._unit([a, *feed.values()])
             size = float(np.abs(a).max(initial=0, where=np.isfinite(a)))
             allowed = unit * ((_HALF_ROUNDINGS if unit > 1e-4 else _ROUNDINGS) * size + 2 * self._adds_one)
@@ -134,7 +169,7 @@ class Trials(ExitStack):
     def _unit(self, arrays: Iterable[np.ndarray]) -> float:
         """The rounding of the narrowest float. Attributes are float32, so nothing is more exact than that."""
         dtypes = [np.float32, *self._narrowed, *(each.dtype for each in arrays if terms.is_float(each))]
-        return max(float(ml_dtypes.finfo(each).eps) for each in dtypes)
+        return max(map(_rounding, dtypes))
 
     def _derived(self, case: Case) -> Case:
         """B's values. A number that is written out takes the type of the floats around it."""
@@ -182,7 +217,7 @@ class Trials(ExitStack):
         return results
 
     def _loaded(self, proto: ModelProto) -> ModelRunner:
-        runner = self.enter_context(ModelRunner(self._worker, proto, Runtime("none"), lean=True))
+        runner = self.enter_context(ModelRunner(self._worker, proto, _RUNTIME, lean=True))
         runner.load()
         return runner
 
@@ -227,6 +262,11 @@ def _is_exponent(excerpt: Excerpt, key: str) -> bool:
     """A negative number has no power that is nearly whole."""
     node, place = excerpt.reader(key)
     return (node.op, place) == ("Pow", 1)
+
+
+@cache
+def _rounding(dtype: Any) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)
 
 
 def _is_void(result: np.ndarray) -> bool:

@@ -212,7 +212,7 @@ def _other_shapes(excerpt: Excerpt, case: Case) -> Iterator[Variation]:
         if 2 < abs(int(n)) < _MOST_ELEMENTS
     }
     for key, limit in itertools.product(inputs, sorted(limits)[-2:]):
-        for axis, new in itertools.product(range(case[key].ndim), (limit, limit + 1)):
+        for axis, new in itertools.product(range(case[key].ndim), (limit, limit + 1, limit + 2)):
             yield partial(_reshaped, (key,), partial(_with_axis, axis, new))
     for size in {size for key in keys for size in case[key].shape}:
         for new in {1, 2 * size + 2} - {size}:
