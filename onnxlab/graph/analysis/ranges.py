@@ -166,6 +166,8 @@ class Ranges:
 
     def _result(self, node: Node) -> Range:
         op, attributes = node.op, node.attributes
+        if (sizes := self._sizes(node)) is not None and not np.isnan(sizes).any():
+            return Range.around(sizes.ravel())
         if op in _FIXED:
             return _FIXED[op]
         if op == "LSTM":
@@ -202,6 +204,21 @@ class Ranges:
         if traits.has(op, Trait.MOVES) and not (op == "Dropout" and node.input(2)):  # Training scales.
             return _union(each for position, each in enumerate([x, *rest]) if traits.passes(node, position))
         return x if op == "TopK" or traits.has(op, Trait.POOLS) else Range()
+
+    def _sizes(self, node: Node | None) -> np.ndarray | None:
+        """What a node reads from a shape, with NaN for the sizes that are not fixed."""
+        if node is None or node.op not in ("Shape", "Size", "Gather"):
+            return None
+        if node.op == "Gather":
+            source = node.scope.producer(node.inputs[0])
+            sizes = self._sizes(source) if source and source.op == "Shape" else None
+            places = None if sizes is None else constants.small_value(self._model, node.inputs[1], node.scope)
+            return None if sizes is None or places is None else sizes[places]
+        if (shape := self._model.shape_of(node.inputs[0], node.scope)) is None:
+            return None
+        sizes = np.array([size if isinstance(size, int) else math.nan for size in shape])
+        start, end = node.attributes.get("start"), node.attributes.get("end")
+        return np.asarray(sizes.prod()) if node.op == "Size" else sizes[start:end]
 
     def _is_float(self, node: Node) -> bool:
         return "float" in types.dtype_name(types.element_type(self._model.type_of(node.id, node.scope)))

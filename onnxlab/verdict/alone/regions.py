@@ -113,7 +113,8 @@ class _Tests:
     def _may_be_taken(self, route: Route) -> bool:
         if routes.is_about_sizes(self._models, route):
             is_shared = all(node in self._changes.partner for node, _ in route)
-            return bool(self._space.sizes) and (is_shared or self._doubts_sizes)
+            if not (self._space.sizes and (is_shared or self._doubts_sizes)):
+                return False
         return not routes.conditions(route) or not any(
             routes.is_closed(model, route, ranges_in(model, self._space, self._settings))
             for model in self._models
