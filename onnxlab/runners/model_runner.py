@@ -38,7 +38,7 @@ class ModelRunner:
         lean: bool = False,
         reusable: bool = False,
     ) -> None:
-        self._worker, self._engine, self._lean = worker, engines.of(runtime), lean
+        self._worker, self._engine = worker, engines.of(runtime)
         if isinstance(model, Model):
             self._prepared, graph = serializing.prepared(model), model.proto.graph
         else:
@@ -51,6 +51,7 @@ class ModelRunner:
         is_lasting = isinstance(runtime.engine, str) and not runtime.python
         self._kept = reusable and is_lasting and 0 < self._prepared.size <= worker.keep_bytes
         self._key: Hashable = (self._prepared.fingerprint, repr(runtime)) if self._kept else next(_numbers)
+        self._lean = lean and not self._kept  # A session that is kept will run again.
         self._loaded_in: int | None = None
 
     def __enter__(self) -> "ModelRunner":

@@ -73,12 +73,15 @@ class Boundaries:
             for a, b in dict.fromkeys(proposed)
             if a in self._a.main.producers and b in self._b.main.producers
         ]
+        self._sides: dict[int, tuple[_Side, _Side]] = {}  # by region number
         self.refuted: set[Port] = set()
         self.uncuttable: set[Port] = set()  # They agree, but their values cannot be varied freely.
 
     def around(self, region: Region, to_next_layer: bool) -> Boundary:
         """The nearest pairs. It may also end at the furthest that no learnt layer lies in front of."""
-        a, b = _Side(self._a, region.a), _Side(self._b, region.b)
+        if region.number not in self._sides:
+            self._sides[region.number] = _Side(self._a, region.a), _Side(self._b, region.b)
+        a, b = self._sides[region.number]
         standing = [port for port in self.pairs if port not in self.refuted]
         later = [port for port in standing if port.a in a.after or port.b in b.after]
         if to_next_layer:

@@ -16,6 +16,7 @@ from onnxlab.graph.names import FreshNames
 from onnxlab.graph.ports import Port
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import elements
+from onnxlab.metrics.gap import measure_quickly
 from onnxlab.runners import ModelRunner
 from onnxlab.runners.process.worker import Worker
 from onnxlab.verdict.alone.boundaries import Boundaries, Boundary
@@ -46,7 +47,7 @@ class Excerpt:
         a, b = self.pair.a.model, self.pair.b.model
         kept = {size for model in (a, b) for weight in model.main.weights.values() for size in weight.dims}
         values, shapes = dict(self.values), {}
-        for port in self.cuts:
+        for port in (port for port in self.pair.inputs if port in self.cuts or _is_real(values[port.name])):
             shape = (a if port.a else b).shape_of(port.name) or ()
             corner = [
                 _CORNER + size % 8
@@ -66,7 +67,8 @@ class Excerpt:
             replace(self.pair.a, model=_with_shapes(a, in_a)),
             replace(self.pair.b, model=_with_shapes(b, in_b)),
         )
-        return replace(self, pair=replace(self.pair, a=sides[0], b=sides[1]), values=values)
+        pair, cuts = replace(self.pair, a=sides[0], b=sides[1]), list(dict.fromkeys([*self.cuts, *shapes]))
+        return replace(self, pair=pair, values=values, cuts=cuts)
 
 
 class Cutter:
@@ -160,8 +162,8 @@ class Cutter:
 
     def _agree(self, a: Any, b: Any) -> bool:
         """The test is lenient, since rounding has had the whole way here to add up."""
-        if (gap := metrics.measure(a, b)).problem or gap.equal or not gap.bits:
-            return gap.equal
+        if (gap := measure_quickly(a, b)).problem or gap.rounding or not gap.bits:
+            return gap.equal or gap.rounding
         rtol = max(self.pair.format_of(port, gap).rtol for port in self.pair.outputs)
         x, y = elements.flatten(a)[1], elements.flatten(b)[1]
         return not metrics.failing(x, y, rtol * metrics.typical(x), rtol).size
@@ -222,11 +224,14 @@ class Cutter:
 
 def _is_free(value: Any) -> bool:
     """Whether other values may be put in its place: it holds real numbers, or a choice that never varied."""
-    if not isinstance(value, np.ndarray):
-        return False
-    if value.dtype == bool:
+    if isinstance(value, np.ndarray) and value.dtype == bool:
         return bool(value.all() or not value.any())
-    return elements.kind(value.dtype) == "float" and bool(np.isfinite(value).all())
+    return _is_real(value)
+
+
+def _is_real(value: Any) -> bool:
+    is_float = isinstance(value, np.ndarray) and elements.kind(value.dtype) == "float"
+    return is_float and bool(np.isfinite(value).all())
 
 
 def _for(side: Side, feed: Feed) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from onnxlab.verdict.pair import Letter, Pair, Side
 from onnxlab.verdict.records import Outputs
 
 _Alteration = Callable[[Model], Model | ModelProto]
+_SECOND_LOOK = "second look"  # A large model runs so few times in this form that it had better load quickly.
 
 
 class Ran(NamedTuple):
@@ -109,7 +110,8 @@ class Sides:
                 errors[side.letter] = kind(f"{type(error).__name__}: {str(error)[:300]}")
                 return {}
         side = side.unoptimized if task.is_unoptimized else side
-        runner = self._runner(side, side.runtime.optimization, task.draw, lambda model: model, side.runtime)
+        form = _SECOND_LOOK if task.is_second_look and not task.is_thorough else side.runtime.optimization
+        runner = self._runner(side, form, task.draw, lambda model: model, side.runtime)
         try:
             if refusal := self._refusal(side, runner):
                 errors[side.letter] = refusal
@@ -153,6 +155,7 @@ class Sides:
                     side.letter, model, runtime, shared_as and (form, repr(runtime)), is_timed
                 )
             else:
-                runner = ModelRunner(self._worker, model, runtime, reusable=not self.seeder.draws)
+                lean = form == _SECOND_LOOK
+                runner = ModelRunner(self._worker, model, runtime, lean, reusable=not self.seeder.draws)
             self._runners[key] = runner
         return self._runners[key]

@@ -36,16 +36,23 @@ def _is_image(shape: tuple[int, ...]) -> bool:
 
 def _painted(contrast: float, array: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Striped ellipses on top of each other, from one that covers all down to small ones."""
-    result = np.zeros(array.shape)
+    result = np.zeros(array.shape, np.float32)
     for image in result if array.shape[1] in _CHANNELS else result.transpose(0, 3, 1, 2):
-        channels, height, width = image.shape
-        y, x = np.linspace(0, 1, height)[:, None], np.linspace(0, 1, width)
         for radius in np.geomspace(4, 0.03, _PATCHES):
-            centre, stretch = random.random(2), random.uniform(0.5, 2)
-            inside = np.hypot((y - centre[0]) * stretch, (x - centre[1]) / stretch) < radius
-            down, across = random.standard_normal(2) * random.choice(_FREQUENCIES)
-            stripes = random.random() * np.sin((down * y + across * x)[inside])
-            # The channels of a photograph are brighter and darker together, more than they differ.
-            colours = 0.8 * random.standard_normal((2, 1, 1)) + 0.6 * random.standard_normal((2, channels, 1))
-            image[:, inside] = colours[0] + colours[1] * stripes
+            _add_ellipse(image, radius, random)
     return array.mean() + contrast * array.std() * result
+
+
+def _add_ellipse(image: np.ndarray, radius: float, random: np.random.Generator) -> None:
+    centre, stretch = random.random(2), random.uniform(0.5, 2)
+    down, across = random.standard_normal(2) * random.choice(_FREQUENCIES)
+    strength = random.random()
+    # The channels of a photograph are brighter and darker together, more than they differ.
+    colours = 0.8 * random.standard_normal((2, 1)) + 0.6 * random.standard_normal((2, len(image)))
+    y, x = np.linspace(0, 1, image.shape[1]), np.linspace(0, 1, image.shape[2])
+    reach = radius**2 - ((y - centre[0]) * stretch) ** 2
+    inside = ((x - centre[1]) / stretch) ** 2 < reach[:, None]
+    rows = slice(*np.searchsorted(y, [centre[0] - radius / stretch, centre[0] + radius / stretch]))
+    stripes = np.sin((down * y[rows, None]).astype(np.float32) + (across * x).astype(np.float32))
+    for channel, base, tint in zip(image, *colours.tolist(), strict=True):
+        np.copyto(channel[rows], base + tint * strength * stripes, where=inside[rows])
