@@ -195,7 +195,7 @@ def test_repair_takes_its_own_options(capsys):
     model = examples.transformer()
     onnx.save(model, "float.onnx")
     onnx.save(examples.quantized(model), "int8.onnx")
-    flags = ["float.onnx", "int8.onnx", "--repair", "out.onnx", "--max-rel-l2", "0.02", "--json"]
+    flags = ["float.onnx", "int8.onnx", "--repair", "out.onnx", "--max-rel-l2", "0.005", "--json"]
     assert main([*flags, "--search", "0", "--restore-only"]) == 0
     assert {row["how"] for row in json.loads(capsys.readouterr().out)["repair"]["restored"]} == {"restored"}
     assert main(["a", "near", "--repair", "out.onnx", "--holdout", "2"]) == 2

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import venv
+from ctypes.util import find_library
 from pathlib import Path
 
 import numpy as np
@@ -184,8 +185,8 @@ def test_a_missing_engine_comes_with_its_install_command(tmp_path):
 def test_a_plug_in_provider_works_by_name(monkeypatch):
     needs("onnxruntime_ep_webgpu")
     driver = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
-    if not driver.exists():
-        pytest.skip("without a GPU, WebGPU needs the software driver of Debian's Chromium")
+    if not (driver.exists() and find_library("vulkan")):
+        pytest.skip("without a GPU, WebGPU needs libvulkan1 and the software driver of Debian's Chromium")
     monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
     monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
     runtime = Runtime(providers="WebGpuExecutionProvider", config={"session.disable_cpu_ep_fallback": 1})

@@ -61,10 +61,13 @@ def test_a_function_has_no_structural_part():
 
 def test_edges_show_the_sizes_that_were_fed():
     view = explore(examples.transformer(), examples.quantized(examples.transformer()))
-    for size in (2, 5):
+    for size in (4, 5):
         control(view, "batch").value = size
         labels = {shape for *_, shape in picture(view).graph.edges(data="shape")}
-        assert f"{size}×8×32" in labels and not any("?" in label for label in labels)
+        batch, length = view.comparison.feed()[
+            "input_ids"
+        ].shape  # The worst sample depends on the processor.
+        assert batch == size and f"{size}×{length}×32" in labels and not any("?" in label for label in labels)
 
 
 def test_an_inputs_edge_shows_what_was_fed():
