@@ -13,7 +13,13 @@ from onnxlab.views.tables import frame
 from onnxlab.wording import count, plain, quote, quoted
 
 COLUMNS = dict.fromkeys(("property", "status", "detail", "node"), "string")
-_TONES = {"holds": "good", "fails": "bad", "risk": "warn", "skipped": "neutral"}
+_TONES = {
+    "holds": "good",
+    "holds with a warning": "warn",
+    "fails": "bad",
+    "risk": "warn",
+    "skipped": "neutral",
+}
 
 
 class NoComparison(OptionError, KeyError):
@@ -62,22 +68,33 @@ class Check(Reported):
 
     def _describe(self, full: bool) -> Iterator[Part]:
         failing, risks, held = map(self._with, ("fails", "risk", "holds"))
-        clauses = [f"{', '.join(risks)} at risk"] if risks else []
-        clauses.append(f"{len(held)} of {len(self._findings)} properties hold")
-        text = f"{'; '.join(clauses)}, on {count(self._samples, 'sample')} of {self._subject.a.name}."
+        tally = f"{len(held)} of {len(self._findings)} properties hold"
+        text = f"On {count(self._samples, 'sample')} of {self._subject.a.name}, {tally}."
+        text += f" At risk: {', '.join(risks)}." * bool(risks)
         if failing:
             yield Sentence(f"Fails {', '.join(failing)}", text, "bad")
         else:
-            yield Sentence("Nothing fails", text, "warn" if risks or not held else "good")
+            has_doubts = risks or not held or any(each.has_warning for each in self._findings.values())
+            yield Sentence("Nothing fails", text, "warn" if has_doubts else "good")
         for name, each in self._findings.items():
             where = f" Node: {quote(each.node)}." if each.node else ""
-            yield Sentence(f"{name} ({each.status})", each.detail + where, _TONES[each.status])
+            yield Sentence(f"{name} ({_status(each)})", each.detail + where, _TONES[_status(each)])
 
     def _title(self) -> str:
         return f"{self._subject.a.name} against itself"
 
     def _closing(self) -> Iterable[Part]:
         return [reproduction(self, [call_of(self, {})])]
+
+
+def _status(finding: Finding) -> str:
+    return "holds with a warning" if finding.has_warning else finding.status
+
+
+def brief_findings(check: Check) -> pd.DataFrame:
+    """For a view, which gives the node when a row is chosen."""
+    statuses = list(map(_status, check._findings.values()))  # noqa: SLF001
+    return check.findings[["property", "status", "detail"]].assign(status=statuses)
 
 
 def experiment_of(check: Check, name: str) -> Experiment | None:

@@ -40,7 +40,7 @@ from onnxlab.wording import plain, shorten
 
 _LONGEST_VALUE, _LONGEST_CODE = 400, 8_000
 _LIBRARIES = ("onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "numpy")
-_PLACEHOLDER = re.compile(r"\bYOUR_[A-Z_]+")
+_PLACEHOLDER = re.compile(r"\bYOUR_[A-Z_0-9]+")
 _hashes: dict[object, str] = {}  # by a model's files and their stamps, so that a cell's next run reads none
 
 
@@ -85,9 +85,18 @@ def distinct_names(models: Sequence[Any]) -> list[str]:
     return names
 
 
-def spell_model(model: Any) -> str:
-    """Python code for a model or a `Runtime`, or a placeholder."""
-    return spell(model, "runtime") if isinstance(model, Runtime) else sources({"variant": model})[0].code
+def spell_variants(variants: Mapping[str, Any]) -> dict[str, str]:
+    """Python code for each model or `Runtime`, or a placeholder of its own."""
+    found = sources({f"variant_{place}": each for place, each in enumerate(variants.values(), 1)})
+    return {
+        name: spell(each, "runtime") if isinstance(each, Runtime) else source.code
+        for (name, each), source in zip(variants.items(), found, strict=True)
+    }
+
+
+def as_dict(code: Mapping[str, str]) -> str:
+    """Python code for a dict, given that for its values."""
+    return "{" + ", ".join(f"{name!r}: {each}" for name, each in code.items()) + "}"
 
 
 def files_read(*given: Any) -> frozenset[str]:
@@ -188,7 +197,9 @@ def environment() -> str:
 
 def spell(value: Any, role: str) -> str:
     """A value as Python code; or a placeholder, for what has no short spelling, such as arrays."""
-    code = _literal(Path(value) if role == "inputs" and isinstance(value, str) else value)
+    # A text that names no file is a prompt, of which a path would drop or hide parts.
+    is_path = role == "inputs" and isinstance(value, str) and os.path.exists(os.path.expanduser(value))
+    code = _literal(Path(value) if is_path else value)
     return code if code and len(code) < _LONGEST_VALUE else f"YOUR_{role.upper()}"
 
 

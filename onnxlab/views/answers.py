@@ -16,7 +16,8 @@ from onnxlab.views.palette import BLUE, GREEN, INK, MUTED, PAPER, RED
 from onnxlab.views.plots import text_style
 from onnxlab.wording import shorten
 
-_WIDTH, _GAP, _ABOVE, _BELOW = 7.5, 0.12, 0.55, 0.35  # inches
+_WIDTH, _NARROWEST, _GAP, _ABOVE, _BELOW = 7.5, 6.0, 0.12, 0.55, 0.35  # inches
+_LETTERS = 13  # of the title, in an inch
 _MOST_BOXES, _MOST_CAPTIONS, _MOST_CLASSES = 100, 12, 8
 _LONGEST_SIDE = 600  # pixels of an image that are worth drawing
 _LOOKS: dict[str, tuple[str, Any]] = {"kept": (GREEN, "-"), "lost": (RED, "--"), "new": (BLUE, ":")}
@@ -92,11 +93,17 @@ def _panels(names: Sequence[str], size: tuple[float, float], title: str) -> tupl
     shape = float(np.clip(size[0] / size[1], 0.25, 2))
     height = min(room * shape, 3.0)
     width, whole = height / shape, height + _ABOVE + _BELOW
-    figure, panels = new_figure(_WIDTH, whole, has_photo=True), []
-    figure.text(_GAP / _WIDTH, 1 - 0.2 / whole, drawable(shorten(title, 100)), **text_style(9.5, INK))
+    across = max(len(names) * (width + _GAP) + _GAP, _NARROWEST)
+    figure, panels = new_figure(across, whole, has_photo=True), []
+    figure.text(
+        _GAP / across,
+        1 - 0.2 / whole,
+        drawable(shorten(title, int(_LETTERS * across))),
+        **text_style(9.5, INK),
+    )
     for place, name in enumerate(names):
         left = _GAP + place * (width + _GAP)
-        axes = figure.add_axes((left / _WIDTH, _BELOW / whole, width / _WIDTH, height / whole))
+        axes = figure.add_axes((left / across, _BELOW / whole, width / across, height / whole))
         axes.set_title(name, loc="left", pad=3, **text_style(9, MUTED))
         axes.set(xlim=(0, size[1]), ylim=(size[0], 0))
         axes.set_axis_off()

@@ -175,7 +175,7 @@ def _cells(column: Column) -> list[Html]:
     long = any(len(cell) > 24 for cell in column.cells)
     style = f"padding:3px 6px;text-align:{'right' if column.numeric else 'left'};vertical-align:top"
     style += ";min-width:9em" if long else ";white-space:nowrap"
-    contents = map(_status, column.cells) if column.name == "status" else column.cells
+    contents = map(_status, column.cells) if column.name in ("status", "verdict") else column.cells
     return [_tag("th", style, column.name), *(_tag("td", style, content) for content in contents)]
 
 

@@ -38,9 +38,9 @@ STATUSES = {
     "inherited": Look(BLUE, "↓"),
     **dict.fromkeys(("harmless", "cancelled"), Look(GREY, "≈")),
     **dict.fromkeys(("agrees", "holds"), TONES["good"]),
-    **dict.fromkeys(("warning", "risk"), TONES["warn"]),
+    **dict.fromkeys(("warning", "risk", "match with a warning", "holds with a warning"), TONES["warn"]),
     "unreached": Look(ORANGE, "?"),
-    **dict.fromkeys(("failed", "fails", "shape", "type", "nonfinite", "differs"), TONES["bad"]),
+    **dict.fromkeys(("error", "failed", "fails", "shape", "type", "nonfinite", "differs"), TONES["bad"]),
 }
 
 

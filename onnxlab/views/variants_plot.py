@@ -14,7 +14,7 @@ from onnxlab.views.palette import GREY, INK, MUTED, PAPER, look
 from onnxlab.views.plots import labelled_axes, text_style
 from onnxlab.wording import shorten
 
-_MARKERS = {"match": "o", "mismatch": "X", "inconclusive": "s"}
+_MARKERS = {"match": "o", "match with a warning": "^", "mismatch": "X", "inconclusive": "s"}
 _PANEL = 3.25, 2.5  # inches
 _POINTS_PER_INCH, _LETTER, _LINE = 72, 4.9, 10  # the last two in points
 

@@ -164,6 +164,7 @@ def test_a_repair_outlasts_the_controls_and_can_always_start_again(lab):
     expect(button(view, "Cancel")).to_be_visible()
     lab.ask("hold.clear() or gate.set() or 1")
     expect(view).to_contain_text("Repaired Restoring 1 piece")
+    expect(view).to_contain_text("Earlier settings")
     expect(view.locator(".onnxlab-chart:visible")).to_contain_text("cosine on the searched samples")
     call = re.compile(r"repair\(relu, flipped, seed=1((?!max_rel_l2).)*requantize=False\)")
     expect(saved(output)).to_contain_text(call)

@@ -283,7 +283,9 @@ def test_data_without_padding_hides_no_mix_up_of_the_masks():
 
 
 def test_a_recurrent_layer_that_takes_the_batch_for_time():
-    text = "g (float[batch,time,4] x) => (float[batch,1,time,4] y) { [rnn] y = RNN<hidden_size = 4>(x, w, w) }"
+    text = (
+        "g (float[batch,time,4] x) => (float[batch,1,time,4] y) { [rnn] y = RNN<hidden_size = 4>(x, w, w) }"
+    )
     assert finding(model(text, w=SQUARE[None]), "batch").node == "rnn"
 
 
@@ -303,7 +305,9 @@ def test_a_frozen_size_is_not_blamed_on_the_batch():
     assert "'batch' =" not in detail and "with length =" in detail
 
 
-@pytest.mark.parametrize(("op", "size", "node"), [("Div", 1e6, "apply"), ("Min", 1e6, ""), ("Add", 1e-12, "")])
+@pytest.mark.parametrize(
+    ("op", "size", "node"), [("Div", 1e6, "apply"), ("Min", 1e6, ""), ("Add", 1e-12, "")]
+)
 def test_a_constant_that_float16_cannot_hold(op, size, node):
     text = f"g (float[batch,4] x) => (float[batch,4] y) <float c = {{{size}}}> {{ [apply] y = {op}(x, c) }}"
     row = finding(parse(text), "float16")

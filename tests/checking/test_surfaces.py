@@ -41,7 +41,7 @@ def test_a_click_on_a_finding_opens_its_comparison():
             view._table._receive({"row": row})
             assert view.explorer.comparison is view.check[name]
         view._table._receive({"row": 2})
-        assert view.explorer is None and "No input is a padding mask" in view._chosen.value
+        assert view.explorer is None and "No input is a padding mask" in view._about_row.value
         assert "onnxlab.check(model, seed=3)" in view.snapshot() and "<b>mix" not in view.snapshot()
         view.close()
 

@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import tracemalloc
 
 import numpy as np
@@ -9,6 +10,7 @@ from support import parse, stateful
 
 from onnxlab import ModelError, OptionError, Runtime, compare, compare_all
 from onnxlab.cli import main
+from onnxlab.comparing.variants.result import Variant
 from onnxlab.views.variants_plot import frontier
 
 LOGITS = np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32)
@@ -183,3 +185,23 @@ def test_a_stream_is_judged_after_postprocess_and_against_a_constant():
     options["require"] = "psnr >= 20"
     result = compare(a, leaky, **options, postprocess=lambda outputs: {"p": next(iter(outputs.values()))})
     assert result and set(result.steps.output) == {"p"}
+
+
+def test_only_a_clear_lead_makes_a_variant_the_fastest():
+    def timed(*seconds):
+        return Variant(None, None, None, seconds)
+
+    assert timed(*[1] * 6).outruns(timed(*[2] * 6))
+    assert not timed(1, 3, 1, 3, 1, 1).outruns(timed(*[2] * 6))
+
+
+def test_a_match_with_a_warning_is_marked_for_readers():
+    fixed = parse("g (float[2,3] x) => (float[2,3] y) { y = Identity(x) }")
+    variants = compare_all(A, {"fixed": fixed})
+    assert variants["fixed"].reservations and variants.table.verdict.tolist() == ["match"]
+    assert "match with a warning" in repr(variants)
+
+
+def test_each_variant_in_memory_has_a_placeholder_of_its_own():
+    call = compare_all(A, {"near": NEAR, "far": FAR}, **OPTIONS).to_html()
+    assert len(set(re.findall(r"YOUR_\w*VARIANT\w*", call))) == 2

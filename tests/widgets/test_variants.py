@@ -13,5 +13,5 @@ def test_a_click_on_a_row_opens_that_pair_without_running_it_again(tmp_path):
     view._table._receive({"row": 1})
     assert view.explorer.comparison is view.variants["Abs.onnx"] and "Mismatch" in view.snapshot()
     view._table._receive({"row": 2})
-    assert view.explorer is None and "Not opened" in view._trouble.value
+    assert view.explorer is None and "Not opened" in view._about_row.value
     view.close()

@@ -1,6 +1,7 @@
 """The result of `compare_all`."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,7 +32,16 @@ class Variant(NamedTuple):
     comparison: Comparison | None
     error: OnnxLabError | None
     file_bytes: int | None
-    median_ms: float
+    seconds: Sequence[float]  # of each run, in the order of the samples
+
+    @property
+    def median_ms(self) -> float:
+        return 1000 * statistics.median(self.seconds or [math.nan])
+
+    def outruns(self, other: "Variant") -> bool:
+        """Whether it wins more of the runs than chance explains, by the sign test at two deviations."""
+        wins = [own < theirs for own, theirs in zip(self.seconds, other.seconds, strict=False)]
+        return sum(wins) > len(wins) / 2 + math.sqrt(len(wins))
 
 
 class UnknownVariant(OptionError, KeyError):
@@ -127,7 +137,7 @@ class Variants(Reported):
         )
         if goal is None:
             raise OptionError(f"metric is {metric!r}, which was not measured. Use {quoted(list(by_name))}.")
-        table = self.table.astype({"file_bytes": "float64"})
+        table = self._qualified.astype({"file_bytes": "float64"})
         columns = (table[name] for name in ("variant", "verdict", goal.metric, "median_ms", "file_bytes"))
         points = [Point(*row) for row in zip(*columns, strict=True) if row[1] != "error"]
         quality = (
@@ -151,9 +161,17 @@ class Variants(Reported):
     def _compared(self) -> dict[str, Comparison]:
         return {name: each.comparison for name, each in self._variants.items() if each.comparison is not None}
 
-    def _describe(self, full: bool) -> Iterator[Part]:
+    @property
+    def _qualified(self) -> pd.DataFrame:
+        """The table for readers, in which a match with reservations does not pass for a plain one."""
         table = self.table
-        yield self._headline(table)
+        has_buts = [each.comparison and each.comparison.reservations for each in self._variants.values()]
+        table.loc[list(map(bool, has_buts)), "verdict"] = "match with a warning"
+        return table
+
+    def _describe(self, full: bool) -> Iterator[Part]:
+        table = self._qualified
+        yield self._headline(self.table)
         yield Table(table.drop(columns="reason"), rows=100)
         if not math.isnan(self._reference.median_ms):
             size = self._reference.file_bytes
@@ -182,6 +200,10 @@ class Variants(Reported):
             for word, column in (("fastest", "median_ms"), ("smallest", "file_bytes"))
             if passing[column].notna().any()
         }
+        rivals = [self._variants[name] for name in passing.variant if name != best.get("fastest")]
+        is_close = "fastest" in best and not all(map(self._variants[best["fastest"]].outruns, rivals))
+        if is_close:
+            del best["fastest"]
         if len(passing) == 1:
             text = f"That is {quote(passing.variant.iloc[0])}."
         elif len(best) == 2 and best["fastest"] == best["smallest"]:
@@ -189,6 +211,7 @@ class Variants(Reported):
         else:
             clauses = " and ".join(f"{quote(name)} is the {word}" for word, name in best.items())
             text = f"Of those, {clauses}." if best else ""
+            text = f"{text} None is clearly the fastest.".strip() if is_close else text
         verb = "matches" if len(passing) == 1 else "match"
         tone = "good" if all(self._tone(name) == "good" for name in self) else "warn"
         return Sentence(f"{len(passing):,} of {count(len(table), 'variant')} {verb}", text, tone)

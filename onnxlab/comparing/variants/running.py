@@ -1,8 +1,6 @@
 """`compare_all`: the comparisons of all variants, kept in step so that they share the data and A's runs."""
 
-import math
 import os
-import statistics
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
@@ -65,26 +63,26 @@ def compare_all(
         except OnnxLabError as error:
             errors[name] = error
     evidence: dict[str, Evidence] = {}
-    times: dict[str | None, float] = {}
+    times: dict[str | None, list[float]] = {}
     if entrants:
         with progress.shown(), borrow(next(iter(entrants.values())).criteria.pair.options.timeout) as worker:
             evidence = _side_by_side(entrants, inputs_of(a, options["inputs"]), worker, errors)
-            times = _milliseconds(evidence, worker if options["client"] is None else None)
+            times = _seconds(evidence, worker if options["client"] is None else None)
     if not evidence and (wrong := [each for each in errors.values() if isinstance(each, OptionError)]):
         raise wrong[0]
 
     def variant_of(name: str) -> Variant:
         if name in errors:
-            return Variant(None, errors[name].with_traceback(None), _size(named[name]), math.nan)
+            return Variant(None, errors[name].with_traceback(None), _size(named[name]), [])
         b, given, criteria = entrants[name]
         comparison = comparison_of(reference, b, given, evidence[name], criteria)
         return Variant(comparison, None, _size(b), times[name])
 
     shown = subject.Subject.of(reference, None, options, with_defaults({}))
-    code = ", ".join(f"{name!r}: {subject.spell_model(each)}" for name, each in named.items())
+    code = subject.as_dict(subject.spell_variants(named))
     wanted = next((goals(entrants[name].criteria) for name in evidence), [])
-    of_a = Variant(None, None, _size(reference), times.get(None, math.nan))
-    return Variants(of_a, {name: variant_of(name) for name in named}, wanted, shown, f"{{{code}}}")
+    of_a = Variant(None, None, _size(reference), times.get(None, []))
+    return Variants(of_a, {name: variant_of(name) for name in named}, wanted, shown, code)
 
 
 def _by_name(variants: Any) -> dict[str, Any]:
@@ -101,14 +99,19 @@ def _by_name(variants: Any) -> dict[str, Any]:
 
 
 def _entrant(a: Any, variant: Any, options: Mapping[str, Any]) -> _Entrant:
-    if isinstance(variant, str) and variant in ENGINES and not os.path.isfile(variant):
-        variant = Runtime(engine=variant)
-    if isinstance(variant, Runtime):
+    if runtime := runtime_of(variant):
         if not isinstance(a, Model):
             raise OptionError("A Runtime stands for A on that runtime, but A is no ONNX model. Give a model.")
-        variant, options = a, {**options, **runtimes_for(variant, options)}
+        variant, options = a, {**options, **runtimes_for(runtime, options)}
     b = variant if is_reference(variant) else as_model(variant)
     return _Entrant(b, options, criteria_of(a, b, options))
+
+
+def runtime_of(variant: Any) -> Runtime | None:
+    """For a variant that stands for A on another runtime."""
+    if isinstance(variant, str) and variant in ENGINES and not os.path.isfile(variant):
+        return Runtime(engine=variant)
+    return variant if isinstance(variant, Runtime) else None
 
 
 def runtimes_for(variant: Runtime, options: Mapping[str, Any]) -> dict[str, Runtime]:
@@ -149,8 +152,8 @@ def _side_by_side(
     return evidence
 
 
-def _milliseconds(evidence: Mapping[str, Evidence], worker: Worker | None) -> dict[str | None, float]:
-    """Each variant's median time on the data, and A's under None. With little data, it runs a few more."""
+def _seconds(evidence: Mapping[str, Evidence], worker: Worker | None) -> dict[str | None, list[float]]:
+    """Each variant's times on the data, and A's under None. With little data, it runs a few more."""
 
     def measured(found: Evidence, letter: Letter) -> list[float]:
         return [each for sample in found.samples for each in sample.seconds.get(letter, ())]
@@ -174,7 +177,7 @@ def _milliseconds(evidence: Mapping[str, Evidence], worker: Worker | None) -> di
                     seconds[key] = [worker.call(sessions.seconds, turn)[0] for _ in range(_LEAST_RUNS + 1)][
                         1:
                     ]
-    return {name: 1000 * statistics.median(each or [math.nan]) for name, each in seconds.items()}
+    return seconds
 
 
 def _size(source: Any) -> int | None:

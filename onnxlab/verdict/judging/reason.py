@@ -148,6 +148,8 @@ def _about_steps(judge: Judge) -> Iterator[str]:
     if judge.verdict == "match":
         length = "up to " * (len(lengths) > 1) + count(max(lengths), "step")
         yield f"each side ran on its own state for {length}"
+    elif (worst := judge.worst) and worst.step is not None and not worst.is_averaged:
+        yield from _growth(worst)
     prompts = [
         sample.first_other_token(row)
         for sample in samples
@@ -159,6 +161,17 @@ def _about_steps(judge: Judge) -> Iterator[str]:
         yield f"B chooses another token {which}at step {min(steps)}"
     elif prompts:
         yield "B chooses the same tokens"
+
+
+def _growth(first: Finding) -> Iterator[str]:
+    """The lead has the error of the first step that fails, which is often the least."""
+    errors = {
+        number: step.readings[first.port].gap.max_abs
+        for number, step in enumerate(first.sample.steps)
+        if first.port in step.readings and step.readings[first.port].gap.max_abs > first.reading.gap.max_abs
+    }
+    if errors and (number := max(errors, key=errors.__getitem__)) > (first.step or 0):
+        yield f"at step {number} it differs by up to {errors[number]:.3g}"
 
 
 def _about_the_test(judge: Judge) -> Iterator[str]:

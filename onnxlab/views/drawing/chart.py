@@ -12,6 +12,7 @@ from onnxlab.views.palette import GREY, INK, MUTED, look
 _WIDTH, _HEIGHT = 760, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 30, 30, 38
 _DOT, _LEGEND_ENTRY = 9, 120
+_ROUND = [1, 2, 5, 10]  # the steps between ticks
 
 
 class Dot(NamedTuple):
@@ -36,8 +37,11 @@ def chart(
 
     Of points that would cover each other, the highest is kept. What is not finite lies at the top.
     """
+    from matplotlib.ticker import MaxNLocator  # It is slow to import, and many reports have no chart.
+
     heights = [dot.y for dot in dots if math.isfinite(dot.y)]
-    low, high = min([0, *heights]), max(heights, default=0) or 1
+    levels = MaxNLocator(4, steps=_ROUND).tick_values(min([0, *heights]), max(heights, default=0) or 1)
+    low, high = levels[0], levels[-1]
     first, last = min((dot.x for dot in dots), default=0), max((dot.x for dot in dots), default=0)
     width, height = _WIDTH - _LEFT - _RIGHT, _HEIGHT - _TOP - _BOTTOM
 
@@ -48,10 +52,12 @@ def chart(
         return _TOP + height * (high - y) / (high - low) if math.isfinite(y) else _TOP - 10
 
     scene = Scene(_WIDTH, _HEIGHT, [Text(_LEFT, 11, title, 12, INK, bold=True, align="left")])
-    for y in (low, (low + high) / 2, high):
+    for y in levels:
         scene.decor.append(Rect(_LEFT + width / 2, down(y), width, 1, 0, GREY, 0.3))
         scene.decor.append(Text(_LEFT - 8, down(y), number(y), 11, MUTED, align="right"))
-    scene.decor += [Text(across(x), _HEIGHT - _BOTTOM + 15, spell_x(x), 11, MUTED) for x in {first, last}]
+    ticks = MaxNLocator(7, steps=_ROUND, integer=True).tick_values(first, last) if last > first else [first]
+    for x in (x for x in ticks if first <= x <= last):
+        scene.decor.append(Text(across(x), _HEIGHT - _BOTTOM + 15, spell_x(x), 11, MUTED))
     scene.decor.append(Text(_LEFT + width / 2, _HEIGHT - 9, x_label, 11, MUTED))
 
     for place, (status, word) in enumerate(legend.items()):

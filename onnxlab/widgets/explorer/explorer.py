@@ -20,7 +20,7 @@ from onnxlab.widgets.common import snapshot
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Hint, Text, box, show
 from onnxlab.widgets.common.panel import Panel
-from onnxlab.widgets.common.runs import Result, Runs
+from onnxlab.widgets.common.runs import TOLERANCES, Result, Runs
 from onnxlab.widgets.common.variables import sparing, unpack
 from onnxlab.widgets.common.verdict import Verdict
 from onnxlab.widgets.explorer.advice import next_step
@@ -247,7 +247,7 @@ class Explorer(Panel):
     def _advise(self) -> None:
         comparison = self._result.comparison if self._result else None
         culprits = self._culprits.culprits if self._culprits and self._can_blame else pd.DataFrame()
-        advice = "" if comparison is None else next_step(comparison, culprits, self._viewer is not None)
+        advice = "" if comparison is None else next_step(comparison, culprits, self._diff)
         self._advice.say(advice)
 
     def _blame_sample(self, sample: int) -> None:
@@ -297,14 +297,20 @@ class Explorer(Panel):
             lines.append(f"diff = onnxlab.diff({self._subject.a.code}, {self._subject.b.code})")
             shown += ["diff", *self._viewer.shown_code()]
         if self._verdict.subject:
-            is_as_made = self._made_by and self._result and not self._result.chosen
-            call = self._verdict.subject.with_variables(self._variables).call()
-            lines.append(f"comparison = {self._made_by if is_as_made else call}")
+            lines.append(f"comparison = {self._call(self._verdict.subject)}")
             shown.insert(0, "comparison")
         for page in self._tabs.pages:
             code = page.code()
             lines, shown = [*lines, *code.lines], [*shown, *code.shown]
         return snapshot.displaying(lines, shown)
+
+    def _call(self, about: Subject) -> str:
+        """A comparison that was made elsewhere may have sides and inputs that no other code can name."""
+        chosen = self._result.chosen if self._result else {}
+        if not self._made_by or not set(chosen) <= set(TOLERANCES):
+            return about.with_variables(self._variables).call()
+        tolerances = ", ".join(f"{name}={value!r}" for name, value in chosen.items())
+        return f"{self._made_by}.rejudge({tolerances})" if chosen else self._made_by
 
     def _as_text(self) -> str:
         parts = [] if self._diff is None else [repr(self._diff)]

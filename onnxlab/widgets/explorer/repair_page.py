@@ -16,13 +16,13 @@ from onnxlab.repairing import Repair, repair
 from onnxlab.views import html, naming
 from onnxlab.views.cells import number
 from onnxlab.views.drawing.chart import Dot, chart
-from onnxlab.views.report import as_html
+from onnxlab.views.report import Sentence, as_html
 from onnxlab.views.trade_off import is_about_bytes
 from onnxlab.widgets.common.controls import Controls
 from onnxlab.widgets.common.elements import Hint, Message, Text, box, hint, problem, show
 from onnxlab.widgets.common.host import Host
 from onnxlab.widgets.common.picture import Drawing
-from onnxlab.widgets.common.runs import Runs
+from onnxlab.widgets.common.runs import Result, Runs
 from onnxlab.widgets.common.saving import Saver
 from onnxlab.widgets.common.status import Status
 from onnxlab.widgets.common.table import Table, without_blanks
@@ -34,6 +34,7 @@ _ANEW = "Quantize a layer anew before restoring it from A. That adds next to no 
 _HOLD_OUT = "The share of your rows on which the target is confirmed. Auto is a quarter of 40 rows or more."
 _SHARES = {"auto": None, "none": 0, "25%": 0.25, "50%": 0.5}
 _LEGEND = {"match": "meets the target", "mismatch": "misses it"}
+_OUTDATED = "The controls have moved since this repair began. Its verdict is not about what they say now."
 _INVITATION = (
     "Repair changes a copy of B as little as it takes to meet the target. It quantizes the worst layers "
     "anew, and then restores layers of A."
@@ -45,6 +46,7 @@ class _Order(NamedTuple):
 
     chosen: dict[str, Any]  # the options of `compare` that the controls and the target set
     manner: dict[str, Any]  # options that only `repair` has
+    settings: dict[str, Any]  # what the controls alone set
 
 
 class RepairPage(Page):
@@ -72,6 +74,7 @@ class RepairPage(Page):
         self._share = w.Dropdown(options=list(_SHARES), description="hold out", **hint(_HOLD_OUT))
         show(self._share, runs.given.get("inputs") is not None)
         self._banner, self._point, self._hint = Message(), Text(), Hint(_INVITATION)
+        self._outdated = Text()
         self._start = host.button("Repair", self._ask, "Search for the smallest repair", self._banner)
         self._start.add_class("onnxlab-default").button_style = "primary"
         self._stop = host.button("Stop here", self._halt, "End the search, and keep the best so far")
@@ -84,7 +87,11 @@ class RepairPage(Page):
         self._clear()
         top = box("onnxlab-boxes onnxlab-filter", self._target, self._anew, self._share, self._start)
         parts = self._chart, self._hint, self._point, self._changed, self._saving, self._saver.news
-        self.widget = box("onnxlab-stack", top, self._status, self._banner, *parts)
+        self.widget = box("onnxlab-stack", top, self._status, self._outdated, self._banner, *parts)
+
+    def update(self, result: Result) -> None:
+        has_moved = self._about is not None and self._about.settings != result.chosen
+        self._outdated.value = html.verdict("Earlier settings", _OUTDATED, "neutral") if has_moved else ""
 
     def release(self) -> None:
         self._about = self._repair = self._checked = None
@@ -96,7 +103,7 @@ class RepairPage(Page):
     def code(self) -> Code:
         if self._about is None or self._repair is None:
             return Code()
-        chosen, manner = self._about
+        chosen, manner, _ = self._about
         subject = self._runs.subject(*self._models, chosen).with_variables(self._variables)
         call = subject.with_options(**manner, time_limit=self._repair.stopped_after).call("repair")
         lines, shown = [f"repaired = {call}"], ["repaired"]
@@ -111,7 +118,8 @@ class RepairPage(Page):
         if self._asked is None:
             manner: dict[str, Any] = {} if self._anew.value else {"requantize": False}
             manner["holdout"] = _SHARES[self._share.value]
-            self._asked = _Order(self._controls.chosen | _options(self._target.value), manner)
+            settings = self._controls.chosen
+            self._asked = _Order(settings | _options(self._target.value), manner, settings)
             self._start.disabled = True
             self._jobs.request(cancel=True)
 
@@ -137,7 +145,7 @@ class RepairPage(Page):
 
     def _clear(self) -> None:
         self._repair, self._step, self._checked = None, None, None
-        self._banner.value = self._point.value = ""
+        self._outdated.value = self._banner.value = self._point.value = ""
         self._saver.say("")
         for hidden in (self._chart, self._changed, self._saving):
             show(hidden, False)
@@ -212,7 +220,6 @@ class RepairPage(Page):
         else:
             graph = found.at(step)
             comparison = compare(self._models[0], graph, **self._runs.options(self._about.chosen))
-        pieces = count(int(found.steps.restored.iloc[-1 if step is None else step]), "piece")
         with self._host.painting:
             if step == self._step:
                 self._checked = graph, comparison
@@ -220,9 +227,7 @@ class RepairPage(Page):
                 if step is None:
                     self._announce(found)  # The search's own check may have been cancelled.
                 if step is not None or found.stopped_after:
-                    data = "" if step is None else ", on all samples, the searched ones too"
-                    about = f"With {pieces} changed{data}: {comparison.reason}"
-                    self._point.value = as_html([report.headline(comparison, about)])
+                    self._point.value = as_html([_about_point(found, step, comparison)])
 
     def _to_save(self) -> Graph:
         if self._checked is None:
@@ -231,8 +236,24 @@ class RepairPage(Page):
 
     def _write(self, target: Path) -> str:
         self._to_save().save(target)
-        passes = self._checked and self._checked[1]
+        assert self._checked and self._repair is not None
+        passes = self._checked[1] and _point(self._repair, self._step).passes
         return f"Saved as {naming.discreet(target)}." + ("" if passes else " It does not meet the target.")
+
+
+def _point(found: Repair, step: int | None) -> Any:
+    """A row of `steps`; by default, that of the repair's own model."""
+    return found.steps.iloc[-1 if step is None else step]
+
+
+def _about_point(found: Repair, step: int | None, comparison: Comparison) -> Sentence:
+    """A check on other samples cannot clear a model that missed the target in the search."""
+    point = _point(found, step)
+    lead = f"With {count(int(point.restored), 'piece')} changed"
+    if comparison and not point.passes:
+        figure = f"{found.target} is {number(point.figure)} on the searched samples"
+        return Sentence("Misses the target", f"{lead}, {figure}, though a check of its own passed.", "bad")
+    return report.headline(comparison, f"{lead}: {comparison.reason}")
 
 
 def _options(target: str) -> dict[str, Any]:

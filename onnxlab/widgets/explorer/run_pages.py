@@ -1,6 +1,7 @@
 """The tabs that describe a run: Outputs and Inputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -45,7 +46,7 @@ class OutputsPage(Page):
 
     def __init__(self, host: Host, on_blame: Callable[[int], None] | None) -> None:
         """`on_blame` is None where a side shows no layers."""
-        self._can_blame, blame = on_blame is not None, on_blame or (lambda _: None)
+        self._can_blame, self._on_blame, blame = on_blame is not None, on_blame, self._blame
         self._comparison: Comparison | None = None
         self._samples: pd.DataFrame | None = None  # once they are shown
         self._scores, self._picture, self._hint = Text(), Text("onnxlab-plot"), Hint()
@@ -85,6 +86,10 @@ class OutputsPage(Page):
         self._plot.paint((lambda *_: chart(dots, title, "sample", _LEGEND)) if plotted else None, "")
         show(self._plot, plotted)
 
+    def reset(self) -> None:
+        if self._drawn is not None:
+            self._draw(None)
+
     def release(self) -> None:
         self._comparison = None
 
@@ -95,6 +100,14 @@ class OutputsPage(Page):
     def code(self) -> Code:
         drawn = () if self._drawn is None else (f"comparison.draw({self._drawn})",)
         return Code() if self._samples is None else Code(shown=("comparison.samples", *drawn))
+
+    def _blame(self, sample: int) -> None:
+        """The picture goes along, if that sample was kept."""
+        if self._comparison is not None and self._comparison.can_draw:
+            with suppress(OptionError):
+                self._draw(sample)
+        if self._on_blame:
+            self._on_blame(sample)
 
     def _draw(self, sample: int | None) -> None:
         assert self._comparison is not None

@@ -125,6 +125,8 @@ def _ranked(found: Profile) -> tuple[pd.DataFrame, str]:
     """The blocks, and in which order they are. A change that noise explains is neither ranked nor given."""
     blocks = found.blocks[~found.blocks.block.isin(["", UNPLACED])]
     blocks = blocks.loc[blocks[["ms_a", "ms_b"]].max(axis=1).sort_values(ascending=False).index]
+    if blocks.ms_a.isna().all() or blocks.ms_b.isna().all():
+        return blocks, "Only ONNX Runtime times single nodes, so the blocks cannot be compared."
     change = (blocks.ms_b - blocks.ms_a).where(lambda change: change.abs() > found.noise_ms)
     if change.isna().all():
         return blocks, "No block's time is known to have changed, so the slowest come first."
