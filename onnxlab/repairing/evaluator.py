@@ -89,24 +89,35 @@ class Tester:
                     self.confirm(choice)
                     last = error
 
+    def errors_without(self, choice: Choice, groups: Sequence[Collection[Part]]) -> list[float] | None:
+        """The quick error without each group in turn, or 0 if nothing changes. None if it takes too long."""
+        if len(groups) * len(self._few) > self._patience or any(map(self._must_stay, groups)):
+            return None
+
+        def without(group: Collection[Part]) -> float:
+            progress.report("Measuring what each kind of piece does")
+            try:
+                quick = self._on_few(choice.difference(group))
+            except Tangled:
+                return math.inf
+            return 0 if quick == self._on_few(choice) else self._error(quick)
+
+        return list(map(without, groups))
+
     def can_spare(self, choice: Choice, parts: Collection[Part]) -> bool:
         """A quick answer to whether a choice still passes without some parts.
 
         Most such tries fail, and are not worth a row of the trade-off, so their runs end as soon as they can.
         """
         saves_bytes, before = not all(part.is_free for part in parts), self._runs
-        is_by_luck = not saves_bytes and self._is_past_resolution
-        # Where no run can show that a piece is not needed, it is not worth many.
-        if self._wasted[saves_bytes] >= self._patience // (_PATIENT_ROUNDS if is_by_luck else 1):
+        patience = self._patience if saves_bytes else self._patience // 2
+        if self._wasted[saves_bytes] >= patience or (not saves_bytes and self._must_stay(parts)):
             return False
-        if self._holdout.samples and not saves_bytes and any(part.fitted_to for part in parts):
-            return False  # These cost neither bytes nor time, and the rows held out need all they can give.
         guess = self._guess(rest := choice.difference(parts))
         if rest not in self.points and self._errors.get(rest, "not run") == self._errors.get(choice):
             guess = rest not in self._refuted  # These parts change no digit of the figures.
-        elif is_by_luck and rest in self._errors and self._first_safe:
-            quick, first = self._errors[rest], self._errors[self._first_safe[0]]
-            guess = quick.rel_l2 <= _DRIFT * first.rel_l2
+        elif not saves_bytes and self._is_past_resolution and rest in self._errors and self._first_safe:
+            guess = self._is_as_exact(rest, self._first_safe[0])
         elif guess is None or (guess and not self._is_per_sample):
             # A mean can hang on a few rows near a tie, of which the few samples know nothing.
             guess = self.confirm(rest, gives_up=True)
@@ -132,6 +143,16 @@ class Tester:
             self._record(choice, _size(model) - self._size_b, target, samples)
             self._on_point()
         return self.points[choice].is_safe
+
+    def _must_stay(self, parts: Collection[Part]) -> bool:
+        """Fitted ones cost neither bytes nor time, and the rows held out need all that they can give."""
+        return bool(self._holdout.samples) and any(part.fitted_to for part in parts)
+
+    def _is_as_exact(self, choice: Choice, other: Choice) -> bool:
+        """The few samples are too noisy to vouch for a choice, but they can rule it out."""
+        if self._errors[choice].rel_l2 > _DRIFT**2 * self._errors[other].rel_l2 or not self.confirm(choice):
+            return False
+        return self.points[choice].assessment.rel_l2 <= _DRIFT * self.points[other].assessment.rel_l2
 
     @cached_property
     def _is_past_resolution(self) -> bool:

@@ -36,8 +36,10 @@ def choose(tester: Tester, stages: Iterable[Stage]) -> Choice | None:
         chosen,
         key=lambda part: (not part.is_free, rank.get(part, len(rank)), -part.gain, part.name, part.how),
     )
-    chosen = _Pruning(tester, chosen).run(order[::-1])
+    pruning = _Pruning(tester, chosen)
+    chosen = pruning.run(order[::-1])
     kept = [part for part in order if part in chosen]
+    kept.sort(key=lambda part: (not part.is_free, -pruning.harm.get(part, 0)))
     progress.report("Measuring the steps on the way")
     tester.survey([Choice(kept[: math.ceil(share * len(kept))]) for share in _FRONTIER], chosen)
     return chosen
@@ -64,18 +66,24 @@ class _Pruning:
 
     def __init__(self, tester: Tester, chosen: Choice) -> None:
         self._tester, self._history, self._patience = tester, [chosen], 0
+        self.harm: dict[Part, float] = {}  # the error without a part and its likes, where that was measured
 
     def run(self, order: Sequence[Part]) -> Choice:
         """`order` starts with the parts that do least for their bytes."""
         self._one_by_one([part for part in order if not part.is_free])
         free = [part for part in order if part.is_free and part in self._history[-1]]
         # Like pieces go together, since each alone may change nothing.
-        roles: dict[tuple[str, ...], list[Part]] = {}
+        roles: dict[tuple[object, ...], list[Part]] = {}
         for part in free:
             roles.setdefault(part.role, []).append(part)
+        kinds = sorted(roles.values(), key=lambda alike: max(part.gain for part in alike))
+        # A piece's own error says little about its harm, and of many pieces not each can get its try.
+        if len(free) > _FEW and (errors := self._tester.errors_without(self._history[-1], kinds)):
+            self.harm = {part: error for alike, error in zip(kinds, errors, strict=True) for part in alike}
+            kinds.sort(key=lambda alike: self.harm[alike[0]])
         self._patience = _FEW
-        self._drop(sorted(roles.values(), key=lambda alike: max(part.gain for part in alike)))
-        self._one_by_one(free)
+        self._drop(kinds)
+        self._one_by_one(sorted(free, key=lambda part: self.harm.get(part, 0)))
         # Dropping one piece can make another needless, so where that is cheap there is a second pass.
         if self._tester.is_exact and len(self._history) > 1 and len(self._history[-1]) <= _FEW:
             self._one_by_one(order)

@@ -62,10 +62,10 @@ class Part:
         return piece.quantized or piece.b.eps > piece.a.eps
 
     @property
-    def role(self) -> tuple[str, ...]:
+    def role(self) -> tuple[object, ...]:
         """What like pieces share: the same work at the same place in different blocks."""
         names = self.layer.block, self.layer.a.node.rpartition("/")[0]
-        return *(re.sub(r"\d+", "", name) for name in names), self.layer.a.op, self.how
+        return *(re.sub(r"\d+", "", name) for name in names), self.layer.a.op, self.is_restored
 
 
 class Stage(NamedTuple):

@@ -20,7 +20,7 @@ from onnxlab.comparing import Comparison, compare, is_reference, prepare
 from onnxlab.comparing.result import case_of
 from onnxlab.comparing.subject import Subject
 from onnxlab.errors import OptionError, RunError
-from onnxlab.graph import Model, ModelLike, as_model
+from onnxlab.graph import Model, ModelLike, as_model, collector
 from onnxlab.inputs.sources.data import repeatable
 from onnxlab.repairing import harm, minimize, parts, result
 from onnxlab.repairing import holdout as held
@@ -93,6 +93,7 @@ class _Mixer:
 
         self._with_requantized = lru_cache(2)(with_requantized)
 
+    @collector.paused()
     def __call__(self, choice: Choice) -> Model:
         grafter = self._with_requantized(Choice(part for part in choice if not part.is_restored))
         return grafter.graft([part.name for part in choice if part.is_restored])

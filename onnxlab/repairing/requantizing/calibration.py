@@ -10,17 +10,21 @@ import numpy as np
 from onnxlab import progress
 from onnxlab.blame.case import Case
 from onnxlab.blame.measuring.capture import Capture
-from onnxlab.blame.quantization import saturation
+from onnxlab.blame.quantization import glimpses
+from onnxlab.blame.quantization.glimpses import Glimpse, Rows
 from onnxlab.errors import RunError
 from onnxlab.graph import Node
 from onnxlab.graph.editing import tapping
 from onnxlab.runners import ModelRunner
 from onnxlab.runners.pool import borrow
+from onnxlab.runners.process import tensor_store
+from onnxlab.runners.process.tensor_store import Held
 from onnxlab.verdict.records import Evidence
 from onnxlab.verdict.steps.driver import driving
 from onnxlab.verdict.steps.replaying import Replay, replay, sequence_of
 from onnxlab.verdict.steps.sequences import Generation
 
+_GROUP = "calibration"
 _MOST_FEEDS = 16
 _FEWEST_ROWS, _MOST_ROWS = 128, 4096
 _TOKENS, _MOST_TEXTS = 2048, 16  # that A writes in all; rows that it writes at once
@@ -30,7 +34,8 @@ class Observer:
     """Watches one tensor, as rows of `width` terms. With a `conv`, a row is a window that it reads."""
 
     def __init__(self, name: str, width: int = 1, conv: tuple[Node, Sequence[int]] | None = None) -> None:
-        self.name, self.width, self._conv = name, width, conv
+        self.name, self.width = name, width
+        self.form = Rows(width, conv and (conv[1], dict(conv[0].attributes)))
         self.low, self.high = np.full(width, math.inf, np.float32), np.full(width, -math.inf, np.float32)
         self._pieces: list[np.ndarray] = []
 
@@ -45,21 +50,10 @@ class Observer:
             self._pieces = [joined[np.random.default_rng(0).permutation(len(joined))]]
         return self._pieces[0]
 
-    def see(self, value: np.ndarray, count: int) -> None:
-        if not value.size:
-            return
-        if self._conv:
-            node, kernel = self._conv
-            rows, terms = saturation.windows(value, kernel, node.attributes, 0), None
-            places = rows.shape[: value.ndim - 1]
-        else:
-            rows, terms = value.reshape(-1, self.width), 0
-            places = rows.shape[:1]
-        seen = rows if terms == 0 else value
-        self.low, self.high = np.minimum(self.low, seen.min(terms)), np.maximum(self.high, seen.max(terms))
-        total = math.prod(places)
-        chosen = np.random.default_rng(len(self._pieces)).choice(total, min(count, total), replace=False)
-        self._pieces.append(rows[np.unravel_index(chosen, places)].astype(np.float32))
+    def take_in(self, glimpse: Glimpse | None) -> None:
+        if glimpse:
+            self.low, self.high = np.minimum(self.low, glimpse.low), np.maximum(self.high, glimpse.high)
+            self._pieces.append(glimpse.rows)
 
 
 def chosen_samples(evidence: Evidence, spares_some: bool) -> list[int]:
@@ -74,22 +68,25 @@ def observe(observers: Sequence[Observer], case: Case, feeds: Sequence[dict[str,
     """Run A on these feeds, or else on that of `case`, which is the one that was blamed."""
     feeds, budget, model = feeds or [case.a.feed], case.memory_budget // 2, case.a.model
     rows = np.clip(budget // max(4 * sum(each.width for each in observers), 1), _FEWEST_ROWS, _MOST_ROWS)
-    by_name: dict[str, list[Observer]] = {}
-    for observer in observers:
-        by_name.setdefault(observer.name, []).append(observer)
+    count = -(-int(rows) // len(feeds))
+    for seed, feed in enumerate(feeds):
+        for each in (each for each in observers if each.name in feed):
+            each.take_in(glimpses.of_value(feed[each.name], each.form, count, seed))
     with borrow(case.timeout) as worker:
-        computed = [name for name in by_name if name in model.main.producers]
+        computed = list(dict.fromkeys(each.name for each in observers if each.name in model.main.producers))
         shapes = Capture(worker, case.a._replace(feed=feeds[0]), "sizes").shapes(computed)
-        for number, names in enumerate(_within(shapes, budget) or [[]]):
+        for names in _within(shapes, budget):
+            watching = [each for each in observers if each.name in names]
+            wanted = [(Held(_GROUP, each.name), each.form) for each in watching]
             with ModelRunner(worker, tapping.tap(model, names), case.a.runtime, lean=True) as runner:
-                for done, feed in enumerate(feeds):
-                    progress.report("Calibrating", done, len(feeds))
-                    values = {} if number else dict(feed)
+                for seed, feed in enumerate(feeds):
+                    progress.report("Calibrating", seed, len(feeds))
                     with suppress(RunError):  # A decoder may not take a whole text at once.
-                        values |= zip(names, runner.run(feed).values() if names else (), strict=True)
-                    for name in values.keys() & by_name.keys():
-                        for observer in by_name[name]:
-                            observer.see(values[name], -(-int(rows) // len(feeds)))
+                        runner.capture(_GROUP, names, feed, {})
+                        seen = worker.call(glimpses.of_held, wanted, count, seed)
+                        for each, glimpse in zip(watching, seen, strict=True):
+                            each.take_in(glimpse)
+        worker.call(tensor_store.drop, _GROUP)
 
 
 def feeds_of(evidence: Evidence, numbers: Sequence[int], writes_anew: bool) -> list[dict[str, Any]]:

@@ -59,7 +59,8 @@ class Referee:
         open_ = {
             port: spread
             for port, spread in spreads.items()
-            if spread.unexplained() and self._may_be_rounding(port, readings[port], is_ordinary)
+            if spread.unexplained()
+            and self._may_be_rounding(port, readings[port], is_ordinary, port in wanted)
         }
         measured = {port: spread for port, spread in open_.items() if port in wanted}
         if measured:
@@ -95,12 +96,14 @@ class Referee:
         strict = min(self._pair.format_of(port).rtol, float_format("float32").rtol)
         return max(strict, self._slack.get(port, 0))
 
-    def _may_be_rounding(self, port: Port, reading: Reading, is_ordinary: bool) -> bool:
+    def _may_be_rounding(self, port: Port, reading: Reading, is_ordinary: bool, is_wanted: bool) -> bool:
         gap = reading.gap
         if gap.bits and is_ordinary and (self._has_seen_fault or is_gross(self._pair, port, reading)):
             # Only a near tie can explain that. The first test spares most quantized pairs the plan.
             return ties.has_deciders(self._pair.a.model) and self._is_choosing(port)
-        return self._is_moving(port) if gap.bits else self._is_choosing(port)
+        if gap.bits:  # The plan takes an alignment, which a ruling that nobody asked for is not worth.
+            return not is_wanted or self._is_moving(port)
+        return self._is_choosing(port)
 
     # What `postprocess` makes may depend on any output, and may itself choose.
     def _is_moving(self, port: Port) -> bool:
