@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from onnxlab.views.figure import FONT, drawable, new_figure
-from onnxlab.views.palette import GREY, INK, MUTED, PAPER, look
+from onnxlab.views.palette import GREY, INK, MUTED, look
 from onnxlab.views.plots import labelled_axes, text_style
 from onnxlab.wording import shorten
 
@@ -107,8 +107,7 @@ def _name(axes: Axes, names: Sequence[str], x: np.ndarray, y: np.ndarray) -> Non
             (9 if left > 0 else -9, rise),
             textcoords="offset points",
             ha="left" if left > 0 else "right",
-            va="center",
+            va="bottom",  # The frontier and the limit run level through many points.
             arrowprops=line if rise else None,
-            bbox={"facecolor": PAPER, "linewidth": 0, "pad": 0.5},
             **text_style(8, INK),
         )

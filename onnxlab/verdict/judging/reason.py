@@ -1,7 +1,7 @@
 """The verdict's grounds in one sentence, with every warning that a reader must not miss."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnxlab.verdict.judging.criteria import UNMEASURED, Finding
 from onnxlab.verdict.judging.judge import Judge
@@ -55,10 +55,8 @@ def _lead(judge: Judge) -> str:
         return _conditions(judge)
     outputs, samples = len(judge.outputs), len(judge.evidence.samples)
     subject = {1: "the output agrees", 2: "both outputs agree"}.get(outputs, f"all {outputs} outputs agree")
-    largest = max(
-        finding.reading.gap.max_abs if finding.reading.gap.bits else 0 for finding in judge.findings
-    )
-    how = f"within tolerance (largest error {largest:.3g})" if largest else "exactly"
+    is_exact = not any(each.reading.gap.bits and each.reading.gap.max_abs for each in judge.findings)
+    how = "exactly" if is_exact else f"within tolerance, with {_error(judge, judge.findings)},"
     return f"{subject} {how} on {count(samples, 'sample')}"
 
 
@@ -149,7 +147,7 @@ def _about_steps(judge: Judge) -> Iterator[str]:
         length = "up to " * (len(lengths) > 1) + count(max(lengths), "step")
         yield f"each side ran on its own state for {length}"
     elif (worst := judge.worst) and worst.step is not None and not worst.is_averaged:
-        yield from _growth(worst)
+        yield from _growth(judge, worst, worst.step) if worst.reading.gap.bits else ()
     prompts = [
         sample.first_other_token(row)
         for sample in samples
@@ -163,15 +161,21 @@ def _about_steps(judge: Judge) -> Iterator[str]:
         yield "B chooses the same tokens"
 
 
-def _growth(first: Finding) -> Iterator[str]:
+def _growth(judge: Judge, finding: Finding, first: int) -> Iterator[str]:
     """The lead has the error of the first step that fails, which is often the least."""
-    errors = {
-        number: step.readings[first.port].gap.max_abs
-        for number, step in enumerate(first.sample.steps)
-        if first.port in step.readings and step.readings[first.port].gap.max_abs > first.reading.gap.max_abs
-    }
-    if errors and (number := max(errors, key=errors.__getitem__)) > (first.step or 0):
-        yield f"at step {number} it differs by up to {errors[number]:.3g}"
+    gaps = [step.readings[finding.port].gap for step in finding.sample.steps]
+    if (worst := next((n for n, gap in enumerate(gaps) if gap is finding.reading.gap), first)) > first:
+        yield f"by step {worst} it has {_error(judge, [finding])}"
+
+
+def _error(judge: Judge, findings: Sequence[Finding]) -> str:
+    """The largest one, by the measure that is in force."""
+    gaps = [each.reading.gap for each in findings if each.reading.gap.bits]
+    if all(
+        judge.criteria.tolerances.of("max_rel_l2", each.port) not in (None, math.inf) for each in findings
+    ):
+        return f"a relative L2 error of up to {max((gap.rel_l2 for gap in gaps), default=0):.3g}"
+    return f"an error of up to {max((gap.max_abs for gap in gaps), default=0):.3g}"
 
 
 def _about_the_test(judge: Judge) -> Iterator[str]:

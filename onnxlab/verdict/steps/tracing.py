@@ -136,7 +136,8 @@ class _Tracer:
         if step:
             note = (
                 f"The two sides share no state, so for blame both read all up to step {step} at once. If "
-                "that shows no culprit, the fault lies in how state is kept or read."
+                "that shows no culprit, the fault lies in how state is kept or read, for which check() of a "
+                "decoder names the node."
             )
         return Traced(
             step,

@@ -93,3 +93,13 @@ def test_neither_the_stream_nor_its_state_piles_up():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result and len(result.steps) == 200 and peak < 200 * (4 << 16) / 4
+
+
+def test_the_reason_gives_the_first_error_and_the_worst():
+    text = """g (float[1,4] x, float[1,4] state) => (float[1,4] y, float[1,4] new_state) <float kept = {%s}>
+        { y = Add(x, state) new_state = Mul(y, kept) }"""
+    options = {"inputs": {"x": np.ones((3, 4))}, "batch_size": 1, "steps": True}
+    result = compare(parse(text % 1.0), parse(text % 0.5), **options, max_rel_l2=0.1)
+    assert "error of 0.25, above" in result.reason
+    assert "by step 2 it has a relative L2 error of up to 0.417" in result.reason
+    assert "a relative L2 error of up to 0.417" in result.rejudge(max_rel_l2=0.5).reason
