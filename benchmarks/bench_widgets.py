@@ -1,10 +1,11 @@
-"""From a control's change to the new view, in the kernel and after the debounce."""
+"""What a notebook's user waits for: the import, and the kernel's work after a key, a click or a move."""
 
 import statistics
+import sys
 import time
 
 import onnxruntime
-from harness import Row
+from harness import Row, run_script
 from support.real_models import minilm, piper
 from widgets.handling import boxes, control, picture, send, the_map
 
@@ -86,3 +87,15 @@ def run():
     assert view.comparison.verdict == "mismatch"
     yield row("MiniLM: a tolerance move, to a new verdict", times)
     view.close()
+    yield from importing()
+
+
+IMPORT = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+
+
+def importing():
+    ours, theirs = (
+        min(run_script(sys.executable, IMPORT.format(name)) for _ in range(5)) for name in ("onnxlab", "onnx")
+    )
+    measured = f"{ours / theirs:.1%} of `import onnx` ({ours * 1000:.1f} ms against {theirs * 1000:.0f} ms)"
+    yield Row("`import onnxlab`", measured, "under 10%", ours < theirs / 10)
