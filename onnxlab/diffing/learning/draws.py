@@ -1,6 +1,7 @@
 """The inputs that an excerpt is fed: random ones of many sizes, and the values at which results jump."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ _USUAL_SCALES = 4
 _RANGES = ((1, 4), (0, 2), (1, 2), (0, 1), (-3, 4), (-1, 0))
 _TIES = (0.0, 0.5, 1.0, -1.0, 2.5, -1.5)
 _MOST_LANDMARKS = 24
+_MOST_DRAWN = 1009  # Larger arrays repeat their values. It is a prime, so that rows of usual lengths differ.
 _MOST_ALONE = 4  # inputs that each get special values while the others stay ordinary
 _OFFSET, _HALF_OFFSET = 1e3, 16.0
 ORDINARY = "ordinary values"
@@ -88,12 +90,15 @@ def feeds(inputs: Mapping[str, np.ndarray], effort: Effort, hints: Hints) -> Ite
 
 
 def _among(numbers: list[float], shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    return np.array(numbers)[random.integers(len(numbers), size=shape)]
+    return np.resize(random.choice(numbers, min(math.prod(shape), _MOST_DRAWN)), shape)
 
 
 def _random(like: np.ndarray, number: int, is_half: bool, random: np.random.Generator) -> Any:
     if is_float(like):
-        return random.standard_normal(like.shape) * _SCALES[number % 2 if is_half else number]
+        values = (
+            random.standard_normal(min(like.size, _MOST_DRAWN)) * _SCALES[number % 2 if is_half else number]
+        )
+        return np.resize(values.astype(like.dtype), like.shape)
     if like.dtype.kind == "b":
         return random.integers(0, 2, like.shape) if like.size > 1 else np.full(like.shape, number % 2)
     far = np.iinfo(like.dtype).min >> 20 if like.dtype.kind == "i" else 255  # for a Cast that narrows

@@ -16,6 +16,7 @@ from onnxlab.graph.ops import types
 from onnxlab.patterns.language import spelling
 
 KEEP, TIE = "keep", "tie"
+_LARGE = 1 << 20  # elements
 _COMBINATIONS = 40  # of several variations at once
 
 
@@ -90,7 +91,9 @@ def _is_one_axis(key: str, own: int | None, passed: list[Case]) -> bool:
 
 
 def _both(first: variations.Variation, second: variations.Variation, case: Case) -> Case:
-    return second(first(case))
+    """Two long axes together would take longer than all other trials, so then there is one change."""
+    both = second(first(case))
+    return both if all(getattr(each, "size", 1) <= _LARGE for each in both.values()) else second(case)
 
 
 def _without_needless(guards: list[Guard]) -> list[Guard]:
