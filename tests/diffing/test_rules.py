@@ -110,6 +110,7 @@ def test_a_lost_allowzero_does_not_hold():
 
 VECTOR, BATCH = "float[4] x", "float[3,2,4] x"
 SLICE = "s = Slice(x, zero, end, zero) y = Sin(s)"
+WHOLE, RESHAPES = "s = Slice(x, zero, end, axis) y = Sin(s)", "r = Reshape(x, p) t = Reshape(r, q) y = Sin(t)"
 INDICES = {"zero": np.int64([0]), "end": np.int64([512])}
 ROWS, PICKS = "p = Gather(x, i) q = Gather(x, j) y = Sub(p, q)", {"i": np.int64(0), "j": np.int64(1)}
 # A model to learn from, the change, a model that the rule must rewrite, and some that it must not harm.
@@ -159,6 +160,30 @@ ELSEWHERE = {
         model(ROWS.replace("Sub", "Div"), "float[2] x", "float y", **PICKS),
         model(ROWS, "float[5,2] x", "float[?] y", **PICKS),
         model(ROWS.replace("Gather(x, j)", "Gather<axis=1>(x, j)"), "float[2,2] x", "float[?] y", **PICKS),
+    ),
+    "a shape that copies a size": (
+        model(RESHAPES, BATCH, p=np.int64([6, 4]), q=np.int64([4, 6])),
+        "t = Reshape(x, $p); y = Reshape(t, $q) => y = Reshape(x, $q)",
+        model(RESHAPES.replace("Sin", "Cos"), BATCH, p=np.int64([6, 4]), q=np.int64([4, 6])),
+        model(RESHAPES, BATCH, p=np.int64([6, 4]), q=np.int64([0, -1])),
+    ),
+    "an axis that is dropped": (
+        model(WHOLE, "float[2,512] x", **INDICES, axis=np.int64([1])),
+        "y = Slice(x, ...) => y = x",
+        model(WHOLE, "float[9,512] x", **INDICES, axis=np.int64([1])),
+        model(WHOLE, "float[600,512] x", **INDICES, axis=np.int64([0])),
+    ),
+    "a longer shape": (
+        model("e = Expand(x, s) y = Sin(e)", s=np.int64([2, 4])),
+        "y = Expand(x, s) => y = x",
+        model("e = Expand(x, s) y = Cos(e)", s=np.int64([2, 4])),
+        model("e = Expand(x, s) y = Sin(e)", output="float[?,?,?] y", s=np.int64([3, 2, 4])),
+    ),
+    "the length of a literal": (
+        model("s = Add(x, b) y = Sin(s)", b=np.zeros(4)),
+        "y = Add(x, b) => y = x",
+        model("s = Add(x, b) y = Sin(s)", "float[n,4] x", b=np.zeros(4)),
+        model("s = Add(x, b) y = Sin(s)", "float[n,1] x", b=np.zeros(4)),
     ),
     "unset attribute": (
         model("t = Transpose(x) u = Transpose(t) y = Sin(u)"),

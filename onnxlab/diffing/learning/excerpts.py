@@ -80,6 +80,17 @@ class Excerpt:
         inner.form = self.form._replace(ends=self.inner_ends)
         return inner
 
+    def operand(self, key: str) -> str:
+        """ONNX's name for the input or attribute that a key is read as."""
+        node, place = self.reader(key)
+        if isinstance(place, str):
+            return place or "x"
+        schema = schemas.schema(node.domain, node.op, node.version)
+        schema = schema or schemas.schema("", node.op.removeprefix("Fused"), schemas.DEFAULT_OPSET)
+        if not (schema and schema.inputs):
+            return "x"
+        return schema.inputs[min(place, len(schema.inputs) - 1)].name.lower().removeprefix("input_")
+
     def keys(self, kinds: str) -> list[str]:
         return [key for key in (*self.tensors, *self.settings) if key[0] in kinds]
 

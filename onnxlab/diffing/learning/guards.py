@@ -27,6 +27,7 @@ class Guard(NamedTuple):
     keys: tuple[str, ...]
     admits: Callable[[Case], bool]
     narrowness: int = 0  # 1 if it asks for a fixed size, and 2 if for one that other models will not have
+    apart: str = ""  # what it says of its first key once the second is a literal
 
 
 def find(excerpt: Excerpt, explained: Mapping[str, terms.Term], trials: Trials, own: Case) -> list[Guard]:
@@ -80,7 +81,9 @@ def _precautions(
         is_literal = guard.text == KEEP and not (key[0] == "a" and key in passed_on)
         is_rank = guard.text.startswith("rank({0}) == ") and key in derived
         is_alias = is_literal and key.endswith("_axis") and _is_one_axis(key, excerpt.value(key), passed)
-        if is_alias or ((is_literal or is_rank) and all(map(guard.admits, passed))):
+        # An axis that B has no use for decides which size the change rests on.
+        is_lost = is_literal and key not in used and excerpt.operand(key) in ("axis", "axes")
+        if is_alias or is_lost or ((is_literal or is_rank) and all(map(guard.admits, passed))):
             yield guard
 
 
@@ -188,7 +191,8 @@ def _about_shapes(excerpt: Excerpt, own: Case, keys: list[str]) -> Iterator[Guar
     for (first, size), (second, other) in itertools.combinations(sizes.items(), 2):
         if size is not None and size == other:
             text = f"dim({{0}}, {first[1]}) == dim({{1}}, {second[1]})"
-            yield Guard(text, (first[0], second[0]), partial(_have_one_size, first, second))
+            apart = f"dim({{0}}, {first[1]}) == {size}"
+            yield Guard(text, (first[0], second[0]), partial(_have_one_size, first, second), apart=apart)
     for place, size in sizes.items():
         if isinstance(size, int):
             text = f"dim({{0}}, {place[1]}) == {size}"

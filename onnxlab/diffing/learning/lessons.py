@@ -16,7 +16,7 @@ from onnxlab.diffing.learning.guards import KEEP, TIE, Guard
 from onnxlab.diffing.learning.trials import Case, Trials
 from onnxlab.errors import ModelError, PatternError, RewriteError
 from onnxlab.graph import Model, Node, as_model, collector
-from onnxlab.graph.analysis import traits
+from onnxlab.graph.analysis import flow, traits
 from onnxlab.graph.analysis.ranges import Range, Ranges
 from onnxlab.graph.analysis.traits import Trait
 from onnxlab.graph.editing.upgrade import upgrade
@@ -123,6 +123,8 @@ class _Learner:
                 return Lesson("no rule", self._alike(), reason=reason)
             if own is None and self._holds_within_ranges(worker):
                 return self._unproven("local", "it is right only for the values that reach it in this model")
+            if own is None and self._reads_only_sizes():
+                return self._unproven("untested", "it rests on sizes that are worked out elsewhere in A")
             if own is None:
                 return self._unproven("differs", f"the change is wrong: tested alone, B's side {fault}")
             if self._is_only_hidden(own, worker):
@@ -176,6 +178,16 @@ class _Learner:
             limits |= {key: hull} if hull != Range() else {}
         with Trials(self._first, self._explained, worker, limits) as trials:
             return bool(limits) and self._own_case(trials)[0] is not None
+
+    def _reads_only_sizes(self) -> bool:
+        """A simplifier may know some of those, of which random integers say nothing."""
+        inputs = [self._first.tensors[key] for key in self._first.keys("x")]
+        is_folded = len(self._first.right) < len(self._first.left)
+        return (
+            is_folded
+            and bool(inputs)
+            and flow.from_inputs(self._alignment.a).isdisjoint((x.scope, x.name) for x in inputs)
+        )
 
     def _is_only_hidden(self, own: Case, worker: Worker) -> bool:
         """Later nodes excuse a difference only if they are seen to make up for it."""

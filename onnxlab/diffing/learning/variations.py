@@ -168,12 +168,13 @@ def _other_settings(excerpt: Excerpt, case: Case, key: str) -> list[Any]:
 def _other_lists(items: list[int]) -> Iterator[list[int]]:
     if len(items) == 1:
         yield from ([each] for each in (-2, -1, 0, 1, 2, 3))
-        yield from ([-2, -1], [0, 1])
+        yield from ([-2, -1], [0, 1], [0, -1], [2, *items])
     elif items and sorted(items) == list(range(len(items))):
         orders = list(itertools.islice(itertools.permutations(items), 120))
         yield from map(list, orders[:: math.ceil(len(orders) / 8)])
     elif items:
         yield from (items[::-1], items[1:], [each + 1 for each in items if abs(each) < 1 << 30])
+        yield from ([2, *items], [0, -1], [-1, 0])  # As a shape, the last two rest on that of the data.
         for place, new in itertools.product(range(min(len(items), 8)), (0, 2, -1)):
             yield [*items[:place], new, *items[place + 1 :]]
 

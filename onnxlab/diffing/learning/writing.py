@@ -182,6 +182,8 @@ class _Writer:
             is_moot = any(key in self._kept and key not in self._names for key in guard.keys)
             if guard.text not in (KEEP, TIE) and not is_moot:
                 texts.append(guard.text.format(*map(self._name, guard.keys)))
+            elif is_moot and guard.apart and guard.keys[0] not in self._kept:
+                texts.append(guard.apart.format(self._name(guard.keys[0])))
         lines: list[str] = []
         for text in dict.fromkeys(texts):
             if lines and len(lines[-1]) + len(text) < _WIDTH:
@@ -201,7 +203,7 @@ class _Writer:
         """ONNX's word for an operand, by choice at the node that it ends up in."""
         heirs = [name for name, term in self._explained.items() if term == key]
         places = [self._excerpt.reader(each) for each in (*heirs, key)]
-        words = [_formal(*place) for place in places]
+        words = [self._excerpt.operand(each) for each in (*heirs, key)]
         if word := next((each for each in words if each not in _VAGUE), ""):
             return word
         if key[0] == "x":
@@ -215,16 +217,6 @@ class _Writer:
         names = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(self._taken) + 2))
         self._taken.add(name := next(name for name in names if name not in self._taken))
         return name
-
-
-def _formal(node: Node, place: int | str) -> str:
-    if isinstance(place, str):
-        return place or "x"
-    schema = schemas.schema(node.domain, node.op, node.version)
-    schema = schema or schemas.schema("", node.op.removeprefix("Fused"), schemas.DEFAULT_OPSET)
-    if not (schema and schema.inputs):
-        return "x"
-    return schema.inputs[min(place, len(schema.inputs) - 1)].name.lower().removeprefix("input_")
 
 
 def _short(op: str) -> str:
