@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _LENGTHS = (2, 7, 35)  # of the prompts; the shortest that fails shows the fault
 
 @dataclass
 class TokenByToken(Way):
-    """Only the last token's call is compared, since all earlier ones went into its cache."""
+    """The last token's call is compared, as all others went into its cache; and the first, which has none."""
 
     pair: Pair
     name = "one token at a time"
@@ -34,9 +35,11 @@ class TokenByToken(Way):
         *earlier, last = generation.calls("A", 0, has_state=True, singly=True)
         for call in earlier:
             self.latest = call.feed | state
+            if call is earlier[0]:
+                yield Call(self.latest, partial(_places, slice(1)))
             state = self.pair.interfaces.a.carry.after(self.latest, runner.run(self.latest))
         self.latest = last.feed | state
-        yield Call(self.latest, _places)
+        yield Call(self.latest, partial(_places, slice(-1, None)))
 
     def judges(self, name: str, plain: np.ndarray, other: np.ndarray) -> bool:
         return name not in self.pair.interfaces.a.wiring
@@ -53,8 +56,8 @@ class TokenByToken(Way):
         return node
 
 
-def _places(size: int, single: int) -> list[tuple[Places, Places]]:
-    return [(ALL, ALL)] if size == single else [(slice(-1, None), ALL)] if single == 1 < size else []
+def _places(token: slice, size: int, single: int) -> list[tuple[Places, Places]]:
+    return [(ALL, ALL)] if size == single else [(token, ALL)] if single == 1 < size else []
 
 
 def _generation(pair: Pair, feed: Values) -> Generation:

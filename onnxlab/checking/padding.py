@@ -96,6 +96,9 @@ def _of_mask(examinee: Examinee, mask: str, rows: list[Values], holds: str) -> F
 
     def tried(way: OtherPadding) -> Finding:
         samples = [way.padded(row, each) for each in stretches]
+        # A token that sets a maximum shows nothing while it is real, so the real ones change places.
+        rolled = {name: np.roll(row[name], -(length // 3), axis) for name, axis in way.axes.items()}
+        samples.append(way.padded(row | rolled, stretches[1]))
         return examine(examinee, way, samples, holds, f"With other padding under {mask!r}")
 
     # torch's own masks are true for the padding.

@@ -312,3 +312,11 @@ def test_a_constant_that_float16_cannot_hold(op, size, node):
     text = f"g (float[batch,4] x) => (float[batch,4] y) <float c = {{{size}}}> {{ [apply] y = {op}(x, c) }}"
     row = finding(parse(text), "float16")
     assert (row.status, row.node) == ("risk" if node else "holds", node)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_maximum_that_takes_in_the_padding(seed):
+    text = """g (float[batch,length] x, int64[batch,length] attention_mask) => (float[batch,length] y)
+        { [peak] top = ReduceMax(x) m = Cast<to = 1>(attention_mask) d = Sub(x, top) y = Mul(d, m) }"""
+    row = finding(parse(text), "padding", seed=seed)
+    assert (row.status, row.node) == ("fails", "peak")
