@@ -12,6 +12,7 @@ import onnx
 import pytest
 from support import parse
 from support.engine_faults import needs, on_onnx_runtime
+from support.weighted import with_weights
 
 from onnxlab import OptionError, RunError, Runtime, compare, compare_all, profile
 from onnxlab.cli import main
@@ -194,3 +195,21 @@ def test_a_plug_in_provider_works_by_name(monkeypatch):
         worker.stop()  # The next one starts with this environment.
     result = compare(MODEL, MODEL, runtime_b=runtime, samples=1, atol=1e-3)
     assert result and "(WebGpu, " in result.reason
+
+
+def test_an_input_that_openvino_refuses_does_not_spoil_the_next():
+    needs("openvino")
+    model = with_weights(
+        "g (float[N,4,H,W] x) => (y) { c = Conv(x, w, b) y = Relu(c) }", {"w": (8, 4, 3, 3), "b": (8,)}
+    )
+    result = compare(model, model, runtime_b="openvino")
+    assert result, result.reason
+
+
+def test_the_gates_of_a_recurrent_layer_may_round_otherwise():
+    a = with_weights(
+        "g (float[5,2,4] x) => (y) { y = LSTM<hidden_size = 64>(x, w, r) }",
+        {"w": (1, 256, 4), "r": (1, 256, 64)},
+    )
+    session = on_onnx_runtime(a.SerializeToString())
+    assert compare(a, lambda x: session({"x": x})[0] + np.float32(7e-7))

@@ -72,10 +72,12 @@ class _FileSession(Session):
             name: np.shape(feed[name]) for name in feed.keys() & (self._shaped_by_feed | self._defaults)
         }
         loaded = self._loaded if self._loaded and shapes == self._shapes else self._load(shapes)
+        self._loaded = None  # After a run that fails, OpenVINO may fail on any input, so it is loaded anew.
         with _translated():
             made = loaded(
                 {name: foreign_types.to_runtime(feed[name]) for name in self._inputs if name in feed}
             )
+            self._loaded = loaded
             return [
                 result.astype(dtype) if foreign_types.is_foreign(dtype) else result
                 for result, dtype in zip(self._in_order(made), self._dtypes, strict=True)

@@ -16,6 +16,8 @@ from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.referee import ties
 
+_RECURRENT_ULPS = 16
+
 
 class Plan:
     """Up to the first change, both models compute the very same bits, so nothing is perturbed there.
@@ -51,9 +53,9 @@ class Plan:
                     adds_one = (
                         traits.has(each.op, Trait.ADDS_ONE) or original.get(each.id) in self._adding_one
                     )
-                    found[each] = Noise(
-                        format.noise, 2 * min(format.eps, float_format("float32").eps) * adds_one
-                    )
+                    # A recurrent layer adds one in each gate of each step.
+                    ulps = _RECURRENT_ULPS if each.op in traits.RECURRENT_OPERANDS else 2 * adds_one
+                    found[each] = Noise(format.noise, ulps * min(format.eps, float_format("float32").eps))
         return found
 
     @cached_property
