@@ -25,7 +25,10 @@ class ImpactMetrics:
         criteria, pair = judge.criteria, judge.criteria.pair
         trial = judge.evidence.trials.get(sample)
         self._criteria = criteria
-        self._context = Context(judge.evidence.samples[sample].rows, trial.labels if trial else None)
+        self._context = Context(judge.evidence.samples[sample].rows)
+        if trial:
+            padding = output_stats.padding_of(pair, trial.feed)
+            self._context = self._context._replace(labels=trial.labels, padding=padding)
         is_processed = pair.options.postprocess is not None
         conditions = [
             each

@@ -30,6 +30,12 @@ class Rows(NamedTuple):
     b: np.ndarray
     labels: np.ndarray | None
     threshold: float = DEFAULT_THRESHOLD
+    padding: np.ndarray | None = None  # true at each position that holds no token
+    names: np.ndarray | None = None  # of the classes, where they are not the columns' numbers
+
+    @property
+    def tokens(self) -> np.ndarray | bool:
+        return True if self.padding is None else ~self.padding
 
 
 Votes = tuple[tuple[Any, float], ...]  # the commonest answers, each with the total that it would earn
@@ -66,7 +72,15 @@ def classes_of_both(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
     """What each side predicts, among the scores that are not NaN on both."""
     a, b = _scores(rows)[:2] if _holds_scores(rows.a) else (rows.a, rows.b)
     in_a, in_b = classes(a), classes(b)
-    return None if in_a is None or in_b is None else (in_a, in_b)
+    if in_a is None or in_b is None:
+        return None
+    return _named(in_a, rows), _named(
+        np.where(rows.tokens, in_b, in_a) if rows.padding is not None else in_b, rows
+    )
+
+
+def _named(chosen: np.ndarray, rows: Rows) -> np.ndarray:
+    return chosen if rows.names is None else np.where(chosen < 0, -1, rows.names[chosen])
 
 
 def check_labels(labels: np.ndarray, outputs: Iterable[np.ndarray]) -> None:
@@ -123,12 +137,12 @@ def _scores(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     a, b = rows.a.astype(np.float64), rows.b.astype(np.float64)
     lost = np.isnan(a) & np.isnan(b)
     a[lost] = b[lost] = -np.inf
-    return a, b, np.asarray(((a != -np.inf) | (b != -np.inf)).any(axis=-1))
+    return a, b, np.asarray(((a != -np.inf) | (b != -np.inf)).any(axis=-1) & rows.tokens)
 
 
 def _top1(rows: Rows) -> np.ndarray | None:
     if elements.kind(rows.a.dtype) != "float":
-        return _by_row(rows.a == rows.b).mean(axis=1)
+        return _row_means(rows.a == rows.b, np.broadcast_to(rows.tokens, rows.a.shape))
     if not _holds_scores(rows.a):
         return None
     a, b, counts = _scores(rows)
@@ -161,7 +175,7 @@ def _kl(rows: Rows) -> np.ndarray | None:
     a[shared] = b[shared] = -np.inf
     log_p, log_q = _log_softmax(a), _log_softmax(b)
     terms = np.where(np.isneginf(log_p), 0, np.exp(log_p) * (log_p - log_q))
-    return _row_means(terms.sum(axis=-1) + lost, np.asarray(~shared.all(axis=-1))).clip(0)
+    return _row_means(terms.sum(axis=-1) + lost, np.asarray(~shared.all(axis=-1) & rows.tokens)).clip(0)
 
 
 def _are_probabilities(scores: np.ndarray) -> bool:
@@ -223,11 +237,11 @@ def _psnr(rows: Rows) -> np.ndarray | None:
     return _likeness(rows, measure) if elements.kind(rows.a.dtype) == "float" else None
 
 
-def _accuracy(output: np.ndarray, labels: np.ndarray | None) -> np.ndarray | None:
-    if labels is None or not _suits(output, labels) or (chosen := classes(output)) is None:
+def _accuracy(output: np.ndarray, rows: Rows) -> np.ndarray | None:
+    if (labels := rows.labels) is None or not _suits(output, labels) or (chosen := classes(output)) is None:
         return None
     labels = labels.reshape(chosen.shape)
-    return _row_means(chosen == labels, labels.astype(object) != IGNORED_LABEL)
+    return _row_means(_named(chosen, rows) == labels, labels.astype(object) != IGNORED_LABEL)
 
 
 def _masks(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
@@ -274,7 +288,8 @@ def _shares(counts: np.ndarray) -> np.ndarray:
 def _class_votes(rows: Rows) -> Votes:
     if (chosen := classes(rows.a)) is None:
         return ()
-    return _votes(chosen, _shares(chosen != -1 if _holds_scores(rows.a) else np.ones(chosen.shape)))
+    counts = chosen != -1 if _holds_scores(rows.a) else np.ones(chosen.shape, bool)
+    return _votes(chosen, _shares(counts & rows.tokens))
 
 
 def _iou_votes(rows: Rows) -> Votes:
@@ -309,10 +324,8 @@ BUILT_IN = {
     ),
     "cosine": Score(_cosine, bounds=(-1.0, 1.0), geometry=spread.COSINE),
     "psnr": Score(_psnr, bounds=(-_BEST_PSNR, _BEST_PSNR), geometry=spread.PSNR),
-    "accuracy_a": _of_classes(lambda rows: _accuracy(rows.a, rows.labels), needs_labels=True),
-    "accuracy_b": _of_classes(
-        lambda rows: _accuracy(rows.b, rows.labels), needs_labels=True, votes=_label_votes
-    ),
+    "accuracy_a": _of_classes(lambda rows: _accuracy(rows.a, rows), needs_labels=True),
+    "accuracy_b": _of_classes(lambda rows: _accuracy(rows.b, rows), needs_labels=True, votes=_label_votes),
     "iou": _of_classes(_iou, votes=_iou_votes),
     "decisions": Score(_decisions, is_share=True, about="score", votes=_side_votes),
     "boxes": Score(lambda _: None, is_share=True, about="boxes"),  # It reads several outputs together.

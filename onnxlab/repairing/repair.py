@@ -201,6 +201,7 @@ class _Course:
             is_for_given_inputs=self._has_only_given_inputs,
             searched_rows=sum(trial.sample.rows for trial in self._target.trials),
             held_rows=self._holdout.rows,
+            row_name="prompt" if self._target.trials[0].sample.tokens is not None else "row",
             subject=self._subject,
             timed=partial(_timed, held.first_sample(self._target)),
         )

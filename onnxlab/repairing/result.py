@@ -50,6 +50,7 @@ class RepairRecord:
     is_for_given_inputs: bool
     searched_rows: int
     held_rows: int
+    row_name: str  # what a row of the data is called
     subject: Subject
     timed: Callable[[], tuple[Run, Run]]  # A and B on one sample
 
@@ -199,7 +200,7 @@ class Repair(Reported):
             lead = f"{done} meets the target."
         if outcome.held_rows:
             scope = (
-                f"That is on the {count(outcome.held_rows, 'row')} held out; on the "
+                f"That is on the {count(outcome.held_rows, outcome.row_name)} held out; on the "
                 f"{outcome.searched_rows:,} that the search used, {searched}."
             )
         else:

@@ -7,10 +7,12 @@ import numpy as np
 
 from onnxlab import metrics
 from onnxlab.graph.ports import Port
+from onnxlab.inputs import masks
 from onnxlab.inputs.feeds import Feed
 from onnxlab.metrics import elements
 from onnxlab.metrics.frontier import Frontier
 from onnxlab.verdict.judging.criteria import Criteria
+from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.records import Context, Count, Fed, Outputs, Reading
 from onnxlab.verdict.tasks import postprocess
 from onnxlab.verdict.tasks.scoring import Scorer
@@ -44,6 +46,17 @@ def rows_of(feed: Feed, labels: np.ndarray | None = None) -> int:
     """How many rows a batch has: the first axis of the first input that has one, or that fits the labels."""
     lengths = lengths_of(feed) or (1,)
     return len(labels) if labels is not None and len(labels) in lengths else lengths[0]
+
+
+def padding_of(pair: Pair, feed: Feed) -> np.ndarray | None:
+    """A tokenizer's mask holds integers. One of another type may mark the padding, so it is left alone."""
+    for port in (port for port, why in feed.why.items() if why == "given" and pair.options.metrics):
+        value = feed.value(port)
+        if isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype.kind in "iu" and not value.all():
+            sides = zip(pair.sides, (port.a, port.b), strict=True)
+            if any(name and side.is_onnx and masks.is_mask(side.model, name, "int") for side, name in sides):
+                return value == 0 if np.isin(value, (0, 1)).all() else None
+    return None
 
 
 def lengths_of(feed: Feed) -> tuple[int, ...]:

@@ -32,6 +32,7 @@ class Context(NamedTuple):
     labels: np.ndarray | None = None
     least_typical: Mapping[Port, float] = {}  # An edge may shrink an output to mere rounding.
     lengths: tuple[int, ...] = ()  # the first axis of each input
+    padding: np.ndarray | None = None  # true where the user's attention mask holds no token
 
 
 class Count(NamedTuple):

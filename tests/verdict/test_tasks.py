@@ -211,3 +211,28 @@ def test_a_binary_mask_has_an_iou():
     result = compare(a, b, inputs=x, require="iou >= 0.99")
     assert result.verdict == "mismatch" and result.draw()
     assert result.scores["mean"][0] == pytest.approx((kept / was + (64 - was) / (64 - kept)) / 2)
+
+
+@pytest.mark.parametrize("last", ["Identity(scores)", "ArgMax<axis = 2, keepdims = 0>(scores)"])
+def test_padding_does_not_dilute_a_token_classifier(last):
+    a, b = (
+        parse(f"""g (float[N,T,3] x, int64[N,T] attention_mask) => (logits)
+            <float[3] k = {{{k}}}, int64[1] two = {{2}}>
+            {{ m = Unsqueeze(attention_mask, two) real = Cast<to = 9>(m) t = Mul(x, k)
+               scores = Where(real, t, x) logits = {last} }}""")
+        for k in ("1, 1, 1", "-1, -1, -1")
+    )
+    data = {"x": RANDOM.normal(size=(6, 20, 3)), "attention_mask": np.tile(np.arange(20) < 1, (6, 1)) * 1}
+    result = compare(a, b, inputs=data, require="top1 >= 0.9", class_axis=-1)
+    assert result.verdict == "mismatch" and result.scores["mean"][0] == 0
+
+
+@pytest.mark.parametrize("zipmap", [False, True])
+@pytest.mark.parametrize("kind", ["linear_model.LogisticRegression", "naive_bayes.GaussianNB"])
+def test_a_classifier_may_number_its_classes_as_it_likes(kind, zipmap):
+    module, name = kind.split(".")
+    labels = np.array([1, 2, 7])[LOGITS.argmax(axis=1)]
+    fitted = getattr(pytest.importorskip(f"sklearn.{module}"), name)().fit(LOGITS, labels)
+    model = pytest.importorskip("skl2onnx").to_onnx(fitted, LOGITS[:1], options={"zipmap": zipmap})
+    result = compare(model, model, inputs={"X": LOGITS, "y": labels}, labels="y", require="accuracy_b >= 0.8")
+    assert result and result.scores["mean"].tolist() == pytest.approx([fitted.score(LOGITS, labels)] * 2)

@@ -11,7 +11,7 @@ from onnxlab.runners.process import tensor_store
 from onnxlab.runners.process.tensor_store import Held
 
 
-class Rows(NamedTuple):
+class RowForm(NamedTuple):
     """How a tensor is read as rows of `width` terms. For a convolution, a row is a window that it reads."""
 
     width: int
@@ -26,7 +26,7 @@ class Glimpse(NamedTuple):
     rows: np.ndarray
 
 
-def of_value(value: np.ndarray, form: Rows, count: int, seed: int) -> Glimpse | None:
+def of_value(value: np.ndarray, form: RowForm, count: int, seed: int) -> Glimpse | None:
     """None for an empty tensor."""
     if not value.size:
         return None
@@ -41,5 +41,5 @@ def of_value(value: np.ndarray, form: Rows, count: int, seed: int) -> Glimpse | 
     return Glimpse(low, high, rows[np.unravel_index(chosen, places)].astype(np.float32))
 
 
-def of_held(wanted: Sequence[tuple[Held, Rows]], count: int, seed: int) -> list[Glimpse | None]:
+def of_held(wanted: Sequence[tuple[Held, RowForm]], count: int, seed: int) -> list[Glimpse | None]:
     return [of_value(tensor_store.get(held), form, count, seed) for held, form in wanted]

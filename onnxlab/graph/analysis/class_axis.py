@@ -7,6 +7,7 @@ from typing import NamedTuple
 from onnxlab.graph.analysis import flow, traits, uses
 from onnxlab.graph.analysis.flow import Value
 from onnxlab.graph.analysis.traits import Trait
+from onnxlab.graph.facts import once_per_model
 from onnxlab.graph.model import Model
 from onnxlab.graph.ops.operators import family
 from onnxlab.graph.scope import Node
@@ -95,3 +96,16 @@ def _earlier(model: Model, node: Node, place: _Place) -> Iterator[_Place]:
         return
     operands = flow.operands(node, slice(None if traits.has(op, Trait.BROADCASTS) else 1))
     yield from (_Place(value, axes) for value in operands if value in flow.from_inputs(model))
+
+
+@once_per_model
+def class_labels(model: Model) -> list[int]:
+    """The numbers by which a classifier calls the columns of its scores, if the graph lists any."""
+    for node in model.main.nodes:
+        if listed := node.attributes.get("classlabels_ints") or node.attributes.get("classlabels_int64s"):
+            return list(listed)
+        index = uses.origin(node, 1) if node.op == "ArrayFeatureExtractor" else None
+        table = uses.constant(model, node, 0) if index and index.op == "ArgMax" else None
+        if table is not None and table.dtype.kind == "i":
+            return table.ravel().tolist()
+    return []

@@ -11,7 +11,7 @@ from onnxlab import progress
 from onnxlab.blame.case import Case
 from onnxlab.blame.measuring.capture import Capture
 from onnxlab.blame.quantization import glimpses
-from onnxlab.blame.quantization.glimpses import Glimpse, Rows
+from onnxlab.blame.quantization.glimpses import Glimpse, RowForm
 from onnxlab.errors import RunError
 from onnxlab.graph import Node
 from onnxlab.graph.editing import tapping
@@ -35,7 +35,7 @@ class Observer:
 
     def __init__(self, name: str, width: int = 1, conv: tuple[Node, Sequence[int]] | None = None) -> None:
         self.name, self.width = name, width
-        self.form = Rows(width, conv and (conv[1], dict(conv[0].attributes)))
+        self.form = RowForm(width, conv and (conv[1], dict(conv[0].attributes)))
         self.low, self.high = np.full(width, math.inf, np.float32), np.full(width, -math.inf, np.float32)
         self._pieces: list[np.ndarray] = []
 

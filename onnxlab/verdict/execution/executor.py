@@ -199,7 +199,8 @@ class LocalExecutor:
         judged = postprocess.of_both(
             self._pair, a, spoilt or b, errors, f"sample {task.number}" if task.is_usual else ""
         )
-        readings = output_stats.read(self._criteria, *judged, task.context)
+        context = task.context._replace(padding=output_stats.padding_of(self._pair, task.feed))
+        readings = output_stats.read(self._criteria, *judged, context)
         seconds = self._member.take_seconds() if self._member else _NO_SECONDS
         sample = Sample(
             task.number,

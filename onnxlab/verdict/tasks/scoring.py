@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxlab.errors import OptionError
+from onnxlab.graph.analysis import class_axis
 from onnxlab.graph.ops import types
 from onnxlab.graph.ports import Port
 from onnxlab.metrics import detection, elements, scores, spread
@@ -37,7 +38,7 @@ class Scorer:
             suited = (
                 np.moveaxis(self._by_rows[port], axis, -1)
                 for port in self._of_classes.ports
-                if (axis := self._axis(port)) is not None
+                if (axis := self._axis(port)) is not None and self._names(self._by_rows[port]) is None
             )
             scores.check_labels(self._context.labels, suited)
 
@@ -95,7 +96,18 @@ class Scorer:
                     "or a dict by output. For a detector, use the metric 'boxes'."
                 )
             a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
-        return Rows(a, b, self._context.labels, self._pair.options.threshold)
+        rows = Rows(a, b, self._context.labels, self._pair.options.threshold)
+        if score.about != "classes":
+            return rows
+        has_scores, padding = elements.kind(a.dtype) == "float", self._context.padding
+        is_by_token = padding is not None and a.shape[: -1 if has_scores else None] == padding.shape
+        return rows._replace(
+            padding=padding if is_by_token else None, names=self._names(a) if has_scores else None
+        )
+
+    def _names(self, scores: np.ndarray) -> np.ndarray | None:
+        listed = (class_axis.class_labels(side.model) for side in self._pair.sides)
+        return next((np.array(each) for each in listed if scores.shape[1:] == (len(each),) and each), None)
 
     @cached_property
     def layout(self) -> Layout | None:
