@@ -11,6 +11,8 @@ from onnxlab.blame.quantization import error_sources
 from onnxlab.graph.ops import types
 from onnxlab.wording import quote
 
+_BROUGHT_ON = "the first NaN or infinity, brought on by error from upstream"
+
 
 def statuses(outcome: RefinedPairs) -> dict[Piece, Status]:
     by_pair = {piece.pair: measurement for piece, measurement in outcome.measured.items()}
@@ -37,7 +39,7 @@ def once_each(layers: Sequence[Layer]) -> list[Layer]:
 def culprits(layers: Sequence[Layer]) -> list[Layer]:
     """First what the optimizers make, then faults, and last what quantization explains.
 
-    Within each, what breaks comes first, in graph order.
+    Within each, what breaks comes first, in graph order, unless it is right on A's values.
     """
     breaking = [layer for layer in layers if layer.status.word in BREAKING]
     drifting = [layer for layer in layers if layer.status.word == "culprit"]
@@ -49,8 +51,8 @@ def culprits(layers: Sequence[Layer]) -> list[Layer]:
     return list(first.values())
 
 
-def _kind(layer: Layer) -> tuple[bool, bool]:
-    return not layer.status.optimizer, layer.status.from_quantization
+def _kind(layer: Layer) -> tuple[bool, bool, bool]:
+    return not layer.status.optimizer, layer.status.from_quantization, layer.status.detail == _BROUGHT_ON
 
 
 def _badness(measurement: Measurement) -> float:
@@ -103,7 +105,7 @@ def _fault(piece: Piece, measurement: Measurement, inputs: Sequence[Measurement]
         return Status("type", f"{own.dtype_a} in A, {own.dtype_b} in B")
     inputs_are_finite = all(each.accumulated and not each.accumulated.unmatched for each in inputs)
     if accumulated and accumulated.unmatched and inputs_are_finite:
-        return Status("nonfinite", "the first NaN or infinity, brought on by error from upstream")
+        return Status("nonfinite", _BROUGHT_ON)
     if not measurement.adds_error:
         return None
     if measurement.too_large:

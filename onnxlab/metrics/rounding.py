@@ -63,12 +63,19 @@ def is_rounding(x: np.ndarray, y: np.ndarray, rel_l2: float, max_abs: float, eps
     limit = 100 * eps if eps <= FLOAT32.eps else min(4 * eps, FLOAT16.rtol)
     if not rel_l2 <= limit:
         return False
+    if max_abs >= 1 and _are_whole(x, eps) and _are_whole(y, eps):
+        return False  # Positions and counts are exact, however large they are.
     # The norm alone would let one huge mask value, or a million good elements, excuse a bad one.
     slack = 100 * limit
     if max_abs <= 0.05 * slack * typical(x[:: x.size // 1000 | 1]):
         return True  # It is so far within the limit that the median of a few elements settles it.
     allowed = slack * typical(x)
     return max_abs <= allowed or not failing(x, y, allowed, slack).size
+
+
+def _are_whole(values: np.ndarray, eps: float) -> bool:
+    """Whether they are whole numbers by nature, and not only for lack of digits."""
+    return bool((values == np.round(values)).all() and eps * float(np.abs(values).max()) < 0.25)
 
 
 def own_scale(a: np.ndarray, places: np.ndarray) -> np.ndarray:

@@ -6,8 +6,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
-# The dicts and sets in which a module registers its members, and which torch changes in place.
-_REGISTERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_REGISTERS = ("_parameters", "_buffers")
 
 
 def is_module(value: object) -> bool:
@@ -28,7 +27,7 @@ def for_inference(module: Any) -> Iterator[None]:
     torch = sys.modules["torch"]
     with ExitStack() as undo:
         undo.enter_context(torch.no_grad())
-        for tensor in chain(module.parameters(), module.buffers()):
+        for tensor in chain(module.parameters(), module.buffers(), _loose_tensors(module)):
             if not torch.nn.parameter.is_lazy(tensor):
                 undo.enter_context(_values_kept(tensor))
         for each in module.modules():
@@ -56,9 +55,10 @@ def _set_mode(module: Any, training: bool) -> None:
 def _members_kept(module: Any) -> Iterator[None]:
     """Attributes go back with the buffers, since one often describes the other, as a cache's length does."""
     attributes = dict(vars(module))
-    registers = {
-        name: each.copy() for name in _REGISTERS if isinstance(each := attributes.get(name), dict | set)
-    }
+    # Among these are the dicts and sets in which torch registers the module's members.
+    containers = [
+        (each, _contents(each)) for each in attributes.values() if isinstance(each, dict | set | list)
+    ]
     tensors = dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
     training = getattr(module, "training", None)
     try:
@@ -66,13 +66,39 @@ def _members_kept(module: Any) -> Iterator[None]:
     finally:
         vars(module).clear()
         vars(module).update(attributes)
-        for name, members in registers.items():
-            attributes[name].clear()
-            attributes[name].update(members)
+        for container, contents in containers:
+            _refill(container, contents)
         # A scripted module keeps its members outside Python.
         for name, value in (*tensors.items(), ("training", training)):
             if getattr(module, name, None) is not value:
                 setattr(module, name, value)
+
+
+def _loose_tensors(module: Any) -> list[Any]:
+    """Those that are plain attributes, alone or in a container."""
+    attributes = (
+        value for each in module.modules() for name, value in vars(each).items() if name not in _REGISTERS
+    )
+    items = chain.from_iterable(
+        _contents(each) if isinstance(each, dict | list | tuple) else [each] for each in attributes
+    )
+    return [each for each in items if isinstance(each, sys.modules["torch"].Tensor)]
+
+
+def _contents(container: Any) -> list[Any]:
+    """A dict's keys and values take turns."""
+    return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    """One that did not change is not written, as it may be frozen."""
+    if list(map(id, _contents(container))) == list(map(id, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(zip(contents[::2], contents[1::2], strict=True)))
+    else:
+        (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 @contextmanager

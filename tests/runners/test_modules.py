@@ -57,6 +57,25 @@ def test_a_module_is_left_as_it_was(fails):
     assert module.length == 0 and module.unset is None and torch.backends.mha.get_fastpath_enabled()
 
 
+def test_plain_attributes_that_change_in_place_are_put_back():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.history, self.cache = torch.zeros(1), [torch.zeros(1)], {"old": 0}
+
+        def forward(self, x):
+            y = x + self.calls + self.history[0] + len(self.history) - len(self.cache)
+            self.calls += 1
+            self.history[0] += 1
+            self.history.append(x)
+            self.cache[len(self.cache)] = self.cache[-len(self.cache)] = x
+            return y
+
+    module = Remembering().eval()
+    assert compare(module, SAME, samples=3)
+    assert (module.calls, module.history, module.cache) == (0, [0], {"old": 0})
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

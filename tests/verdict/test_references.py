@@ -135,3 +135,15 @@ def test_stored_outputs_are_a_reference(tmp_path):
         compare(tmp_path, SUB, inputs={})
     with pytest.raises(OptionError, match="Pass it first"):
         compare(SUB, tmp_path)
+
+
+@pytest.mark.parametrize("epsilon, verdict", [(1e-5, "match"), (1e-6, "mismatch")])
+def test_a_norm_of_a_plain_image_may_round_but_not_take_another_epsilon(epsilon, verdict):
+    def exact(x):
+        h = x.astype(float) + 0.1
+        return ((h - h.mean()) / np.sqrt(h.var() + 1e-5)).astype(np.float32)
+
+    export = parse(f"""g (float[1,1,224,224] x) => (y)
+        <float bias = {{0.1}}, float[1] s = {{1}}, float[1] b = {{0}}>
+        {{ h = Add(x, bias) y = InstanceNormalization<epsilon = {epsilon:.7f}>(h, s, b) }}""")
+    assert compare(exact, export).verdict == verdict

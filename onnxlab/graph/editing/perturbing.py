@@ -28,6 +28,7 @@ class Noise(NamedTuple):
 
     relative: float
     absolute: float = 0.0  # for results only
+    per_term: float = 0.0  # for what a norm sums, times the number of its elements in one channel
 
 
 def perturbed(
@@ -52,6 +53,12 @@ def perturbed(
                 if value not in noisy and may_move(value) and not constants.is_constant(model, name, scope):
                     copy.input[position] = moved = noiser.name(name)
                     nodes += noiser.moved(name, moved, element_type(value), Noise(noise[node].relative))
+            if node in noise and noise[node].per_term:
+                source, copy.input[0] = copy.input[0], noiser.name(copy.input[0])
+                moves = Noise(noise[node].per_term)
+                nodes += noiser.moved(
+                    source, copy.input[0], element_type(flow.operands(node)[0]), moves, copy.input[1]
+                )
             for position, name in enumerate(node.outputs):
                 if (scope, name) in noisy and may_move((scope, name)):
                     copy.output[position] = made = noiser.name(name)
@@ -73,7 +80,10 @@ class _Noiser:
     def name(self, near: str) -> str:
         return self._fresh(self._model, f"{near}_moved")
 
-    def moved(self, source: str, target: str, element_type: int, noise: Noise) -> list[NodeProto]:
+    def moved(
+        self, source: str, target: str, element_type: int, noise: Noise, channels: str = ""
+    ) -> list[NodeProto]:
+        """`channels` names a tensor with one element for each. The noise then grows with a channel's size."""
         wide = TensorProto.DOUBLE if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
         nodes: list[NodeProto] = []
 
@@ -93,7 +103,11 @@ class _Noiser:
 
         value = source if element_type == wide else then("Cast", source, to=wide)
         # A factor leaves a mask's infinities as they are. No attribute could hold one as close to 1 as this.
-        value = then("Mul", value, then("Exp", draw(value, noise.relative)))
+        exponent = draw(value, noise.relative)
+        if channels:
+            terms = then("Div", then("Size", source), then("Size", channels))
+            exponent = then("Mul", exponent, then("Cast", terms, to=wide))
+        value = then("Mul", value, then("Exp", exponent))
         if noise.absolute:
             value = then("Add", value, draw(value, noise.absolute))
         if element_type != wide:

@@ -50,8 +50,9 @@ class FollowUp:
         is_about_sizes = all(why == "given" for why in trial.feed.why.values())
         direct = [_replay(space, excerpt, trial.feed, trial.sample.edge)] if is_exact else sized
         if aim(direct) and (is_exact or is_about_sizes) and not self._search.found:
+            aim([] if is_exact else list(_twice_as_long(sized, space)))
             # The models took that input, or rejected it. Another difference may lie behind this one.
-            again = tests.search(excerpt, may_resize=False) if resized else None
+            again = tests.search(excerpt, may_resize=False) if resized and not self._search.found else None
             return self(region, again, tests, False) if again else _SETTLED
         if not is_about_sizes and not self._search.found:
             aim(list(ties.attempts(space, tests.cutter, region)))
@@ -87,6 +88,15 @@ def _at_sizes(
     if together:
         listed = " and ".join(f"{size:,}" for size in together.values())
         yield Attempt(f"{{0}} {{1}} {listed}", sizes=together)
+
+
+def _twice_as_long(sized: list[Attempt], space: InputSpace) -> Iterator[Attempt]:
+    """The least size was found on the excerpt's values. On the models' own, a count may grow more slowly."""
+    for attempt in sized:
+        longer = {name: 2 * size for name, size in attempt.sizes.items() if size > space.sizes[name]}
+        if longer:
+            listed = " and ".join(f"{size:,}" for size in longer.values())
+            yield Attempt(f"{{0}} {{1}} {listed}", sizes=longer, beside=space.small_batch())
 
 
 def _least_size(space: InputSpace, dimension: str, length: Callable[[Feed], int], wanted: int) -> int:

@@ -17,6 +17,10 @@ from onnxlab.verdict.pair import Pair
 from onnxlab.verdict.referee import ties
 
 _RECURRENT_ULPS = 16
+# These add up a whole image in float32. If it is plain, every term rounds the same way: ONNX Runtime's mean
+# is then off by 600 ulps at 224×224, and by 12,000 at 1024×1024.
+_IMAGE_NORMS = ("InstanceNormalization", "GroupNormalization")
+_ULPS_PER_TERM = 1 / 16
 
 
 class Plan:
@@ -29,7 +33,7 @@ class Plan:
         self._pair, self._changes = pair, changes
         self._a, self._b = pair.a.model, pair.b.model
 
-    def noise(self, model: Model) -> dict[Node, Noise]:
+    def noise(self, model: Model, may_be_plain: bool) -> dict[Node, Noise]:
         """For A as it runs, which may have seeds, and has no function calls. Its tensors keep their names."""
         found: dict[Node, Noise] = {}
         handed_back: dict[str, FloatFormat] = {}
@@ -55,7 +59,9 @@ class Plan:
                     )
                     # A recurrent layer adds one in each gate of each step.
                     ulps = _RECURRENT_ULPS if each.op in traits.RECURRENT_OPERANDS else 2 * adds_one
-                    found[each] = Noise(format.noise, ulps * min(format.eps, float_format("float32").eps))
+                    ulp = min(format.eps, float_format("float32").eps)
+                    per_term = _ULPS_PER_TERM * (may_be_plain and each.op in _IMAGE_NORMS)
+                    found[each] = Noise(format.noise, ulps * ulp, per_term * ulp)
         return found
 
     @cached_property
@@ -74,9 +80,16 @@ class Plan:
         return self._outputs(flow.downstream(self._a, flow.results(deciders)))
 
     @cached_property
+    def normed(self) -> set[Port]:
+        """The outputs behind a norm over whole images."""
+        norms = (node for node in self._a.nodes if node.op in _IMAGE_NORMS)
+        return self._outputs(flow.downstream(self._a, flow.results(norms)))
+
+    @cached_property
     def smooth(self) -> set[Port]:
         """The outputs in which no jump is excused: a rule for ties changed, or B would vouch for itself."""
-        unchecked = set() if self._pair.a.is_onnx else set(self._pair.outputs) - self.choosing
+        # What a norm makes of a plain image is the operator's weakness, however the export is written.
+        unchecked = set() if self._pair.a.is_onnx else set(self._pair.outputs) - self.choosing - self.normed
         return unchecked | ties.with_changed_rule(self._pair, self._changes)
 
     def _outputs(self, values: set[Value]) -> set[Port]:

@@ -42,6 +42,7 @@ class Referee:
         self._slack: dict[Port, float] = {}
         self._has_seen_fault = False
         self._runner: ModelRunner | None = None
+        self._may_be_plain = False  # whether the runner allows for an image of one color, as edges have
 
     def rule(
         self,
@@ -118,6 +119,9 @@ class Referee:
     def _measure(self, spreads: dict[Port, Spread], model: Model, run: Rerun, is_ordinary: bool) -> None:
         """If a perturbed A cannot run, nothing is excused, which is the safe side to err on."""
         open_, most = dict(spreads), _MOST_RUNS // 4 if self._has_seen_fault else _MOST_RUNS
+        if self._may_be_plain != (may_be_plain := not is_ordinary and bool(self._plan.normed)):
+            self.close()
+            self._runner, self._may_be_plain = None, may_be_plain
         with suppress(RunError, OptionError):
             for count, outputs in zip(range(1, most + 1), self._runs(model, run), strict=False):
                 for port, spread in open_.items():
@@ -165,7 +169,7 @@ class Referee:
                 asked.get(name) if scope is model.main and name in asked else model.type_of(name, scope)
             )
 
-        proto = perturbing.perturbed(model, self._plan.noise(model), element_type, seed)
+        proto = perturbing.perturbed(model, self._plan.noise(model, self._may_be_plain), element_type, seed)
         return ModelRunner(self._worker, proto, runtime)
 
 

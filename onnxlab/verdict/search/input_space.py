@@ -117,6 +117,8 @@ class InputSpace:
     def make(self, attempt: Attempt, number: int) -> Varied | None:
         """The feed for an attempt; None if the limits leave nothing of it. Raises `TooLarge`."""
         ordinary = self.ordinary(number, {**attempt.beside, **attempt.sizes})
+        if any(size > self.sizes.get(n, size) for n, size in attempt.sizes.items()):
+            ordinary = self._unpadded(ordinary)
         values, changed = ordinary.values(), []
         random = np.random.default_rng([self.pair.options.seed, number, 2])
         for port, change in attempt.changes.items():
@@ -132,6 +134,14 @@ class InputSpace:
         values |= attempt.replaced
         changed += attempt.replaced
         return Varied(self.feeds.assemble(values, ordinary.why, ordinary.sizes), ordinary, changed)
+
+    def _unpadded(self, feed: Feed) -> Feed:
+        """A length was chosen for what happens at its last positions, which padding would hide."""
+        values = feed.values()
+        for port in (port for port in self.ports("mask") if port not in self._given and port in values):
+            if isinstance(mask := values[port], np.ndarray) and mask.ndim == 2:
+                values[port] = np.concatenate([np.ones_like(mask[:1]), mask[1:]])
+        return self.feeds.assemble(values, feed.why, feed.sizes)
 
     def clause(self, attempt: Attempt, varied: Varied) -> str:
         """Such as "the height ('H') is odd"."""

@@ -117,8 +117,8 @@ def _undone(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
         return [(0, replace(wish, spread="all" if wish.spread == "some" else wish.spread))]
     if traits.has(op, Trait.SUMS):
         return [(0, replace(wish, spread="sum", is_exact=False))]
-    if op == "Range":  # It counts up to one less than its limit.
-        return [(1, replace(wish, values=values + 1))]
+    if op == "Range":  # It counts up to one less than its limit, and an empty one grants no wish.
+        return [(1, replace(wish, values=values[values >= 0] + 1))]
     if op in ("Gather", "Slice") and (place := uses.number(model, node, 1, "int")) is not None:
         return [(0, replace(wish, axis=int(place)))]
     if op in ("Min", "Max"):

@@ -14,7 +14,7 @@ from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import Attempt, Change, EdgeCase, each, sprinkled
 from onnxlab.verdict.search.input_space import InputSpace
-from onnxlab.verdict.search.strategies import masks, operands, sizes, trees
+from onnxlab.verdict.search.strategies import lengths, masks, operands, sizes, trees
 from onnxlab.wording import quote
 
 _MOST_SPLITS = 2048
@@ -44,15 +44,7 @@ def edges(space: InputSpace, changes: Changes, changed: Mapping[Node, Model]) ->
             yield EdgeCase(
                 "large offset", f"{why} takes a variance from two large sums", shifted, is_extreme=True
             )
-        if node.op == "Slice" and (end := uses.number(model, node, 2, "int")) and _cuts_a_length(model, node):
-            yield EdgeCase("limits", f"{why} ends at {end:g}", _longer_than(space, int(end)))
-        if node.op == "Trilu" and (band := uses.number(model, node, 1, "int")):
-            yield EdgeCase(
-                "limits", f"{why} keeps a band of {abs(band):g}", _longer_than(space, int(abs(band)) + 1)
-            )
-        for name, size in node.attributes.items() if node.domain else ():
-            if "window" in name and isinstance(size, int):
-                yield EdgeCase("limits", f"{why} has a window of {size}", _longer_than(space, size + 1))
+        yield from lengths.edges(space, model, node)
         if partner and model is space.pair.a.model and partner.op == node.op:
             yield from _of_pair(space, changes, node, partner)
 
@@ -83,7 +75,9 @@ def _of_pair(space: InputSpace, changes: Changes, a: Node, b: Node) -> Iterator[
             )
     # A table that no input indexes is one of positions.
     yield EdgeCase(
-        "changed rows", f"the table of {why} changed", attempts or _longer_than(space, max(rows, default=0))
+        "changed rows",
+        f"the table of {why} changed",
+        attempts or lengths.longer_than(space, max(rows, default=0)),
     )
 
 
@@ -111,21 +105,6 @@ def _changed_rows(table: weights.Weight, other: weights.Weight) -> list[int]:
         np.maximum.at(largest, (start + places) // width, gaps)
         start += x.size
     return [row for row in np.argsort(-largest)[:_MOST_ROWS].tolist() if largest[row]]
-
-
-def _longer_than(space: InputSpace, length: int) -> list[Attempt]:
-    names = [
-        name
-        for name in space.dims("other", "audio") or space.dims("batch")
-        if space.sizes[name] <= length < 1 << 20
-    ]
-    when = f"{{0}} {{1}} more than {length:,}"
-    return [Attempt(when, sizes={name: length + 1}, beside=space.small_batch()) for name in names[:2]]
-
-
-def _cuts_a_length(model: Model, node: Node) -> bool:
-    shape, axis = uses.operand_shape(model, node, 0), uses.number(model, node, 3, "int") or 0
-    return shape is None or (-len(shape) <= axis < len(shape) and not isinstance(shape[int(axis)], int))
 
 
 def _guards_a_row(model: Model, node: Node) -> bool:

@@ -66,6 +66,13 @@ def of_changed_node(model: Model, node: Node) -> Iterator[Aim]:
             yield from _limits(
                 node, "has a limit at", 0, np.array([limit, -limit] if op == "Shrink" else limit)
             )
+    if op == "HardSigmoid" and attributes["alpha"]:
+        ends = (np.array([0, 1]) - attributes["beta"]) / attributes["alpha"]
+        yield from _limits(node, "levels off at", 0, ends)
+    if op == "Mod" and uses.number(model, node, 1, "float"):
+        yield from _limits(node, "wraps around at", 0, uses.constant(model, node, 1))
+    if op in traits.RECURRENT_OPERANDS and (clip := attributes.get("clip")):
+        yield Aim("limits", f"clips its gates at {clip:g}", 0, [], (2 * clip,))
     if op in ("Round", "Floor", "Ceil") or (op == "Cast" and _kind(attributes.get("to", 0)) == "int"):
         yield Aim("rounding", "rounds", 0, _HALVES)
     if op == "QuantizeLinear" and (scale := uses.number(model, node, 1)):
@@ -131,7 +138,7 @@ def _around(limit: float, is_integer: bool) -> list[float]:
     """A limit itself, and values on both sides of it: near ones, and ones that pass it clearly."""
     if is_integer:
         return [limit, limit + 1, limit - 1]
-    steps = [abs(limit) * share for share in (2e-5, 1e-2, 0.75)] if limit else [1e-3]
+    steps = [abs(limit) * share for share in (2e-5, 5e-4, 1e-2, 0.75)] if limit else [1e-3]
     return [limit, *(limit + sign * step for step in reversed(steps) for sign in (1, -1))]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from onnxlab.graph import Model, Node
 from onnxlab.graph.analysis import flow, traits, uses
 from onnxlab.graph.ports import Port
+from onnxlab.inputs import constraints
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.search import tracing
 from onnxlab.verdict.search.edge_cases import (
@@ -29,6 +30,7 @@ from onnxlab.wording import quote
 
 _MOST_ATTEMPTS = 24  # for one edge
 _MOST_GUESSED_DIMS = 3
+_RARITY = 16  # One in so many elements is taken to be counted.
 _LARGEST_COUNT = 5000  # for an input that sets a size, or how long a loop runs
 _NARROW = 70_000  # Only for types that end below this are sizes and floats made too large on purpose.
 _HUGE = 2048  # From here on, float16 does not even hold every integer.
@@ -111,6 +113,9 @@ class Targeting:
                 attempts += self._values(node, aim, port, source.wish, is_changed)
             elif source.kind == "size":
                 attempts += self._sizes(node, aim, source)
+            elif source.wish.spread == "sum" and is_changed:  # A count needs many things to count.
+                many = replace(source.wish, values=_RARITY * source.wish.values[:1])
+                attempts += self._sizes(node, aim, Endpoint("size", None, many))
         # A long row is the more telling counterexample than a large batch.
         attempts.sort(key=lambda attempt: not attempt.sizes.keys().isdisjoint(self._space.dims("batch")))
         is_traced = sources and all(source.kind != "blocked" for source in sources)
@@ -189,8 +194,16 @@ class Targeting:
                 is_habit and value > 0
             )
             change = filled(value) if wish.spread == "all" else sprinkled(value)
-            attempts += each([port], when, change, leaves_bounds=leaves_bounds)
+            room = self._room_for(port, value)
+            attempts += each([port], when, change, leaves_bounds=leaves_bounds, beside=room)
         return attempts
+
+    def _room_for(self, port: Port, value: int) -> dict[str, int]:
+        """The sizes that let an input which holds lengths hold this one."""
+        space, highs = self._space, {bound.high for bound in self._space.feeds.specs[port].bounds}
+        named = {space.feeds.dimensions.main(high) for high in highs if isinstance(high, str)}
+        names = space.dims("other", "audio") if constraints.LONGEST in highs else named & space.sizes.keys()
+        return {name: value + 1 for name in names if space.sizes[name] <= value <= _LARGEST_COUNT}
 
     def _guesses(self, aim: Aim) -> Iterator[Attempt]:
         ports = [port for port in self._space.ports("float") if port not in self._space.sizing]
