@@ -38,6 +38,7 @@ class Wish:
     spread: Literal["some", "all", "sum"] = "some"
     axis: int | None = None  # which element is meant, if the tensor turns out to be a shape
     is_exact: bool = True  # whether nothing on the way could round
+    count: int = 0  # how many elements must hold the value
 
 
 class Endpoint(NamedTuple):
@@ -117,6 +118,8 @@ def _undone(model: Model, node: Node, wish: Wish) -> list[tuple[int, Wish]]:
         return [(0, replace(wish, spread="all" if wish.spread == "some" else wish.spread))]
     if traits.has(op, Trait.SUMS):
         return [(0, replace(wish, spread="sum", is_exact=False))]
+    if op == "Equal" and wish.spread == "sum" and (counted := uses.number(model, node, 1, "int")) is not None:
+        return [(0, Wish(np.array([counted], float), "all", count=int(values.max())))]
     if op == "Range":  # It counts up to one less than its limit, and an empty one grants no wish.
         return [(1, replace(wish, values=values[values >= 0] + 1))]
     if op in ("Gather", "Slice") and (place := uses.number(model, node, 1, "int")) is not None:

@@ -12,7 +12,7 @@ from onnxlab.graph.storage import weights
 from onnxlab.inputs import columns
 from onnxlab.verdict.changes import Changes
 from onnxlab.verdict.search import tracing
-from onnxlab.verdict.search.edge_cases import Attempt, Change, EdgeCase, each, sprinkled
+from onnxlab.verdict.search.edge_cases import Attempt, Change, EdgeCase, each, scaled, sprinkled
 from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.verdict.search.strategies import lengths, masks, operands, sizes, trees
 from onnxlab.wording import quote
@@ -20,7 +20,9 @@ from onnxlab.wording import quote
 _MOST_SPLITS = 2048
 _MOST_TREE_SAMPLES = 24
 _MOST_ROWS = 8  # of a table, the changed ones that are looked up
+_MOST_TRIPS = 10_000  # Large values could keep a loop with a higher cap busy for too long.
 _OFFSET = 1e4  # Beside it, a float32 square has no digits left for a variance of 1.
+_FACTORS = (30, 1e3, 1e6)  # by which inputs grow, where nothing tells what they must be to reach a limit
 _REDUCING = {"ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool"}
 
 
@@ -57,6 +59,10 @@ def _of_pair(space: InputSpace, changes: Changes, a: Node, b: Node) -> Iterator[
         is_untouched = producer not in {node for region in changes.regions for node in region.a}
         if producer and is_untouched and changes.partner.get(producer) is uses.producer(b, 1):
             yield EdgeCase("empty tensor", f"{why} allows a size of 0 on one side only", sizes.empty(space))
+    if _has_another_limit(space, a, b):
+        floats = [port for port in space.ports("float") if a.op == "Loop" or port not in space.sizing]
+        larger = each(floats, "there are large values in {0}", *map(scaled, _FACTORS))
+        yield EdgeCase("values past a limit", f"{why} has another limit in B", larger, is_extreme=True)
     if a.op not in ("Gather", "Slice") or not (a.inputs and b.inputs):
         return
     model = space.pair.a.model
@@ -79,6 +85,15 @@ def _of_pair(space: InputSpace, changes: Changes, a: Node, b: Node) -> Iterator[
         f"the table of {why} changed",
         attempts or lengths.longer_than(space, max(rows, default=0)),
     )
+
+
+def _has_another_limit(space: InputSpace, a: Node, b: Node) -> bool:
+    """The most trips of a Loop that may also end by itself, or the range of an integer type."""
+    if a.op == "Loop" and a.input(1):
+        caps = {uses.number(space.pair.a.model, a, 0), uses.number(space.pair.b.model, b, 0)}
+        return len(caps) == 2 and all(cap is not None and cap <= _MOST_TRIPS for cap in caps)
+    is_narrow = any(map(operands.casts_to_small_integers, (a, b)))
+    return is_narrow and a.attributes["to"] != b.attributes["to"]
 
 
 def _changed_rows(table: weights.Weight, other: weights.Weight) -> list[int]:

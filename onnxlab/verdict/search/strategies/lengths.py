@@ -24,6 +24,13 @@ def edges(space: InputSpace, model: Model, node: Node) -> Iterator[EdgeCase]:
         yield EdgeCase(
             "limits", f"{why} keeps a band of {abs(band):g}", longer_than(space, int(abs(band)) + 1)
         )
+    for length in _ending_on_padding(model, node) if node.op == "Pad" else ():
+        ending = Attempt(
+            f"{{0}} {{1}} {length:,}", sizes=dict.fromkeys(space.dims("other", "audio", "image"), length)
+        )
+        yield EdgeCase(
+            "limits", f"{why} is read only where a window ends on it", [ending] * bool(ending.sizes)
+        )
     for name, size in node.attributes.items() if node.domain else ():
         if "window" in name and isinstance(size, int):
             yield EdgeCase("limits", f"{why} has a window of {size}", longer_than(space, size + 1))
@@ -47,6 +54,16 @@ def _lengths_by_axis(model: Model, node: Node) -> Iterator[tuple[int, int]]:
     elif node.op == "Resize":  # Shrinking takes other rules than enlarging.
         sizes = _integers(model, node, 3)
         yield from zip(node.attributes.get("axes") or range(len(sizes)), sizes, strict=False)
+
+
+def _ending_on_padding(model: Model, pad: Node) -> Iterator[int]:
+    """Lengths at which a stride leaves no padding over. For a stride of 2, the odd sizes see to that."""
+    pads = _integers(model, pad, 1)
+    for reader, _ in uses.consumers(model, pad.scope, pad.id) if pads and not pad.input(3) else ():
+        stride = (reader.attributes.get("strides") or [1])[-1]
+        kernel = reader.attributes.get("kernel_shape") or uses.operand_shape(model, reader, 1)
+        if stride > 2 and kernel and isinstance(kernel[-1], int):
+            yield kernel[-1] + (stride - pads[len(pads) // 2 - 1] - pads[-1]) % stride + stride
 
 
 def _integers(model: Model, node: Node, position: int) -> list[int]:

@@ -165,6 +165,10 @@ def casts_narrowly(node: Node) -> bool:
     return _kind(target) in ("int", "float") and helper.tensor_dtype_to_np_dtype(target).itemsize <= 2
 
 
+def casts_to_small_integers(node: Node) -> bool:
+    return casts_narrowly(node) and _kind(node.attributes["to"]) == "int"
+
+
 def _largest_integer(element_type: int) -> int:
     """Up to this, the type holds every integer."""
     if element_type in _SIGNIFICAND_BITS:

@@ -178,7 +178,7 @@ class Targeting:
             values = [value for value in values if abs(value) < _NARROW]
         if port in space.sizing:
             values = [value for value in values if abs(value) <= _LARGEST_COUNT]
-        if not values or not self._is_new(port, repr(values), wish.spread):
+        if not values or not self._is_new(port, repr(values), wish.spread, wish.count):
             return []
         if spec.role == "float" or wish.spread == "sum":
             at_limit = literal(f"is at or beside a limit ({node.op} {quote(node.id)} {aim.why})")
@@ -195,6 +195,11 @@ class Targeting:
             )
             change = filled(value) if wish.spread == "all" else sprinkled(value)
             room = self._room_for(port, value)
+            room |= {
+                name: wish.count
+                for name in space.dims("other")
+                if space.sizes[name] < wish.count <= _LARGEST_COUNT
+            }
             attempts += each([port], when, change, leaves_bounds=leaves_bounds, beside=room)
         return attempts
 
