@@ -183,7 +183,8 @@ class Search:
         trial = self._executor.execute(
             Task(self._number, feed, context, purpose=purpose, is_thorough=self._is_thorough)
         )
-        self.visited |= trial.sample.visited
+        if trial.sample.visited and not self._triage.is_lost(trial):  # Such a run vouches for no branch.
+            self.visited |= trial.sample.visited
         return trial.unoptimized or trial
 
     def _shrunk(self, edge: EdgeCase, example: Counterexample, outcome: Ruling) -> tuple[Trial, Ruling]:

@@ -51,6 +51,11 @@ class Triage:
         """Whether a glance was not enough to say that the models agree."""
         return any(each.status != "match" for each in self._criteria.findings(trial.sample, trial.judged))
 
+    def is_lost(self, trial: Trial) -> bool:
+        """Whether A's own NaN or infinities leave nothing to compare."""
+        findings = self._criteria.findings(trial.sample)
+        return any(map(_a_is_lost, findings)) or all(each.reading.only_nan for each in findings)
+
     def suspects(self, trial: Trial) -> list[Finding]:
         """The outputs that are beyond tolerance, as far as A handles the input."""
         if trial.sample.timed_out or "A" in trial.sample.errors:
@@ -65,11 +70,9 @@ class Triage:
         if trial.sample.timed_out or trial.sample.is_out_of_memory:
             return Ruling("warning", f"B ran out of time or memory: {errors['B']}")
         if not (suspects := self.suspects(trial)):
-            findings = self._criteria.findings(trial.sample)
-            is_lost = any(_a_is_lost(each) for each in findings) or all(
-                each.reading.only_nan for each in findings
-            )
-            return Ruling("skipped", "A gives NaN or infinity") if is_lost else self._agreement(findings)
+            if self.is_lost(trial):
+                return Ruling("skipped", "A gives NaN or infinity")
+            return self._agreement(self._criteria.findings(trial.sample))
         worst_first = sorted(suspects, key=lambda each: each.rank, reverse=True)
         return max((self._classify(edge, trial, each) for each in worst_first), key=lambda each: each.weight)
 

@@ -35,7 +35,7 @@ def for_excerpt(space: InputSpace, changes: Changes) -> list[EdgeCase]:
     """A changed region on its own inputs, where a warning would have no one to go to."""
     # Cut off from what makes its shape, an exporter's habit of setting allowzero would look like a provision.
     targeted = (edge for edge in targeted_edges(space, changes) if edge.name != "empty tensor")
-    return [*targeted, values.redrawn(space), *_real(space)]
+    return [*targeted, values.redrawn(space), *_real(space), switches.mirrored(space)]
 
 
 def targeted_edges(space: InputSpace, changes: Changes) -> list[EdgeCase]:

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
-from onnxlab.verdict.search.edge_cases import MOST_ALONE, Attempt, EdgeCase, filled, literal
+from onnxlab.verdict.search.edge_cases import MOST_ALONE, Attempt, EdgeCase, filled, literal, scaled
 from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.wording import quote, shorten
 
@@ -12,6 +13,13 @@ _MOST_COMBINED = 3  # conditions
 
 def conditions(space: InputSpace) -> EdgeCase:
     return EdgeCase("conditions", "each branch of an If must run", list(_settings(space)))
+
+
+def mirrored(space: InputSpace) -> EdgeCase:
+    """A region's few recorded values may all have the one sign on which its branches agree."""
+    floats = dict.fromkeys((port for port in space.ports("float") if port not in space.sizing), scaled(-1))
+    attempts = [replace(each, changes={**each.changes, **floats}) for each in _settings(space) if floats]
+    return EdgeCase("conditions", "each branch must meet values of either sign", attempts)
 
 
 def _settings(space: InputSpace) -> Iterator[Attempt]:
