@@ -33,7 +33,15 @@ def branching(condition, then="Neg", operands="x", inputs=""):
             else_branch = e () => (float[N,4] q) {{ q = Relu(x) }}> }}""")
 
 
-@pytest.mark.parametrize("name, seed", [("where_never_taken", 2), ("branch_behind_a_layer", 7)])
+@pytest.mark.parametrize(
+    "name, seed",
+    [
+        ("where_never_taken", 2),
+        ("branch_behind_a_layer", 7),
+        ("branch_never_run", 24),
+        ("branch_never_run", 50),
+    ],
+)
 def test_a_branch_that_met_only_one_sign_or_only_infinities_is_not_cleared(name, seed):
     assert compare(*models(name), seed=seed).verdict in right_verdicts(name)
 

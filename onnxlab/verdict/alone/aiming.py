@@ -14,7 +14,16 @@ from onnxlab.verdict.alone.differences import Difference, Differences
 from onnxlab.verdict.changes import Region
 from onnxlab.verdict.records import Alone, Evidence
 from onnxlab.verdict.search import Search, strategies
-from onnxlab.verdict.search.edge_cases import ORDINARY, Attempt, EdgeCase, each, filled, literal, scaled
+from onnxlab.verdict.search.edge_cases import (
+    MOST_ALONE,
+    ORDINARY,
+    Attempt,
+    EdgeCase,
+    each,
+    filled,
+    literal,
+    scaled,
+)
 from onnxlab.verdict.search.input_space import InputSpace
 from onnxlab.verdict.search.strategies import images, values
 from onnxlab.wording import quote
@@ -30,9 +39,11 @@ class FollowUp:
 
     def __init__(self, search: Search, evidence: Evidence) -> None:
         self._search, self._space, self._evidence = search, search.space, evidence
+        self._to_revisit = {body for region in evidence.changes.regions for body in region.bodies}
 
     def __call__(self, region: Region, found: Difference, tests: Differences, never_ran: bool) -> Alone:
         space, (excerpt, trial, resized) = self._space, found
+        self._revisit()
         if trial is None and not never_ran:
             return _SETTLED  # The models met these very inputs, and their outputs did not feel it.
         when = f"where {trial.sample.edge}" if trial and trial.sample.edge else "on the recorded inputs"
@@ -44,6 +55,7 @@ class FollowUp:
         if trial is None or never_ran:
             changes = self._evidence.changes
             aim([*_behind_strides(strategies.targeted_edges(space, changes), space), *_at_values(space, [])])
+            self._revisit()
             return doubt if changes.unreached(self._evidence.visited | self._search.visited) else _SETTLED
         sized = list(_at_sizes(space, excerpt, resized, tests.cutter.size_at))
         is_exact = not any(port.a and port.b for port in excerpt.cuts) and not resized.keys() & excerpt.axes
@@ -59,6 +71,19 @@ class FollowUp:
             aim(_at_values(space, sized))
         return doubt
 
+    def _revisit(self) -> None:
+        """A branch that ran by chance may have met only values on which its two sides agree."""
+        reaching = {
+            body: each.feed for each in self._evidence.trials.values() for body in each.sample.visited
+        }
+        reaching |= self._search.reaching
+        bodies = [body for body in reaching if body in self._to_revisit]
+        self._to_revisit.difference_update(bodies)
+        feeds = list({id(reaching[body]): reaching[body] for body in bodies}.values())[:MOST_ALONE]
+        attempts = [each for feed in feeds for each in _on_same_route(self._space, feed)]
+        if self._space.pair.options.search:
+            self._aim("a changed branch ran, and a region differs alone", attempts)
+
     def _aim(self, why: str, attempts: list[Attempt]) -> bool:
         """Whether there was room for them all."""
         edge = EdgeCase("a region alone", why, attempts, is_extreme=True)
@@ -72,6 +97,14 @@ def _replay(space: InputSpace, excerpt: Excerpt, feed: Feed, when: str) -> Attem
     replaced = {by_name[port.name]: feed.value(port) for port in own if port.name in by_name}
     sizes = {name: size for name, size in feed.sizes.items() if name in space.sizes}
     return Attempt(literal(when), replaced=replaced, beside=sizes)
+
+
+def _on_same_route(space: InputSpace, feed: Feed) -> Iterator[Attempt]:
+    """One float input at a time takes new values of either sign. The others may keep the branch open."""
+    for port in [port for port in space.ports("float") if port not in space.sizing][:MOST_ALONE]:
+        others = {other: feed.value(other) for other in feed.why if other != port}
+        for change in (values.positive, values.negative):
+            yield Attempt("a changed branch runs", {port: change}, replaced=others, beside=feed.sizes)
 
 
 def _at_sizes(

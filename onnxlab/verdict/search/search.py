@@ -43,14 +43,18 @@ class Search:
         self._untried: list[str] = []
         self._too_large = 0  # attempts
         self.found: Trial | None = None
-        self.visited: set[Body] = set()
+        self.reaching: dict[Body, Feed] = {}  # the last sample in which each body ran
         self._typical: dict[Port, float] = {}
         for finding in judge.findings:
             self._typical[finding.port] = max(self._typical.get(finding.port, 0), finding.reading.typical)
 
     @property
     def result(self) -> SearchResult:
-        return SearchResult(self._rows, self._untried, frozenset(self.visited))
+        return SearchResult(self._rows, self._untried, self.visited)
+
+    @property
+    def visited(self) -> frozenset[Body]:
+        return frozenset(self.reaching)
 
     @property
     def was_short_of_room(self) -> bool:
@@ -184,7 +188,7 @@ class Search:
             Task(self._number, feed, context, purpose=purpose, is_thorough=self._is_thorough)
         )
         if trial.sample.visited and not self._triage.is_lost(trial):  # Such a run vouches for no branch.
-            self.visited |= trial.sample.visited
+            self.reaching |= dict.fromkeys(trial.sample.visited, feed)
         return trial.unoptimized or trial
 
     def _shrunk(self, edge: EdgeCase, example: Counterexample, outcome: Ruling) -> tuple[Trial, Ruling]:

@@ -11,8 +11,8 @@ from onnxlab.verdict.search.input_space import InputSpace
 def edges(space: InputSpace) -> Iterator[EdgeCase]:
     floats, numbers = space.ports("float"), space.ports("float", "integer")
     free = [port for port in floats if port not in space.sizing]
-    signed = each(numbers, "{0} {1} all negative", lambda array, _: -np.abs(array), is_whole=True)
-    signed += each(numbers, "{0} {1} all positive", lambda array, _: np.abs(array), is_whole=True)
+    signed = each(numbers, "{0} {1} all negative", negative, is_whole=True)
+    signed += each(numbers, "{0} {1} all positive", positive, is_whole=True)
     yield EdgeCase("one sign", "padding or a start value of zero can win a maximum or a minimum", signed)
     wider = each(free, "there are values a few times the usual size in {0}", scaled(4))
     yield EdgeCase("wider values", "data is seldom exactly standard normal", wider, is_extreme=True)
@@ -53,6 +53,14 @@ def redrawn(space: InputSpace) -> EdgeCase:
     floats = [port for port in space.ports("float") if port not in space.sizing]
     attempts = each(floats, "there are other values of the usual size in {0}", noise, noise)
     return EdgeCase("more samples", "the recorded values may leave a channel asleep", attempts)
+
+
+def positive(array: np.ndarray, _: np.random.Generator) -> np.ndarray:
+    return np.abs(array)
+
+
+def negative(array: np.ndarray, _: np.random.Generator) -> np.ndarray:
+    return -np.abs(array)
 
 
 def _whole_but_not_zero(array: np.ndarray, _: np.random.Generator) -> np.ndarray:
