@@ -98,6 +98,7 @@ def test_sides_that_pad_differently_are_blamed_on_one_row():
 def test_grouped_attention_is_fed_what_it_takes_without_steps():
     result = compare(A, decoder(grouped=True))
     assert result, result.reason
+    assert "empty mask row" not in result.edges.edge.tolist()
     assert compare(A, decoder("leak", grouped=True)).verdict == "mismatch"
 
 

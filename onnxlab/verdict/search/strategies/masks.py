@@ -29,6 +29,8 @@ def edges(space: InputSpace) -> Iterator[EdgeCase]:
 
 
 def empty_mask_row(space: InputSpace) -> list[Attempt]:
+    if any(map(decoder.reads_only_a_length, space.models)):
+        return []  # Its last position would be −1, on which ONNX Runtime 1.23 may never return.
     return each(space.ports("mask", "flags"), "a row of {0} is all zero", first_row(0))
 
 
