@@ -62,7 +62,8 @@ class FollowUp:
         is_about_sizes = all(why == "given" for why in trial.feed.why.values())
         direct = [_replay(space, excerpt, trial.feed, trial.sample.edge)] if is_exact else sized
         if aim(direct) and (is_exact or is_about_sizes) and not self._search.found:
-            aim([] if is_exact else list(_twice_as_long(sized, space)))
+            if not is_exact:
+                aim(list(_twice_as_long(sized, space)))
             # The models took that input, or rejected it. Another difference may lie behind this one.
             again = tests.search(excerpt, may_resize=False) if resized and not self._search.found else None
             return self(region, again, tests, False) if again else _SETTLED
@@ -101,7 +102,7 @@ def _replay(space: InputSpace, excerpt: Excerpt, feed: Feed, when: str) -> Attem
 
 def _on_same_route(space: InputSpace, feed: Feed) -> Iterator[Attempt]:
     """One float input at a time takes new values of either sign. The others may keep the branch open."""
-    for port in [port for port in space.ports("float") if port not in space.sizing][:MOST_ALONE]:
+    for port in space.free_ports("float")[:MOST_ALONE]:
         others = {other: feed.value(other) for other in feed.why if other != port}
         for change in (values.positive, values.negative):
             yield Attempt("a changed branch runs", {port: change}, replaced=others, beside=feed.sizes)
@@ -147,7 +148,7 @@ def _least_size(space: InputSpace, dimension: str, length: Callable[[Feed], int]
 
 def _at_values(space: InputSpace, sized: list[Attempt]) -> list[Attempt]:
     """No wish can be traced through a learnt layer, so the inputs are pushed ever further in plain ways."""
-    floats = [port for port in space.ports("float") if port not in space.sizing]
+    floats = space.free_ports("float")
     attempts = list(images.edge(space).attempts)
     for factor in _LADDER:
         attempts += each(floats, "there are large values in {0}", scaled(factor), scaled(-factor))

@@ -24,7 +24,7 @@ def attempts(space: InputSpace, cutter: Cutter, region: Region) -> Iterator[Atte
     """Between two samples that the comparison tells apart lies its tie, which bisection finds."""
     main = cutter.pair.a.model.main
     node = next((node for node in region.a if node.op in traits.COMPARISONS and node.scope is main), None)
-    floats = [port for port in space.ports("float") if port not in space.sizing and space.elements(port)]
+    floats = [port for port in space.free_ports("float") if space.elements(port)]
     if node is None or not floats:
         return
     when = literal(f"the operands of {node.op} {quote(node.id)} are equal")

@@ -76,6 +76,10 @@ class InputSpace:
             self._by_roles[roles] = dict.fromkeys(p for p in self.feeds.inputs if specs[p].role in roles)
         return self._by_roles[roles]
 
+    def free_ports(self, *roles: Role) -> list[Port]:
+        """Those of them that may take extreme values, since they set no size."""
+        return [port for port in self.ports(*roles) if port not in self.sizing]
+
     def dims(self, *kinds: str) -> list[str]:
         """The dimensions of these kinds that the search may resize."""
         return [name for name in self.sizes if self.feeds.dimensions.roles[name].kind in kinds]

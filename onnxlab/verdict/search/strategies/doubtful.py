@@ -11,8 +11,8 @@ from onnxlab.verdict.search.strategies import masks, sizes
 
 def edges(space: InputSpace) -> Iterator[EdgeCase]:
     why = "nothing suggests that it occurs, so a difference is only a warning"
-    floats = [port for port in space.ports("float") if port not in space.sizing]
-    integers = [port for port in space.ports("integer") if port not in space.sizing]
+    floats = space.free_ports("float")
+    integers = space.free_ports("integer")
     unbounded = [port for port in space.ports("position") if not space.feeds.specs[port].bounds]
     padded, indices = space.ports("mask"), space.ports("index")
     attempts = {

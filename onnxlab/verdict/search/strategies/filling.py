@@ -7,7 +7,7 @@ from onnxlab.verdict.search.strategies import images, sizes
 
 def attempts(space: InputSpace) -> list[Attempt]:
     """Those that look most like data come first."""
-    numbers = [port for port in space.ports("float", "integer") if port not in space.sizing]
+    numbers = space.free_ports("float", "integer")
     found = [*images.edge(space).attempts, *[ORDINARY] * (8 * space.is_cheap)]
     for size in (4, 30, 1000):
         found += each(numbers, "there are large values in {0}", scaled(size))

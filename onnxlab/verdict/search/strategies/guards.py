@@ -41,7 +41,7 @@ def edges(space: InputSpace, changes: Changes, changed: Mapping[Node, Model]) ->
                 space, model, node, partner if partner and partner.op in trees.OPERATORS else None
             )
         if _subtracts_squares(node):
-            floats = [port for port in space.ports("float") if port not in space.sizing]
+            floats = space.free_ports("float")
             shifted = each(floats, "the values in {0} lie far from zero", lambda array, _: array + _OFFSET)
             yield EdgeCase(
                 "large offset", f"{why} takes a variance from two large sums", shifted, is_extreme=True
@@ -60,7 +60,7 @@ def _of_pair(space: InputSpace, changes: Changes, a: Node, b: Node) -> Iterator[
         if producer and is_untouched and changes.partner.get(producer) is uses.producer(b, 1):
             yield EdgeCase("empty tensor", f"{why} allows a size of 0 on one side only", sizes.empty(space))
     if _has_another_limit(space, a, b):
-        floats = [port for port in space.ports("float") if a.op == "Loop" or port not in space.sizing]
+        floats = space.ports("float") if a.op == "Loop" else space.free_ports("float")
         larger = each(floats, "there are large values in {0}", *map(scaled, _FACTORS))
         yield EdgeCase("values past a limit", f"{why} has another limit in B", larger, is_extreme=True)
     if a.op not in ("Gather", "Slice") or not (a.inputs and b.inputs):

@@ -17,7 +17,7 @@ def conditions(space: InputSpace) -> EdgeCase:
 
 def mirrored(space: InputSpace) -> EdgeCase:
     """A region's few recorded values may all have the one sign on which its branches agree."""
-    floats = dict.fromkeys((port for port in space.ports("float") if port not in space.sizing), scaled(-1))
+    floats = dict.fromkeys(space.free_ports("float"), scaled(-1))
     attempts = [replace(each, changes={**each.changes, **floats}) for each in _settings(space) if floats]
     return EdgeCase("conditions", "each branch must meet values of either sign", attempts)
 

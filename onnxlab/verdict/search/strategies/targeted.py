@@ -211,7 +211,7 @@ class Targeting:
         return {name: value + 1 for name in names if space.sizes[name] <= value <= _LARGEST_COUNT}
 
     def _guesses(self, aim: Aim) -> Iterator[Attempt]:
-        ports = [port for port in self._space.ports("float") if port not in self._space.sizing]
+        ports = self._space.free_ports("float")
         when = _CLAUSES.get(aim.edge, _CLAUSES["large values"])
         if aim.edge in ("NaN", "infinity") and self._is_new(aim.edge):
             yield from each(ports, when, sprinkled(*aim.values, share=0.05))

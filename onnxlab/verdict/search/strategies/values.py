@@ -9,8 +9,7 @@ from onnxlab.verdict.search.input_space import InputSpace
 
 
 def edges(space: InputSpace) -> Iterator[EdgeCase]:
-    floats, numbers = space.ports("float"), space.ports("float", "integer")
-    free = [port for port in floats if port not in space.sizing]
+    free, numbers = space.free_ports("float"), space.ports("float", "integer")
     signed = each(numbers, "{0} {1} all negative", negative, is_whole=True)
     signed += each(numbers, "{0} {1} all positive", positive, is_whole=True)
     yield EdgeCase("one sign", "padding or a start value of zero can win a maximum or a minimum", signed)
@@ -50,7 +49,7 @@ def redrawn(space: InputSpace) -> EdgeCase:
     def noise(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return random.normal(array.mean(), array.std() or 1, array.shape)
 
-    floats = [port for port in space.ports("float") if port not in space.sizing]
+    floats = space.free_ports("float")
     attempts = each(floats, "there are other values of the usual size in {0}", noise, noise)
     return EdgeCase("more samples", "the recorded values may leave a channel asleep", attempts)
 
